@@ -1,0 +1,124 @@
+"""Writes the videos and images that the tests read."""
+
+import io
+import struct
+from fractions import Fraction
+
+import av
+import cv2
+import numpy as np
+from PIL import Image
+
+from yolo_dali.cli.samples import scene
+
+ENCODERS = {
+    "h264": ("libx264", {"preset": "veryfast"}),
+    "hevc": ("libx265", {"preset": "ultrafast"}),
+    "vp8": ("libvpx", {"deadline": "realtime", "b": "1M"}),
+    "vp9": ("libvpx-vp9", {"deadline": "realtime", "cpu-used": "8", "b": "1M"}),
+    "av1": ("libsvtav1", {"preset": "12"}),
+}
+BT709, BT601, BT2020, LIMITED, FULL = 1, 6, 9, 1, 2
+SIZE_HW = (160, 208)  # Above the smallest that NVDEC takes in any codec.
+
+
+def noisy(size_hw, count=1, seed=0):
+    return scene(size_hw, count, seed, noise=40)
+
+
+def video(
+    path, size_hw=SIZE_HW, count=8, codec="h264", *, options=None, pix_fmt="yuv420p", tags=None, matrix=None,
+    times=None, rate=30, images=None, before=None, muxing=None, seed=0,
+):  # fmt: skip
+    """`tags` are codec settings, `matrix` is (degrees anticlockwise, mirrored), and `times` are in frames.
+
+    `before(container)` may add streams ahead of the video, and return packets for them.
+    """
+    encoder, defaults = ENCODERS.get(codec, (codec, {}))
+    options = {**defaults, **(options or {})}
+    if codec == "hevc":
+        options["x265-params"] = "log-level=none:pools=none:" + options.get("x265-params", "")
+    with av.open(str(path), "w", options=muxing) as container:
+        later = before(container) if before else None
+        stream = container.add_stream(encoder, rate, options)
+        stream.height, stream.width, stream.pix_fmt = *size_hw, pix_fmt
+        for name, value in {"thread_count": 1, **(tags or {})}.items():
+            setattr(stream.codec_context, name, value)
+        if matrix:
+            stream.set_display_rotation(matrix[0], hflip=matrix[1])
+        container.start_encoding()
+        container.mux(later() if later else [])
+        for index, image in enumerate(images or noisy(size_hw, count, seed)):
+            frame = av.VideoFrame.from_ndarray(image, format="bgr24")
+            frame.pts, frame.time_base = times[index] if times else index, Fraction(1, rate)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
+
+
+def remux(source, path, change=lambda packets: packets, muxing=None):
+    """Copies the video packets, after `change` has had its way with their list."""
+    with av.open(str(source)) as old, av.open(str(path), "w", options=muxing) as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        for packet in change([packet for packet in old.demux(video=0) if packet.size]):
+            packet.stream = stream
+            new.mux(packet)
+    return path
+
+
+def packet_spans(path):
+    """The (offset, size) of each video packet in the file."""
+    with av.open(str(path)) as container:
+        return [(packet.pos, packet.size) for packet in container.demux(video=0) if packet.size]
+
+
+def image(path, size_hw=(97, 131), settings=(), seed=0, grey=False):
+    pixels = next(noisy(size_hw, seed=seed))
+    assert cv2.imwrite(str(path), pixels[..., 1] if grey else pixels, list(settings))
+    return path
+
+
+def sampling(name):
+    return [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, getattr(cv2, f"IMWRITE_JPEG_SAMPLING_FACTOR_{name}")]
+
+
+def pillow_image(path, mode="RGB", size_hw=(97, 131), **settings):
+    Image.fromarray(next(noisy(size_hw))).convert(mode).save(path, **settings)
+    return path
+
+
+def exif(orientation, order=">"):
+    entry = struct.pack(f"{order}HIHHHIHHI", 42, 8, 1, 0x112, 3, 1, orientation, 0, 0)
+    return b"Exif\0\0" + (b"MM" if order == ">" else b"II") + entry
+
+
+def with_app1(path, *payloads):
+    data = path.read_bytes()
+    segments = b"".join(b"\xff\xe1" + struct.pack(">H", len(payload) + 2) + payload for payload in payloads)
+    path.write_bytes(data[:2] + segments + data[2:])
+    return path
+
+
+def audio_first(container):
+    stream = container.add_stream("aac", 8000, layout="mono")
+    frame = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), format="fltp", layout="mono")
+    frame.sample_rate, frame.pts = 8000, 0
+    return lambda: stream.encode(frame) + stream.encode(None)
+
+
+def other_video_first(container):
+    stream = container.add_stream("libx264", 30)
+    stream.height, stream.width = 64, 96
+    frames = [av.VideoFrame.from_ndarray(picture, format="bgr24") for picture in noisy((64, 96), 3)]
+    return lambda: [packet for frame in [*frames, None] for packet in stream.encode(frame)]
+
+
+def cover_art(container):
+    stream = container.add_stream("mjpeg", 1)
+    stream.height, stream.width, stream.pix_fmt = 64, 64, "yuvj420p"
+    stream.disposition = av.stream.Disposition.attached_pic
+    cover = io.BytesIO()
+    Image.fromarray(next(noisy((64, 64)))).save(cover, "JPEG")
+    packet = av.Packet(cover.getvalue())
+    packet.stream, packet.pts, packet.dts, packet.time_base = stream, 0, 0, Fraction(1)
+    return lambda: [packet]

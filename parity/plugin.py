@@ -1,0 +1,118 @@
+"""The options and fixtures that parity/ and tests/ share."""
+
+import collections
+import shutil
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+pytest.register_assert_rewrite("parity.compare", "parity.yolov5_oracle")
+
+from parity import compare, emulator, reference, report, yolov5_oracle  # noqa: E402
+from yolo_dali import LoadImages  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="turn every skip into a failure")
+    parser.addoption("--yolov5", metavar="DIR", help="use this YOLOv5 checkout's own loader as the reference")
+    parser.addoption("--report", metavar="DIR", type=Path, help="write report.md and pictures of differences here")
+
+
+def pytest_configure(config):
+    checkout = config.getoption("yolov5")
+    if checkout and not Path(checkout, "utils/dataloaders.py").is_file():
+        raise pytest.UsageError(f"--yolov5: {checkout} is not a YOLOv5 checkout: it has no utils/dataloaders.py")
+    compare.PICTURES = config.getoption("report") or compare.PICTURES
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    result = yield
+    if result.skipped and item.config.getoption("no_skips"):
+        result.outcome, result.longrepr = "failed", f"--no-skips forbids this: {result.longrepr[2]}"
+    return result
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else emulator.EmulatedCard.name
+    terminalreporter.write_line(f"The GPU path ran on {card}.")
+    if folder := config.getoption("report"):
+        results = [r for kind in ("passed", "failed", "error", "skipped") for r in terminalreporter.stats.get(kind, [])]
+        folder.mkdir(parents=True, exist_ok=True)
+        source = "your YOLOv5 checkout" if config.getoption("yolov5") else "parity/reference.py"
+        (folder / "report.md").write_text(report.markdown(results, card, source), encoding="utf-8")
+
+
+@pytest.fixture(scope="session")
+def best_card():
+    if not torch.cuda.is_available() and not shutil.which(emulator.COMPILER):
+        pytest.skip("needs a GPU, or a C++ compiler to emulate one")
+    return emulator.best_card()
+
+
+@pytest.fixture
+def card(best_card, monkeypatch):
+    """Loaders made in the test take the GPU path: on the GPU, or on the emulator where there is none."""
+    return emulator.install(monkeypatch.setattr)
+
+
+@pytest.fixture(params=["card", "cpu"])
+def device(request):
+    """The `device` argument for each of the two paths."""
+    if request.param == "cpu":
+        return "cpu"
+    request.getfixturevalue("card")
+    return None
+
+
+@pytest.fixture(scope="session")
+def yolov5(request, tmp_path_factory):
+    root = yolov5_oracle.find_root(request.config.getoption("yolov5"))
+    if root is None:
+        pytest.skip("needs YOLOv5: see docs/testing.md")
+    return yolov5_oracle.Yolov5(root, tmp_path_factory.mktemp("yolov5"))
+
+
+@pytest.fixture
+def check(request, record_property):
+    """Asserts that LoadImages equals the reference on some files. Returns the spent loader.
+
+    `decoder` is the one that every file must get on the GPU path.
+    """
+
+    def expected_steps(paths, **shared):
+        if not request.config.getoption("yolov5"):
+            return reference.steps(paths, **shared)
+        loaders = request.getfixturevalue("yolov5").module("utils.dataloaders")
+        return reference.steps_of(loaders.LoadImages(list(map(str, paths)), **shared))
+
+    def check(paths, decoder=None, *, device=None, output="numpy", memory_budget=None, **shared):
+        if device is None:
+            request.getfixturevalue("card")
+        paths = paths if isinstance(paths, list) else [paths]
+        frames = collections.Counter()
+
+        def counted(loader):
+            for step in reference.steps_of(loader):
+                frames[loader.decoders[step.path].name] += 1
+                yield step
+
+        with LoadImages(paths, device=device, output=output, memory_budget=memory_budget, **shared) as loader:
+            assert compare.assert_same_steps(counted(loader), expected_steps(paths, **shared)) > 0
+        if decoder:
+            assert {used.name for used in loader.decoders.values()} == {"opencv" if device else decoder}, loader.decoders
+        for name, count in frames.items():
+            record_property(name if name == "opencv" or torch.cuda.is_available() else f"{name}, emulated", count)
+        return loader
+
+    return check

@@ -1,0 +1,92 @@
+"""What YOLOv5's loader does, in plain OpenCV. It shares no code with yolo_dali.
+
+test_reference.py holds it to the real thing.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+STILLS = {".bmp", ".dng", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp", ".pfm"}
+ATTRIBUTES = ("mode", "count", "frame", "frames", "orientation", "nf", "files", "video_flag")
+CAPTURE_PROPERTIES = (cv2.CAP_PROP_FPS, cv2.CAP_PROP_FRAME_WIDTH, cv2.CAP_PROP_FRAME_HEIGHT)
+
+
+class Step(NamedTuple):
+    """One yield, with all that a caller can read at that moment."""
+
+    path: str
+    im: np.ndarray
+    im0: np.ndarray
+    label: str
+    capture: tuple | None
+    attributes: dict
+
+
+def describe(capture):
+    return None if capture is None else tuple(capture.get(name) for name in CAPTURE_PROPERTIES)
+
+
+def steps_of(loader):
+    """Records any loader that has YOLOv5's interface."""
+    for path, im, im0, capture, label in loader:
+        attributes = {name: getattr(loader, name) for name in ATTRIBUTES if hasattr(loader, name)}
+        yield Step(path, im, im0, label, describe(capture), attributes)
+
+
+def boxed(image, size=640, stride=32, auto=True):
+    """The letterbox of a BGR picture, as RGB CHW."""
+    limits = np.broadcast_to(size, 2)
+    sides = np.array(image.shape[:2])
+    inner = np.maximum(np.rint(sides * (limits / sides).min()), 1).astype(int)
+    slack = (limits - inner) % stride if auto else limits - inner
+    canvas = np.full((*(inner + slack), 3), 114, np.uint8)
+    top, left = slack // 2
+    canvas[top : top + inner[0], left : left + inner[1]] = cv2.resize(image, inner[::-1].tolist())
+    return np.stack([canvas[..., 2], canvas[..., 1], canvas[..., 0]])
+
+
+def timed_frames(path):
+    """Each frame of a video, with its time in seconds."""
+    capture = cv2.VideoCapture(str(path))
+    while (image := capture.read()[1]) is not None:
+        yield image, capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
+
+
+def frames(path):
+    return [image for image, _ in timed_frames(path)]
+
+
+def steps(paths, img_size=640, stride=32, auto=True, vid_stride=1):
+    ordered = sorted(str(Path(path).resolve()) for path in paths)
+    stills = [path for path in ordered if Path(path).suffix.lower() in STILLS]
+    videos = [path for path in ordered if path not in stills]
+    total = len(ordered)
+    state = {"nf": total, "files": stills + videos, "video_flag": [path in videos for path in stills + videos]}
+
+    def enter(path):
+        opened = cv2.VideoCapture(path)
+        count, rotation = opened.get(cv2.CAP_PROP_FRAME_COUNT), opened.get(cv2.CAP_PROP_ORIENTATION_META)
+        state.update(frame=0, frames=int(count / vid_stride), orientation=int(rotation))
+        return opened
+
+    def step(path, image, label):
+        return Step(path, boxed(image, img_size, stride, auto), image, label, describe(capture), dict(state))
+
+    capture = enter(videos[0]) if videos else None
+    for place, path in enumerate(stills, 1):
+        state.update(mode="image", count=place)
+        yield step(path, cv2.imread(path), f"image {place}/{total} {path}: ")
+    for place, path in enumerate(videos, len(stills) + 1):
+        is_first = place == len(stills) + 1
+        capture, to_skip = (capture, vid_stride - 1) if is_first else (enter(path), 0)
+        while True:
+            for _ in range(to_skip):
+                capture.grab()
+            if (image := capture.read()[1]) is None:
+                break
+            state.update(mode="video", count=place - 1, frame=state["frame"] + 1)
+            yield step(path, image, f"video {place}/{total} ({state['frame']}/{state['frames']}) {path}: ")
+            to_skip = vid_stride - 1

@@ -1,0 +1,126 @@
+"""Still images of every kind."""
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from parity import corpus
+from yolo_dali import IMG_FORMATS
+from yolo_dali.decode import jpeg
+
+PILLOW_KINDS = {
+    "CMYK JPEG": ("i.jpg", "CMYK", {}),
+    "RGB JPEG": ("i.jpg", "RGB", {"keep_rgb": True}),
+    "progressive JPEG": ("i.jpg", "RGB", {"progressive": True}),
+    "PNG named .jpg": ("i.jpg", "RGB", {"format": "PNG"}),
+    "alpha PNG": ("i.png", "RGBA", {}),
+    "palette PNG": ("i.png", "P", {}),
+    "one-bit PNG": ("i.png", "1", {}),
+    "alpha TIFF": ("i.tif", "RGBA", {}),
+    "palette TIFF": ("i.tif", "P", {}),
+    "alpha WebP": ("i.webp", "RGBA", {}),
+    "turned PNG": ("i.png", "RGB", {"exif": corpus.exif(6)}),
+}
+
+
+@pytest.fixture
+def engine(card):
+    """The decoder that a plain JPEG must get. Most cards have no JPEG engine."""
+    decoder = jpeg.exact_jpeg_decoder(card)
+    return "opencv" if isinstance(decoder, str) and "offers no hardware" in decoder else "nvjpeg"
+
+
+@pytest.mark.parametrize("suffix", IMG_FORMATS)
+def test_every_suffix(check, engine, tmp_path, suffix):
+    path = tmp_path / f"i.{suffix.upper()}"
+    if suffix == "mpo":
+        corpus.pillow_image(path, save_all=True, append_images=[Image.new("RGB", (40, 40))])
+    else:
+        corpus.image(tmp_path / f"made.{'tif' if suffix == 'dng' else suffix}").rename(path)
+    check(path, engine if suffix in ("jpg", "jpeg", "mpo") else "opencv")
+
+
+@pytest.mark.parametrize("size_hw", [(1080, 1920), (427, 640), (641, 333), (16, 16), (9, 1201)], ids=str)
+@pytest.mark.parametrize("chroma", ["420", "422", "444", "grey"])
+def test_jpeg_layouts(check, engine, tmp_path, chroma, size_hw):
+    is_grey = chroma == "grey"
+    check(corpus.image(tmp_path / "i.jpg", size_hw, [] if is_grey else corpus.sampling(chroma), grey=is_grey), engine)
+
+
+@pytest.mark.parametrize("chroma", ["440", "411"])
+def test_rare_jpeg_layouts(check, tmp_path, chroma):
+    check(corpus.image(tmp_path / "i.jpg", settings=corpus.sampling(chroma)), "opencv")
+
+
+@pytest.mark.parametrize("size_hw", [(1, 1), (3, 4), (2, 300)], ids=str)
+def test_tiny_jpeg(check, tmp_path, size_hw):
+    check(corpus.image(tmp_path / "i.jpg", size_hw), "opencv")
+
+
+@pytest.mark.parametrize("interval", [1, 5, 63, 1000])
+def test_jpeg_with_restart_markers_and_its_own_tables(check, engine, tmp_path, interval):
+    settings = [cv2.IMWRITE_JPEG_RST_INTERVAL, interval, cv2.IMWRITE_JPEG_OPTIMIZE, 1]
+    check(corpus.image(tmp_path / "i.jpg", settings=settings), engine)
+
+
+@pytest.mark.colour
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation(check, engine, tmp_path, orientation, order):
+    check(corpus.with_app1(corpus.image(tmp_path / "i.jpg"), corpus.exif(orientation, order)), engine, img_size=250)
+
+
+@pytest.mark.colour
+@pytest.mark.parametrize(
+    "segments",
+    [
+        [corpus.exif(0)],
+        [corpus.exif(9)],
+        [corpus.exif(6)[:20]],
+        [corpus.exif(6)[:-4]],
+        [b"Exif\0\0" + bytes(range(90))],
+        [b"http://ns.adobe.com/xap/1.0/\0<x/>", corpus.exif(6)],
+        [corpus.exif(3), corpus.exif(6)],
+    ],
+    ids=["zero", "nine", "cut in the entry", "cut after it", "junk", "after XMP", "twice"],
+)
+def test_broken_exif(check, engine, tmp_path, segments):
+    check(corpus.with_app1(corpus.image(tmp_path / "i.jpg"), *segments), engine)
+
+
+@pytest.mark.parametrize("kind", PILLOW_KINDS)
+def test_kinds_that_opencv_decodes(check, tmp_path, kind):
+    name, mode, settings = PILLOW_KINDS[kind]
+    check(corpus.pillow_image(tmp_path / name, mode, **settings), "opencv")
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_16_bit(check, tmp_path, suffix):
+    cv2.imwrite(str(tmp_path / f"i.{suffix}"), np.random.default_rng(0).integers(0, 65536, (50, 70, 3), np.uint16))
+    check(tmp_path / f"i.{suffix}", "opencv")
+
+
+def test_a_jpeg_named_png(check, engine, tmp_path):
+    check(corpus.image(tmp_path / "i.jpg").rename(tmp_path / "i.png"), engine)
+
+
+@pytest.mark.parametrize("ending", [b"", b"\xff\xd9"], ids=["bare", "with an end marker"])
+def test_a_cut_off_jpeg(check, tmp_path, ending):
+    path = corpus.image(tmp_path / "i.jpg", (300, 400))
+    path.write_bytes(path.read_bytes()[:20_000] + ending)
+    check(path, "opencv")
+
+
+def test_many_images_of_many_kinds_stay_in_order(check, tmp_path):
+    paths = [
+        corpus.image(
+            tmp_path / f"{index:03}.{'png' if index % 29 == 0 else 'jpg'}",
+            (40 + index, 200 - index),
+            [cv2.IMWRITE_JPEG_PROGRESSIVE, 1] if index % 29 == 7 else [],
+            seed=index,
+        )
+        for index in range(120)
+    ]
+    check(paths, img_size=96)
+    check(paths, img_size=96, memory_budget=1, output="torch")

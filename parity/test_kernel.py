@@ -1,0 +1,87 @@
+"""The shipped kernel source against OpenCV, with no decoder in between."""
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from parity import corpus, emulator, reference
+from parity.compare import assert_same_bytes
+from yolo_dali.decode import jpeg
+from yolo_dali.geometry import Fit
+from yolo_dali.gpu import kernel
+from yolo_dali.gpu.draw import draw
+from yolo_dali.picture import Layout, Orientation, PixelFormat
+
+sizes = st.tuples(st.integers(1, 900), st.integers(1, 900))
+
+
+def noise(size_hw):
+    return np.random.default_rng(size_hw).integers(0, 256, (*size_hw, 3), dtype=np.uint8)
+
+
+def letterboxed(card, image, fit, orientation=Orientation.UPRIGHT):
+    pixels = PixelFormat(Layout.BGR, image.shape[:2], orientation)
+    source = torch.from_numpy(image).to(card.device)
+    return draw(card, source, pixels, fit.place(pixels.shown_hw)).flip(2).permute(2, 0, 1)
+
+
+@settings(max_examples=300)
+@given(source_hw=sizes, target_hw=sizes, stride=st.sampled_from([1, 8, 32, 64]), auto=st.booleans())
+@example(source_hw=(2160, 3840), target_hw=(640, 640), stride=32, auto=True)
+@example(source_hw=(720, 1280), target_hw=(640, 640), stride=32, auto=True)
+@example(source_hw=(1, 1280), target_hw=(640, 640), stride=32, auto=True)
+@example(source_hw=(31, 16001), target_hw=(1280, 4001), stride=32, auto=True)
+def test_letterbox_at_any_size(best_card, source_hw, target_hw, stride, auto):
+    image = noise(source_hw)
+    actual = letterboxed(best_card, image, Fit(target_hw, stride, auto))
+    assert_same_bytes(actual, reference.boxed(image, target_hw, stride, auto))
+
+
+@given(source_hw=sizes, orientation=st.integers(0, 7).map(Orientation))
+def test_turning_comes_before_resizing(best_card, source_hw, orientation):
+    shown = image = noise(source_hw)
+    shown = shown[:, ::-1] if orientation & Orientation.FLIP_X else shown
+    shown = shown[::-1] if orientation & Orientation.FLIP_Y else shown
+    shown = shown.swapaxes(0, 1) if orientation & Orientation.TRANSPOSE else shown
+    assert_same_bytes(letterboxed(best_card, image, Fit((250, 250)), orientation), reference.boxed(shown.copy(), 250))
+
+
+@given(
+    size_hw=st.tuples(st.integers(8, 200), st.integers(8, 200)),
+    chroma=st.sampled_from(["420", "422", "444"]),
+    quality=st.integers(1, 100),
+)
+def test_jpeg_planes_at_any_size(best_card, size_hw, chroma, quality):
+    file = cv2.imencode(".jpg", noise(size_hw), [*corpus.sampling(chroma), cv2.IMWRITE_JPEG_QUALITY, quality])[1]
+    decoder = jpeg.exact_jpeg_decoder(best_card)
+    if isinstance(decoder, str) and "offers no" in decoder:
+        decoder = emulator.SoftwareJpegDecoder()
+    with best_card.working():
+        (picture,) = decoder.decode([(file.tobytes(), jpeg.pixel_format(file.tobytes()))])
+        actual = draw(best_card, picture.planes.to(best_card.device), picture.format).cpu()
+    assert_same_bytes(actual, cv2.imdecode(file, cv2.IMREAD_COLOR))
+
+
+@pytest.mark.parametrize("capability", [75, 86, 90])
+def test_nvrtc_compiles_it(capability):
+    assert kernel.compile_for(capability).startswith(b"\x7fELF")
+
+
+def test_a_card_newer_than_nvrtc_gets_ptx():
+    assert b".entry render" in kernel.compile_for(990)
+
+
+def test_one_wrong_rounding_constant_is_caught(best_card, tmp_path, monkeypatch):
+    monkeypatch.setattr("parity.compare.PICTURES", tmp_path)
+    source = kernel.SOURCE.read_text()
+    assert source.count(">> 16) + 2) >> 2") == 1
+    (tmp_path / "wrong.cu").write_text(source.replace(">> 16) + 2) >> 2", ">> 16) + 1) >> 2"))
+    image = noise((211, 301))
+    actual = letterboxed(emulator.EmulatedCard(tmp_path / "wrong.cu"), image, Fit((160, 160)))
+    with pytest.raises(AssertionError, match=r"\d+ of 61440 bytes differ, by up to 1; the first is at \(0, \d+, \d+\)"):
+        assert_same_bytes(actual, reference.boxed(image, 160))
+    (picture,) = tmp_path.glob("*.png")
+    assert cv2.imread(str(picture)).shape == (128, 3 * 160, 3)

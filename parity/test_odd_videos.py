@@ -1,0 +1,128 @@
+"""Videos as they turn up in real folders."""
+
+import struct
+from fractions import Fraction
+
+import av
+import pytest
+
+from parity import corpus, reference
+from parity.compare import assert_same_bytes
+from parity.corpus import BT601, BT709, BT2020, LIMITED
+from yolo_dali import VID_FORMATS, LoadImages
+
+CODEC_OF_SUFFIX = {"asf": "wmv2", "wmv": "wmv2", "gif": "gif", "mpeg": "mpeg1video", "mpg": "mpeg2video"}
+WIDE = {"colorspace": BT2020, "color_primaries": BT2020, "color_range": LIMITED}
+ODDITIES = {
+    "variable rate": ("nvdec", {"times": [0, 1, 2, 9, 10, 30, 31, 33]}),
+    "late start": ("nvdec", {"times": list(range(300, 308))}),
+    "audio first": ("nvdec", {"before": corpus.audio_first}),
+    "cover art": ("nvdec", {"before": corpus.cover_art}),
+    "a smaller video first": ("nvdec", {"before": corpus.other_video_first}),
+    "non-square pixels": ("nvdec", {"tags": {"sample_aspect_ratio": Fraction(4, 3)}}),
+    "cropped below and right": ("nvdec", {"options": {"x264-params": "crop-rect=0,0,22,18"}}),
+    "cropped above and left": (None, {"options": {"x264-params": "crop-rect=64,4,0,0"}}),
+    "fragmented": ("nvdec", {"muxing": {"movflags": "frag_keyframe+empty_moov"}}),
+    "a single frame": ("nvdec", {"count": 1}),
+    "several slices": ("nvdec", {"options": {"slices": "4"}}),
+    "lossless": ("opencv", {"options": {"qp": "0"}}),
+    "10-bit": ("opencv", {"pix_fmt": "yuv420p10le"}),
+    "4:2:2": ("opencv", {"pix_fmt": "yuv422p"}),
+    "4:4:4": ("opencv", {"pix_fmt": "yuv444p"}),
+    "odd height": ("opencv", {"codec": "vp9", "size_hw": (161, 208)}),
+    "odd width": ("opencv", {"codec": "vp9", "size_hw": (160, 209)}),
+    "HDR10": ("opencv", {"codec": "hevc", "pix_fmt": "yuv420p10le", "tags": {**WIDE, "color_trc": 16}, "count": 2}),
+}
+
+
+@pytest.mark.parametrize("suffix", VID_FORMATS)
+def test_every_suffix(check, tmp_path, suffix):
+    codec = CODEC_OF_SUFFIX.get(suffix, "h264")
+    settings = {"options": {"bf": "0"}, "pix_fmt": "rgb8" if codec == "gif" else "yuv420p"}
+    check(corpus.video(tmp_path / f"v.{suffix}", codec=codec, **settings), "nvdec" if codec == "h264" else "opencv")
+
+
+def test_webm_when_it_is_named(card, tmp_path):
+    path = corpus.video(tmp_path / "v.webm", codec="vp9")
+    for item, expected in zip(LoadImages(path, fallback=False), reference.frames(path), strict=True):
+        assert_same_bytes(item[2], expected)
+
+
+@pytest.mark.parametrize("oddity", ODDITIES)
+def test_oddities(check, tmp_path, oddity):
+    decoder, settings = ODDITIES[oddity]
+    check(corpus.video(tmp_path / "v.mp4", **settings), decoder, img_size=250)
+
+
+@pytest.mark.colour
+@pytest.mark.parametrize("transfer", [1, 16, 18], ids=["wide gamut", "PQ", "HLG"])
+def test_8_bit_hdr_which_some_builds_tone_map(check, tmp_path, transfer):
+    check(corpus.video(tmp_path / "v.mp4", count=2, tags={**WIDE, "color_trc": transfer}), img_size=64)
+
+
+def test_a_frame_count_that_is_missing(check, tmp_path, caplog):
+    loader = check(corpus.video(tmp_path / "v.mkv", muxing={"live": "1"}), "nvdec")
+    assert loader.frames != loader.frame == 8
+    assert not caplog.records
+
+
+def test_a_frame_count_that_is_too_low(check, tmp_path):
+    path = corpus.video(tmp_path / "v.avi", options={"bf": "0"})
+    data = bytearray(path.read_bytes())
+    struct.pack_into("<I", data, data.index(b"strh") + 40, 3)
+    path.write_bytes(data)
+    loader = check(path, "nvdec")
+    assert (loader.frames, loader.frame) == (3, 8)
+
+
+@pytest.mark.parametrize("codec", ["h264", "mpeg4"])
+def test_an_avi_with_dropped_frames(check, tmp_path, codec, caplog):
+    path = corpus.video(tmp_path / "v.avi", codec=codec, options={"bf": "0"}, times=[0, 1, 2, 6, 7, 11, 12, 13])
+    loader = check(path, "nvdec" if codec == "h264" else "opencv")
+    assert (loader.frames, loader.frame) == (14, 8)
+    assert "damaged" not in caplog.text
+
+
+@pytest.mark.colour
+@pytest.mark.parametrize("first_count", [5, 70])
+@pytest.mark.parametrize(
+    ("second", "decoder"),
+    [
+        ({"size_hw": (200, 300)}, "opencv"),
+        ({"tags": {"colorspace": BT709, "color_range": LIMITED}}, None),
+        ({"pix_fmt": "yuv444p"}, "opencv"),
+        ({"options": {"refs": "6", "bf": "0"}}, "nvdec"),
+    ],
+    ids=["size", "colour", "chroma", "encoder settings"],
+)
+def test_a_change_in_mid_file(check, tmp_path, first_count, second, decoder):
+    shared = {"tags": {"colorspace": BT601, "color_range": LIMITED}, "options": {"g": "20"}}
+    parts = [
+        corpus.video(tmp_path / "a.ts", count=first_count, **shared),
+        corpus.video(tmp_path / "b.ts", **{**shared, **second}),
+    ]
+    (tmp_path / "v.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    check(tmp_path / "v.ts", decoder, img_size=64)
+
+
+@pytest.mark.colour
+def test_interlaced_video_warns_where_opencv_garbles_it(card, tmp_path, caplog):
+    path = corpus.video(tmp_path / "v.mp4", tags={"flags": av.codec.context.Flags.interlaced_dct})
+    loader = LoadImages(path)
+    ours, expected = [item[2] for item in loader], reference.frames(path)
+    assert len(ours) == len(expected) == 8
+    assert loader.decoders[str(path)].reason == "the video is interlaced"
+    is_garbage = abs(expected[0].astype(int) - next(corpus.noisy(corpus.SIZE_HW))).mean() > 30
+    assert ("opencv-python 5.1" in caplog.text) == is_garbage
+    if not is_garbage:  # The garbage is uninitialised memory, which differs from run to run.
+        for actual, frame in zip(ours, expected, strict=True):
+            assert_same_bytes(actual, frame)
+
+
+@pytest.mark.colour
+def test_av1_warns_where_opencv_cannot_read_it(card, tmp_path, caplog):
+    path = corpus.video(tmp_path / "v.mp4", codec="av1", count=3)
+    expected = reference.frames(path)
+    for item, frame in zip(LoadImages(path), expected, strict=True):
+        assert_same_bytes(item[2], frame)
+    assert ("AV1 video; install opencv-python" in caplog.text) == (not expected)

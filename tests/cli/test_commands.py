@@ -1,0 +1,117 @@
+import json
+
+import cv2
+import pytest
+import torch
+
+from parity import corpus
+from tests.support import run_python
+from yolo_dali.cli import plain_opencv
+from yolo_dali.cli.main import COMMANDS, main
+from yolo_dali.loaders.base import fallback_log
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    corpus.video(tmp_path / "v.mp4")
+    corpus.image(tmp_path / "i.png")
+    yield
+    fallback_log.setLevel(0)
+
+
+def status(*arguments):
+    try:
+        return main(arguments)
+    except SystemExit as stop:
+        return stop.code
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help(command, capsys):
+    assert status(command, "--help") == 0
+    assert capsys.readouterr().out.startswith(f"usage: yolo-dali {command}")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "", "fly", "check", "check gone.mp4", "check *.mov", "check . --img-size 0", "check . --device tpu",
+        "demo --out v.mp4", "doctor --device cuda:99", "run gone.py", "run v.mp4", "bench gone", "bench --repeats 0",
+        "bench --scale 9",
+    ],
+)  # fmt: skip
+def test_bad_input_gets_one_line(line, capsys):
+    assert status(*line.split()) == 2
+    errors = capsys.readouterr().err
+    assert errors.startswith("yolo-dali")
+    assert errors.count("\n") == 1
+
+
+def test_demo(card, capsys, monkeypatch):
+    monkeypatch.setattr("yolo_dali.cli.demo.FRAMES", 4)
+    assert status("demo") == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:6]]
+    assert [(row[3], row[5]) for row in rows] == [("nvdec", "0")] * 4
+    assert cv2.imread("yolo-dali-demo/contact-sheet.png").std() > 20
+
+
+def test_check_says_what_was_proved(card, capsys):
+    assert status("check", ".") == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[1:4] for line in lines[1:3]] == [["opencv", "1", "0"], ["nvdec", "8", "0"]]
+    assert lines[-1].startswith("For 1 of them both sides were OpenCV, so nothing was proved")
+
+
+def test_check_catches_one_wrong_byte(monkeypatch, capsys):
+    def frames(path, real=plain_opencv.frames):
+        for number, image in enumerate(real(path)):
+            image[5, 6, 1] ^= number == 3
+            yield image
+
+    monkeypatch.setattr(plain_opencv, "frames", frames)
+    assert status("check", "v.mp4", "--json") == 1
+    (verdict,) = json.loads(capsys.readouterr().out)["files"]
+    assert verdict["first_difference"].startswith("frame 3, im0: 1 of 99840 bytes differ, by up to 1")
+    assert cv2.imread(verdict["picture"])[5, 2 * 208 + 6].tolist() == [255] * 3
+
+
+def test_check_catches_a_missing_frame(monkeypatch, capsys):
+    monkeypatch.setattr(plain_opencv, "frames", lambda path, real=plain_opencv.frames: [*real(path), *real(path)][:9])
+    assert status("check", "v.mp4") == 1
+    assert "8, but OpenCV gives 9" in capsys.readouterr().out
+
+
+def test_doctor(capsys):
+    has_gpu = torch.cuda.is_available()
+    assert status("doctor") == (not has_gpu)
+    report = capsys.readouterr().out
+    assert cv2.__version__ in report
+    assert ("exact, as BT.601, limited range" if has_gpu else "none: ") in report
+
+
+def test_run_passes_arguments_device_and_status(tmp_path):
+    (tmp_path / "beside.py").write_text("LoadImages = OTHER = 'theirs'")
+    (tmp_path / "script.py").write_text("""
+import sys
+from beside import OTHER, LoadImages
+if __name__ == "__main__":
+    loader = LoadImages("v.mp4")
+    next(loader)
+    print(sys.argv, OTHER, *(used.reason for used in loader.decoders.values()))
+    sys.exit(5)
+""")
+    result = run_python("-m", "yolo_dali", "run", "script.py", "--help", "a b", "--device=cpu")
+    assert result.returncode == 5
+    assert result.stdout == "['script.py', '--help', 'a b', '--device=cpu'] theirs the CPU was asked for\n"
+
+
+def test_bench_on_a_source(tmp_path):
+    corpus.video(tmp_path / "v.mp4", count=40)
+    assert status("bench", "v.mp4", "--repeats", "2") == 0
+    results = json.loads((tmp_path / "yolo-dali-bench/bench.json").read_text())["results"]
+    ours = [result for result in results if result["contender"].startswith("yolo_dali")]
+    im_bytes, im0_bytes = 40 * 3 * 512 * 640, 40 * 3 * 160 * 208
+    assert [(r["differing_bytes"], r["compared_bytes"]) for r in ours] == [(0, im_bytes), (0, im_bytes + im0_bytes)]
+    assert len(results) == (6 if torch.cuda.is_available() else 4)
+    assert cv2.imread("yolo-dali-bench/bench.png") is not None

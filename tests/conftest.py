@@ -1,0 +1,36 @@
+import gc
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from parity import corpus
+from tests.support import eventually, our_threads
+
+
+@pytest.fixture(scope="session")
+def long_clip(tmp_path_factory):
+    """Long enough to be cut into several pieces."""
+    return corpus.video(tmp_path_factory.mktemp("long") / "long.mp4", count=300, options={"g": "30"})
+
+
+@pytest.fixture
+def no_threads_left():
+    gc.collect()
+    eventually(lambda: not our_threads())
+    yield
+    assert not our_threads()
+
+
+@pytest.fixture(scope="session")
+def display():
+    """The name of a virtual X display."""
+    if not shutil.which("Xvfb"):
+        pytest.skip("needs Xvfb")
+    reader, writer = os.pipe()
+    command = ["Xvfb", "-displayfd", str(writer), "-screen", "0", "640x480x24", "-nolisten", "tcp", "-noreset"]
+    with subprocess.Popen(command, pass_fds=[writer], stderr=subprocess.DEVNULL) as server, open(reader) as pipe:
+        os.close(writer)
+        yield f":{int(pipe.readline())}"
+        server.terminate()

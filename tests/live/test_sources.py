@@ -1,0 +1,146 @@
+"""Each kind of source, and the interface that YOLOv5's callers rely on."""
+
+import functools
+import itertools
+import sys
+import threading
+import time
+import types
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import cv2
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from parity import corpus, reference
+from parity.compare import assert_same_bytes
+from tests.live import servers
+from tests.live.servers import Footage, HttpCamera
+from tests.support import eventually
+from yolo_dali import FallbackError, LoadStreams
+
+
+def numbers(loader, footage, count=None):
+    return [footage.number_of(item[2][0]) for item in itertools.islice(loader, count)]
+
+
+def test_the_tuple_and_the_attributes(streams, keep, wide):
+    cameras = [keep(HttpCamera(wide)) for _ in range(2)]
+    loader = streams([camera.url for camera in cameras])
+    names, im, im0s, cap, s = next(iter(loader))
+    assert names == loader.sources == [camera.url.replace(":", "_") for camera in cameras]
+    assert (type(im), im.shape, type(im0s[0]), cap, s) == (np.ndarray, (2, 3, 96, 128), np.ndarray, None, "")
+    assert (len(loader), loader.mode, loader.count, loader.rect, loader.auto) == (2, "stream", 0, True, True)
+    assert (loader.fps, loader.frames) == ([30, 30], [float("inf")] * 2)
+    assert_same_bytes(np.stack(loader.imgs), np.stack(im0s))
+    assert torch.backends.cudnn.benchmark
+
+
+@pytest.mark.parametrize("output", ["numpy", "torch"])
+def test_different_shapes_turn_auto_off(streams, keep, wide, tall, output):
+    loader = streams([keep(HttpCamera(wide)).url, keep(HttpCamera(tall)).url], output=output)
+    assert (loader.rect, loader.auto) == (False, False)
+    for _, im, im0s, _, _ in itertools.islice(loader, 10):
+        assert isinstance(im, torch.Tensor) == (output == "torch")
+        for footage, image, original in zip((wide, tall), im, im0s, strict=True):
+            assert_same_bytes(image, reference.boxed(footage.frames[footage.number_of(original)], 128, auto=False))
+            image[:] = np.asarray(original)[:] = 0  # A repeated frame must not show this.
+
+
+def test_transforms(streams, wide):
+    _, im, im0s, _, _ = next(streams(wide.path, transforms=lambda bgr: bgr[:5]))
+    assert_same_bytes(im, im0s[0][None, :5])
+
+
+@pytest.mark.parametrize("vid_stride", [1, 4])
+def test_buffered_files_give_every_frame_and_end(streams, wide, tall, tmp_path, vid_stride):
+    (tmp_path / "cams.streams").write_bytes(f"\ufeff{wide.path} \r\n\r\n{tall.path}\r\n".encode())
+    loader = streams(tmp_path / "cams.streams", buffer=True, vid_stride=vid_stride)
+    pairs = [(wide.number_of(item[2][0]), tall.number_of(item[2][1])) for item in loader]
+    assert pairs == [(number, number) for number in range(0, 90, vid_stride)]
+    assert loader.frames == [90, 90]
+
+
+def test_a_file_plays_at_its_own_rate(streams, tmp_path):
+    footage, start = Footage(tmp_path / "f.mp4", count=30, options={"bf": "2"}), time.monotonic()
+    seen = numbers(streams(footage.path), footage)
+    assert time.monotonic() - start > 0.9
+    assert seen == sorted(set(seen))
+
+
+def test_a_file_that_changes_size_goes_on_as_opencv_does(streams, tmp_path):
+    parts = [corpus.video(tmp_path / f"{side}.ts", (side, 208), 20) for side in (160, 200)]
+    (path := tmp_path / "joined.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    assert_same_bytes(np.stack([item[2][0] for item in streams(path, buffer=True)]), np.stack(reference.frames(path)))
+
+
+def test_mjpeg_beside_h264(streams, keep, wide, tmp_path, device):
+    mjpeg = Footage(tmp_path / "f.mov", codec="mjpeg", pix_fmt="yuvj420p")
+    loader = streams([keep(HttpCamera(mjpeg, "mpjpeg")).url, keep(HttpCamera(wide)).url])
+    for _, im, im0s, _, _ in itertools.islice(loader, 10):
+        for footage, image, original in zip((mjpeg, wide), im, im0s, strict=True):
+            assert_same_bytes(image, reference.boxed(footage.frames[footage.number_of(original)], 128, auto=loader.auto))
+    assert [camera.decoder.name for camera in loader.cameras] == ["opencv", "opencv" if device else "nvdec"]
+
+
+def test_a_forbidden_fallback(card, tmp_path, no_threads_left):
+    with pytest.raises(FallbackError, match="mpeg4"):
+        LoadStreams(corpus.video(tmp_path / "v.avi", codec="mpeg4"), fallback=False)
+
+
+def test_hls(streams, wide, tmp_path):
+    corpus.remux(wide.path, tmp_path / "index.m3u8", muxing={"hls_time": "1", "hls_list_size": "0"})
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
+        try:
+            assert numbers(streams(f"http://127.0.0.1:{server.server_port}/index.m3u8", buffer=True), wide) == [*range(90)]
+        finally:
+            server.shutdown()
+
+
+def test_rtmp(card, keep, wide):
+    url = f"rtmp://127.0.0.1:{servers.free_port()}/live/cam"
+    server = keep(servers.publisher(wide, url, "flv"))
+    eventually(psutil.Process(server.process.pid).net_connections)
+    assert len(set(numbers(keep(LoadStreams(url, timeout=4)), wide, 20))) > 15
+
+
+def test_a_camera_index(streams, wide, monkeypatch):
+    asked, real = [], cv2.VideoCapture
+    monkeypatch.setattr(cv2, "VideoCapture", lambda index: asked.append(index) or real(str(wide.path)))
+    with streams("3") as loader:
+        original = next(loader)[2][0]
+    monkeypatch.undo()
+    wide.number_of(original)
+    assert (asked[0], loader.sources) == (3, ["3"])
+
+
+def test_youtube_is_resolved_by_the_extra(streams, keep, wide, monkeypatch):
+    page, camera = "https://www.youtube.com/watch?v=abc", keep(HttpCamera(wide))
+    monkeypatch.setitem(sys.modules, "yt_dlp", None)
+    with pytest.raises(AssertionError, match="`youtube` extra"):
+        streams(page)
+
+    class Client:
+        def __init__(self, options):
+            self.extract_info = lambda url, download: {"url": {page: camera.url}[url]}
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *exception):
+            pass
+
+    monkeypatch.setitem(sys.modules, "yt_dlp", types.SimpleNamespace(YoutubeDL=Client, DownloadError=KeyError))
+    assert len(set(numbers(loader := streams(page), wide, 3))) == 3
+    assert loader.sources == ["https_//www.youtube.com/watch_v_abc"]
+
+
+def test_bad_sources(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"file\.streams does not exist"):
+        LoadStreams()
+    (tmp_path / "empty.streams").write_text("\n")
+    with pytest.raises(ValueError, match="no sources are listed"):
+        LoadStreams(tmp_path / "empty.streams")

@@ -1,0 +1,107 @@
+"""batches(), sampling by time, and shards."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from parity import corpus, reference
+from parity.compare import assert_same_bytes
+from yolo_dali import LoadImages
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("folder")
+    corpus.image(root / "photo.jpg", corpus.SIZE_HW)
+    corpus.video(root / "a.mp4", count=20)
+    corpus.video(root / "b.avi", count=10, codec="mpeg4", seed=1)
+    corpus.video(root / "c.mp4", (300, 150), 10, seed=2)
+    return root
+
+
+def joined(batches, name):
+    return [item for batch in batches for item in getattr(batch, name)]
+
+
+def test_batches_hold_the_frames_of_plain_iteration(folder, device):
+    loader = LoadImages(folder, 128, vid_stride=3, device=device)
+    batches, items = list(loader.batches(4)), list(loader)
+    assert [len(batch) for batch in batches] == [4, 4, 3, 4]  # The third ends where the shape changes.
+    assert {batch.images.device for batch in batches} == {loader.device}
+    assert joined(batches, "paths") == [item[0] for item in items]
+    numbers = [0, 2, 5, 8, 11, 14, 17, 0, 3, 6, 9, 0, 3, 6, 9]
+    assert joined(batches, "frame_numbers") == numbers
+    assert joined(batches, "timestamps") == [round(number / 30, 6) for number in numbers]
+    for image, original, item in zip(joined(batches, "images"), joined(batches, "originals"), items, strict=True):
+        assert_same_bytes(image, item[1])
+        assert_same_bytes(original, item[2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_floats_are_detect_pys(folder, device, dtype):
+    loader = LoadImages(folder / "a.mp4", device=device)
+    expected = torch.from_numpy(np.stack([item[1] for item in loader])).to(loader.device).to(dtype)
+    expected /= 255
+    (batch,) = loader.batches(32, dtype)
+    assert batch.images.dtype == dtype
+    assert torch.equal(batch.images, expected)
+
+
+def test_boxes_map_back(tmp_path):
+    (batch,) = LoadImages(corpus.image(tmp_path / "i.png", (854, 1280))).batches(1)
+    boxes = torch.tensor([[10, 20, 110, 120], [-5, 0, 700, 448]])
+    assert batch.to_source(0, boxes).tolist() == [[20, 20, 220, 220], [0, 0, 1280, 854]]
+
+
+def test_bad_batch_arguments(folder):
+    with pytest.raises(ValueError, match="size must be"):
+        LoadImages(folder).batches(0)
+    with pytest.raises(ValueError, match=r"got torch\.int32"):
+        LoadImages(folder).batches(4, torch.int32)
+    with pytest.raises(ValueError, match="transforms"):
+        LoadImages(folder, transforms=np.copy).batches(4)
+    with pytest.raises(ValueError, match="not both"):
+        LoadImages(folder, interval=1, vid_stride=2)
+
+
+@pytest.mark.parametrize("interval", [0.01, 1 / 3, 0.5, 4])
+def test_interval_at_a_steady_rate(long_clip, device, interval):
+    loader = LoadImages(long_clip, 64, device=device, interval=interval)
+    batches, frames = list(loader.batches(32)), reference.frames(long_clip)
+    numbers = list(range(0, 300, max(round(30 * interval), 1)))
+    assert joined(batches, "frame_numbers") == numbers
+    assert loader.frames == len(numbers)
+    assert_same_bytes(np.stack(joined(batches, "originals")), np.stack([frames[number] for number in numbers]))
+
+
+@pytest.mark.parametrize("name", ["v.mp4", "v.mkv", "v.ts"])
+def test_interval_goes_by_timestamps(tmp_path, device, name):
+    path = corpus.video(tmp_path / name, times=[0, 1, 2, 14, 16, 17, 80, 89, 91, 92], count=10)
+    (batch,) = LoadImages(path, 64, device=device, interval=0.5).batches(32)
+    assert batch.frame_numbers == [0, 4, 6, 8]
+    seconds = [round(at, 6) for _, at in reference.timed_frames(path)]
+    assert batch.timestamps == [seconds[number] for number in batch.frame_numbers]
+
+
+@pytest.mark.parametrize("sampling", [{"interval": 4}, {"vid_stride": 121}], ids=str)
+def test_gops_without_a_wanted_frame_are_not_decoded(long_clip, card, monkeypatch, sampling):
+    with card.working():
+        (decoder := card.video_decoder()).close()
+    fed, feed = [], type(decoder).feed
+    monkeypatch.setattr(type(decoder), "feed", lambda self, *arguments: fed.append(1) or feed(self, *arguments))
+    assert len(list(LoadImages(long_clip, 64, fallback=False, **sampling))) >= 2
+    assert 2 <= len(fed) <= 12
+
+
+@pytest.mark.parametrize("shards", [2, 3, 7])
+def test_shards_share_out_the_unsharded_frames(folder, device, shards):
+    def frames(**shard):
+        batches = list(LoadImages(folder, 64, vid_stride=3, device=device, **shard).batches(8))
+        images = [image.sum().item() for image in joined(batches, "images")]
+        return list(zip(joined(batches, "paths"), joined(batches, "frame_numbers"), images, strict=True))
+
+    parts = [frames(shard_id=shard, num_shards=shards) for shard in range(shards)]
+    assert sorted(frame for part in parts for frame in part) == sorted(frames())
+    assert max(len({frame[0] for frame in part}) for part in parts) == math.ceil(4 / shards)

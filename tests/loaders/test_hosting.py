@@ -1,0 +1,134 @@
+"""Living in someone else's program."""
+
+import gc
+import itertools
+import signal
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from parity import reference
+from parity.compare import assert_same_steps
+from tests.support import eventually, on_card, our_threads, python_command, run_cleanly, run_python
+from yolo_dali import LoadImages
+
+
+def open_files(path):
+    return [file for file in psutil.Process().open_files() if file.path == str(path)]
+
+
+def test_close_releases_threads_and_files(long_clip, device, no_threads_left):
+    with LoadImages([long_clip] * 20, device=device, memory_budget=2**22) as loader:
+        next(loader)
+        assert our_threads()
+        assert open_files(long_clip)
+    assert not our_threads()
+    assert not open_files(long_clip)
+    assert next(loader, None) is None
+
+
+def test_a_dropped_loader_stops_without_the_collector(long_clip, device, no_threads_left):
+    gc.disable()
+    try:
+        for _ in LoadImages([long_clip] * 20, device=device, memory_budget=2**22):
+            break
+        eventually(lambda: not our_threads() and not open_files(long_clip))
+    finally:
+        gc.enable()
+
+
+def test_loaders_side_by_side_on_other_threads(long_clip, device):
+    def compare(size):
+        return assert_same_steps(reference.steps_of(loaders[size]), reference.steps([long_clip], size))
+
+    loaders = {size: LoadImages(long_clip, size, device=device) for size in (64, 96, 128)}
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(compare, loaders)) == [300] * 3
+
+
+def test_close_from_another_thread_ends_the_loop(long_clip, device):
+    loader, seen = LoadImages([long_clip] * 1000, 64, device=device), itertools.count()
+    consumer = threading.Thread(target=lambda: [next(seen) for _ in loader])
+    consumer.start()
+    eventually(lambda: loader.frame > 5)
+    loader.close()
+    consumer.join(30)
+    assert not consumer.is_alive()
+    assert next(seen) < 300_000
+
+
+def test_exit_without_close(long_clip, best_card):
+    code = """
+        import sys, yolo_dali
+        loaders = [yolo_dali.LoadImages([sys.argv[1]] * 50, output=kind) for kind in ("numpy", "torch")]
+        kept = [next(loader) for loader in loaders]
+    """
+    result = run_python("-c", on_card(code), long_clip)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_ctrl_c(long_clip, best_card):
+    code = """
+        import sys, yolo_dali
+        for index, _ in enumerate(yolo_dali.LoadImages([sys.argv[1]] * 10_000)):
+            if index == 5:
+                print(flush=True)
+    """
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(**python_command("-c", on_card(code), long_clip), **pipes) as child:
+        child.stdout.readline()
+        child.send_signal(signal.SIGINT)
+        errors = child.communicate(timeout=60)[1]
+    assert child.returncode == -signal.SIGINT
+    assert errors.count("Traceback") == 1
+    assert errors.endswith("KeyboardInterrupt\n")
+
+
+def test_a_forked_child_gets_an_error_and_exits(long_clip, best_card):
+    code = """
+        import os, sys, yolo_dali
+        loader = yolo_dali.LoadImages([sys.argv[1]] * 3, 64, memory_budget=2**22)
+        next(loader)
+        if not os.fork():
+            try:
+                next(loader)
+            except RuntimeError as error:
+                print(error)
+            loader.close()
+            sys.exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]), sum(1 for _ in iter(loader.__next__, None)))
+    """
+    message, outcome = run_cleanly(on_card(code), long_clip).splitlines()
+    assert "before a fork" in message
+    assert outcome == "7 899"
+
+
+def test_spawned_workers(long_clip, tmp_path):
+    (tmp_path / "workers.py").write_text("""
+import multiprocessing, sys, yolo_dali
+
+def count(path):
+    return sum(1 for _ in yolo_dali.LoadImages(path, 64))
+
+if __name__ == "__main__":
+    count(sys.argv[1])
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        print(pool.map(count, [sys.argv[1]] * 2))
+""")
+    result = run_python(tmp_path / "workers.py", long_clip)
+    assert result.stdout == "[300, 300]\n", result.stderr
+
+
+@pytest.mark.gpu
+def test_importing_starts_no_cuda(long_clip):
+    code = """
+        import os, sys, yolo_dali
+        from cuda.bindings import driver
+        print(driver.cuDeviceGetCount()[0].name)
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        print(yolo_dali.LoadImages(sys.argv[1]).device)
+    """
+    assert run_cleanly(code, long_clip).split() == ["CUDA_ERROR_NOT_INITIALIZED", "cpu"]

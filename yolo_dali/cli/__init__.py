@@ -1,0 +1,1 @@
+"""The `yolo-dali` command."""

@@ -1,0 +1,53 @@
+"""Plays a clip as live MPEG-TS cameras on the loopback address, and prints its port.
+
+Frame n of camera /k is sent at wall-clock time (n + camera_phase(k)) / FPS, so a reader can tell its age.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import av
+
+from yolo_dali.cli.samples import FPS, camera_phase, looped_packets
+
+
+def serve(clip: Path) -> None:
+    with av.open(clip, "r") as container:
+        loop_frames = container.streams.video[0].frames
+
+    class Camera(BaseHTTPRequestHandler):
+        disable_nagle_algorithm = True
+
+        def do_GET(self) -> None:
+            self.send_response(200)
+            self.end_headers()
+            offset = camera_phase(int(self.path[1:]))
+            first = int(time.time() - 1) * FPS  # Like a real server, start with the cached GOP.
+            packets = itertools.islice(looped_packets(clip, sys.maxsize), first % loop_frames, None)
+            with contextlib.suppress(OSError, av.FFmpegError), av.open(clip, "r") as template:
+                output = av.open(self.wfile, "w", format="mpegts", options={"flush_packets": "1"})
+                stream = output.add_stream_from_template(template.streams.video[0])
+                for number, packet in enumerate(packets, first):
+                    time.sleep(max((number + offset) / FPS - time.time(), 0))
+                    packet.stream = stream
+                    output.mux(packet)
+
+        def log_message(self, format: str, *arguments: object) -> None:
+            pass
+
+    ThreadingHTTPServer.request_queue_size = 256
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Camera)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    print(server.server_port, flush=True)
+    sys.stdin.read()  # Ends with the benchmark, however that ends.
+
+
+if __name__ == "__main__":
+    serve(Path(sys.argv[1]))

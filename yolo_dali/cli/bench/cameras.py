@@ -1,0 +1,120 @@
+"""Live cameras: what each loader costs, how old its frames are, and how many cameras it sustains."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import torch
+
+from yolo_dali import LoadStreams
+from yolo_dali.cli import plain_opencv
+from yolo_dali.cli.bench.measure import OURS, YOLOV5, Bench, Result
+from yolo_dali.cli.bench.media import Media
+from yolo_dali.cli.difference import differing_bytes
+from yolo_dali.cli.samples import FPS, camera_phase, read_stamp
+from yolo_dali.loaders.base import Output
+
+SETTLE_SECONDS, WINDOW_SECONDS = 2.0, 4.0
+CAMERAS = 32
+KEPT_UP_SHARE, KEPT_UP_AGE_SECONDS = 0.97, 1.0
+
+
+class Reader(NamedTuple):
+    next_batch: Callable[[], Any]
+    frames_decoded: Callable[[], int]
+
+
+Opener = Callable[[list[str]], AbstractContextManager[Reader]]
+
+
+def cameras(bench: Bench, media: Media) -> Iterator[Result]:
+    clip = media.camera_loop()
+    expected = [plain_opencv.model_input(image) for image in plain_opencv.frames(str(clip))]
+    command = [sys.executable, "-m", "yolo_dali.cli.bench.camera_server", str(clip)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        assert server.stdout
+        watch = partial(_watch, int(server.stdout.readline()), expected)
+        count = media.scaled(CAMERAS)
+        yield watch(count, f"{OURS} NumPy", partial(_ours, bench.device, "numpy"))
+        ours = partial(watch, contender=f"{OURS} torch", opener=partial(_ours, bench.device, "torch"))
+        yield from _ladder(ours, count, step=count)
+        yield from _ladder(partial(watch, contender=YOLOV5, opener=_yolov5), count, step=max(count // 4, 1))
+
+
+def _ladder(watch: Callable[[int], Result], count: int, step: int) -> Iterator[Result]:
+    """Goes up while the cameras are kept up with, or down until they are."""
+    yield (result := watch(count))
+    kept_up = result.notes["kept up"]
+    while result.notes["kept up"] == kept_up and (count := count + (step if kept_up else -step)) > 0:
+        yield (result := watch(count))
+
+
+def _watch(port: int, expected: list[Any], count: int, contender: str, opener: Opener) -> Result:
+    """A consumer that asks for a batch 30 times a second, or as often as it can."""
+    ages: list[float] = []
+    with opener([f"http://127.0.0.1:{port}/{camera}" for camera in range(count)]) as reader:
+        for seconds in (SETTLE_SECONDS, WINDOW_SECONDS):
+            ages.clear()
+            start, cpu_start, frames_before, batches = time.time(), time.process_time(), reader.frames_decoded(), 0
+            while time.time() - start < seconds:
+                batch = torch.as_tensor(reader.next_batch())
+                now, batches = time.time(), batches + 1
+                numbers = [read_stamp(row) for row in batch[:, 0, batch.shape[2] // 2].cpu().numpy()]
+                ages += [(now * FPS - camera_phase(camera) - n) % len(expected) / FPS for camera, n in enumerate(numbers)]
+                time.sleep(max(start + batches / FPS - time.time(), 0))
+        elapsed, cpu_seconds = time.time() - start, time.process_time() - cpu_start
+        frames = reader.frames_decoded() - frames_before
+    rate, age = frames / elapsed, float(np.percentile(ages, 95))
+    result = Result("1080p cameras", f"{contender}, {count} cameras", rate, rate, rate, 1000 * cpu_seconds / (frames or 1))
+    last = batch.cpu().numpy()
+    result.differing_bytes = differing_bytes(last, np.stack([expected[n % len(expected)] for n in numbers]))
+    result.compared_bytes = last.size
+    result.notes = {
+        "cores busy": round(cpu_seconds / elapsed, 2),
+        "batches/s": round(batches / elapsed, 1),
+        "p95 age ms": round(1000 * age),
+        "kept up": int(rate >= KEPT_UP_SHARE * FPS * count and age <= KEPT_UP_AGE_SECONDS),
+    }
+    return result
+
+
+@contextlib.contextmanager
+def _ours(device: torch.device, output: Output, urls: list[str]) -> Iterator[Reader]:
+    with LoadStreams(urls, device=device, output=output, timeout=60) as loader:
+        yield Reader(lambda: next(loader)[1], lambda: sum(camera.decoded for camera in loader.cameras))
+
+
+@contextlib.contextmanager
+def _yolov5(urls: list[str]) -> Iterator[Reader]:
+    """A thread per camera converts every frame, and the consumer letterboxes the latest of each."""
+    latest: dict[str, Any] = {}
+    counts = dict.fromkeys(urls, 0)
+    stop = threading.Event()
+
+    def follow(url: str, capture: cv2.VideoCapture) -> None:
+        while not stop.is_set() and (image := capture.read()[1]) is not None:
+            latest[url], counts[url] = image, counts[url] + 1
+        capture.release()
+
+    threads = []
+    try:
+        for url in urls:
+            capture = cv2.VideoCapture(url)
+            latest[url] = capture.read()[1]
+            threads.append(threading.Thread(target=follow, args=(url, capture)))
+            threads[-1].start()
+        yield Reader(lambda: np.stack([plain_opencv.model_input(latest[url]) for url in urls]), lambda: sum(counts.values()))
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()

@@ -1,0 +1,137 @@
+"""Times one contender, and watches its memory."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import statistics
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import psutil
+import torch
+
+from yolo_dali.gpu.card import card_of
+
+OURS, YOLOV5 = "yolo_dali", "YOLOv5's loop"
+PEER_SECONDS = 1.5
+WARM_UP_SECONDS = 0.5
+
+# Yields how many frames it has just made ready. FINISHED stops the clock before it cleans up.
+FINISHED = -1
+Run = Callable[[], Generator[int, None, None]]
+
+
+@dataclass
+class Result:
+    workload: str
+    contender: str
+    frames_per_second: float
+    slowest: float
+    fastest: float
+    cpu_ms_per_frame: float
+    first_frame_ms: float | None = None
+    gpu_mib: float | None = None
+    host_mib: float | None = None
+    differing_bytes: int | None = None
+    compared_bytes: int | None = None
+    times_yolov5: float | None = None
+    notes: dict[str, float] = field(default_factory=dict)
+
+    HEADINGS: ClassVar[tuple[str, ...]] = (
+        "workload", "contender", "frames/s", "spread", "x YOLOv5", "CPU ms", "first ms", "GPU MiB", "host MiB",
+        "differing", "",
+    )  # fmt: skip
+
+    @property
+    def is_ours(self) -> bool:
+        return self.contender.startswith(OURS)
+
+    def cells(self) -> list[str]:
+        def show(value: float | None, digits: int = 0) -> str:
+            return "-" if value is None else f"{value:.{digits}f}"
+
+        return [
+            self.workload,
+            self.contender,
+            show(self.frames_per_second),
+            f"{self.slowest:.0f}-{self.fastest:.0f}",
+            show(self.times_yolov5, 1),
+            show(self.cpu_ms_per_frame, 2),
+            *map(show, (self.first_frame_ms, self.gpu_mib, self.host_mib, self.differing_bytes)),
+            ", ".join(f"{name} {value:.5g}" for name, value in self.notes.items()),
+        ]
+
+
+@dataclass
+class Bench:
+    device: torch.device
+    repeats: int
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def measure(self, workload: str, contender: str, run: Run, sampled: bool = False) -> Result:
+        """Times whole runs, start-up included.
+
+        A `sampled` contender is too slow for that. It gets a short run, timed from its first frame.
+        """
+        self._release_memory()
+        with self._peak_memory() as peaks:
+            self._time(run, WARM_UP_SECONDS, sampled)
+            rates, cpu_ms, first_ms = zip(
+                *(self._time(run, PEER_SECONDS if sampled else float("inf"), sampled) for _ in range(self.repeats)),
+                strict=True,
+            )
+        medians = statistics.median(cpu_ms), statistics.median(first_ms)
+        return Result(workload, contender, statistics.median(rates), min(rates), max(rates), *medians, *peaks)
+
+    def _time(self, run: Run, limit_seconds: float, sampled: bool) -> tuple[float, float, float]:
+        begun = start = time.perf_counter()
+        cpu_start = time.process_time()
+        with contextlib.closing(run()) as counts:
+            frames = first_count = next(counts, 0)
+            first = time.perf_counter()
+            cpu_first = time.process_time()
+            for count in iter(lambda: next(counts, FINISHED), FINISHED):
+                frames += count
+                if time.perf_counter() - first > limit_seconds:
+                    if sampled:
+                        start, cpu_start, frames = first, cpu_first, frames - first_count
+                    break
+            if self.on_gpu:
+                torch.cuda.current_stream(self.device).synchronize()
+            seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+        if not frames:
+            raise ValueError("the source gives no frames")
+        return frames / seconds, 1000 * cpu_seconds / frames, 1000 * (first - begun)
+
+    def _release_memory(self) -> None:
+        gc.collect()
+        if card := card_of(self.device):
+            card.release_cache()
+
+    @contextlib.contextmanager
+    def _peak_memory(self) -> Iterator[list[float]]:
+        """The most that GPU and host memory grow, in MiB."""
+        card, process, done = card_of(self.device), psutil.Process(), threading.Event()
+
+        def used() -> tuple[int, int]:
+            return -card.free_bytes() if card else 0, process.memory_info().rss
+
+        def watch() -> None:
+            while not done.wait(0.05):
+                peaks[:] = [max(peak, (now - base) / 2**20) for peak, now, base in zip(peaks, used(), before, strict=True)]
+
+        peaks, before = [0.0, 0.0], used()
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        try:
+            yield peaks
+        finally:
+            done.set()
+            watcher.join()

@@ -1,0 +1,55 @@
+"""Compares every frame of a workload with OpenCV's, outside the timed runs."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from yolo_dali import LoadImages
+from yolo_dali.cli import plain_opencv
+from yolo_dali.cli.bench.contenders import BATCH
+from yolo_dali.cli.difference import differing_bytes
+from yolo_dali.picture import Pixels
+from yolo_dali.threads import usable_cores
+
+NOTHING = np.empty(0, np.uint8)
+
+
+def count_differences(files: Sequence[str], device: torch.device) -> list[list[int]]:
+    """Returns [differing, compared] bytes for `batches()`, then for the tuples with their originals."""
+    totals = np.zeros((2, 2), np.int64)
+    with LoadImages(files, device=device) as batched, LoadImages(files, device=device) as plain:
+        images = (image for batch in batched.batches(BATCH) for image in batch.images.cpu().numpy())
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            pending: deque[Future[list[list[int]]]] = deque()
+            for frame in itertools.zip_longest(_expected(plain, pool), images, plain):
+                pending.append(pool.submit(_compare, *frame))
+                if len(pending) > usable_cores():
+                    totals += pending.popleft().result()
+            totals += sum(np.array(future.result()) for future in pending)
+    return [list(map(int, row)) for row in totals]
+
+
+def _expected(loader: LoadImages, pool: ThreadPoolExecutor) -> Iterator[Pixels]:
+    photos = loader.video_flag.count(False)
+    for start in range(0, photos, BATCH):
+        group = loader.files[start : min(start + BATCH, photos)]
+        yield from itertools.chain.from_iterable(pool.map(lambda file: list(plain_opencv.frames(file)), group))
+    for video in loader.files[photos:]:
+        yield from plain_opencv.frames(video)
+
+
+def _compare(original: Pixels | None, batched: Pixels | None, item: Any) -> list[list[int]]:
+    """A frame that one side lacks counts as differing in all its bytes."""
+    original, expected = (NOTHING, NOTHING) if original is None else (original, plain_opencv.model_input(original))
+    image, shown = item[1:3] if item else (NOTHING, NOTHING)
+    return [
+        [differing_bytes(NOTHING if batched is None else batched, expected), expected.size],
+        [differing_bytes(image, expected) + differing_bytes(shown, original), expected.size + original.size],
+    ]

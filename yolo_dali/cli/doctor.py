@@ -1,0 +1,94 @@
+"""Show the versions, the card, its engines and what the probes find. Exits with 1 if NVDEC is not usable."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+from collections.abc import Iterator
+from importlib import metadata, util
+
+import av
+import cv2
+import nvidia.dali
+import torch
+
+from yolo_dali import arguments
+from yolo_dali.cli.table import print_table
+from yolo_dali.decode import jpeg, probes
+from yolo_dali.decode.demux import PROFILES, video_limits
+from yolo_dali.decode.tags import ColourTags
+from yolo_dali.decode.video_file import REMEDY
+from yolo_dali.gpu.card import CARD_FAILURES, Card, card_of, cause_of
+from yolo_dali.gpu.draw import RESIZE_MISMATCH, resize_matches_opencv
+
+TRIAL_TAGS = {
+    "untagged": ColourTags("h264", "yuv420p", 2, 0, 2, 2),
+    "BT.709": ColourTags("h264", "yuv420p", 1, 1, 1, 1),
+    "full range": ColourTags("h264", "yuvj420p", 6, 2, 2, 2),
+}
+EXTRAS = {"screen": "mss", "youtube": "yt_dlp"}
+OTHER_OPENCV = "the x86-64 wheels of opencv-python are known to work"
+
+Row = tuple[str, str]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cuda or cuda:N (default: the current GPU)")
+
+
+def execute(options: argparse.Namespace) -> int:
+    rows = [*versions().items(), *_opencv_rows()]
+    for extra, module in EXTRAS.items():
+        rows.append((f"{extra} extra", "installed" if util.find_spec(module) else f'missing: pip install ".[{extra}]"'))
+    card, usable = card_of(arguments.device(options.device)), False
+    if card:
+        try:
+            rows.extend(_card_rows(card))  # Keeps the rows that came before a failure.
+            usable = resize_matches_opencv(card) and bool(probes.conversion_for(card, TRIAL_TAGS["untagged"]))
+        except CARD_FAILURES as failure:
+            rows.append(("GPU decoding", f"not usable: {cause_of(failure)}"))
+    elif torch.version.cuda is None:
+        rows.append(("GPU", "none: this torch is a CPU build; install a CUDA build of torch"))
+    else:
+        remedy = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES; start a container with `--gpus all`"
+        rows.append(("GPU", f"none: {remedy}"))
+    print_table(rows)
+    print("\nVideo is decoded on the GPU." if usable else "\nOpenCV decodes everything: exact, but no faster.")
+    return 0 if usable else 1
+
+
+def versions() -> dict[str, str]:
+    try:
+        own = metadata.version("yolo_dali")
+    except metadata.PackageNotFoundError:
+        own = "not installed"
+    return {
+        "yolo_dali": own,
+        "Python": f"{platform.python_version()} on {platform.machine()}",
+        "torch": str(torch.__version__),
+        "DALI": f"{nvidia.dali.__version__} for CUDA {int(nvidia.dali.__cuda_version__) // 1000}",
+        "OpenCV": cv2.__version__,
+        "PyAV": av.__version__,
+    }
+
+
+def _opencv_rows() -> Iterator[Row]:
+    yield "Rotation tags", "applied by OpenCV" if probes.orientation_for(90) else "ignored by OpenCV, and so by us"
+    yield "Interlaced video", f"garbled by OpenCV: {REMEDY}" if probes.garbles_interlaced() else "read by OpenCV"
+
+
+def _card_rows(card: Card) -> Iterator[Row]:
+    yield "GPU", f"{card.name}, {card.free_bytes() / 2**30:.1f} GiB free"
+    decoder = jpeg.exact_jpeg_decoder(card)
+    yield "JPEG engine", f"{decoder}; OpenCV decodes JPEG" if isinstance(decoder, str) else "exact"
+    yield "Resize", "exact" if resize_matches_opencv(card) else f"{RESIZE_MISMATCH}; {OTHER_OPENCV}"
+    for name, tags in TRIAL_TAGS.items():
+        conversion = probes.conversion_for(card, tags)
+        yield f"Colour, {name}", f"exact, as {conversion}" if conversion else f"not reproduced; {OTHER_OPENCV}"
+    video_limits(card, "h264")  # Every card decodes H.264, so a failure here is the driver's.
+    for codec in PROFILES:
+        try:
+            limits = video_limits(card, codec)
+            yield f"NVDEC {codec}", f"{limits.engines} engines, {limits.sizes}"
+        except CARD_FAILURES as failure:
+            yield f"NVDEC {codec}", f"{cause_of(failure)}; OpenCV decodes it"

@@ -1,0 +1,37 @@
+"""YOLOv5's way of reading a file, which `check` and `bench` measure us against.
+
+It shares no arithmetic with the loaders on purpose.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import cv2
+import numpy as np
+
+from yolo_dali.decode.capture import open_capture, read_image
+from yolo_dali.picture import Pixels
+from yolo_dali.sources import IMG_FORMATS, suffix_of
+
+
+def frames(path: str) -> Iterator[Pixels]:
+    if suffix_of(path) in IMG_FORMATS:
+        images: Iterator[Pixels | None] = iter([read_image(path)])
+    else:
+        capture = open_capture(path)
+        images = (capture.read()[1] for _ in itertools.count())
+    for image in images:
+        if image is None:
+            return
+        yield image
+
+
+def model_input(image: Pixels, img_size: int = 640, stride: int = 32) -> Pixels:
+    scale = img_size / max(image.shape[:2])
+    height, width = (max(round(side * scale), 1) for side in image.shape[:2])
+    rows, columns = (img_size - height) % stride, (img_size - width) % stride
+    borders = (rows // 2, rows - rows // 2, columns // 2, columns - columns // 2)
+    padded = cv2.copyMakeBorder(cv2.resize(image, (width, height)), *borders, cv2.BORDER_CONSTANT, value=[114] * 3)
+    return np.ascontiguousarray(padded[..., ::-1].transpose(2, 0, 1))

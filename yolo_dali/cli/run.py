@@ -1,0 +1,62 @@
+"""Run an unedited YOLOv5 script with our loaders in place of its own."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import functools
+import sys
+import types
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from yolo_dali import LoadImages, LoadScreenshots, LoadStreams
+
+LOADERS = {loader.__name__: loader for loader in (LoadImages, LoadScreenshots, LoadStreams)}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("script", type=Path, help="detect.py, segment/predict.py or classify/predict.py")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own arguments")
+
+
+def execute(options: argparse.Namespace) -> Callable[[], int]:
+    script = options.script.absolute()
+    try:
+        tree = ast.parse(script.read_bytes(), str(script))
+    except SyntaxError as error:
+        raise ValueError(f"{options.script} is not a Python script: {error.msg}") from None
+    module = types.ModuleType("__main__")
+    module.__file__ = str(script)
+    swaps = _take_loader_imports(tree)
+    if not swaps:
+        raise ValueError(f"{options.script} does not import {', '.join(LOADERS)} by name, so there is nothing to swap")
+    for bound_name, loader_name in swaps.items():
+        setattr(module, bound_name, functools.partial(LOADERS[loader_name], device=_device(options.arguments)))
+
+    def run_script() -> int:
+        sys.argv[:] = [str(options.script), *options.arguments]
+        sys.path.insert(0, str(script.resolve().parent))
+        sys.modules["__main__"] = module
+        exec(compile(tree, str(script), "exec", dont_inherit=True), vars(module))
+        return 0
+
+    return run_script
+
+
+def _take_loader_imports(tree: ast.Module) -> dict[str, str]:
+    """Makes the script's imports bind its loaders to unused names. Returns the names that they had."""
+    swaps = {}
+    for node in ast.walk(tree):
+        for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+            if alias.name in LOADERS:
+                swaps[alias.asname or alias.name] = alias.name
+                alias.asname = f"_replaced_{alias.name}"
+    return swaps
+
+
+def _device(arguments: Sequence[str]) -> str | None:
+    """YOLOv5 picks a GPU by hiding the others before it makes a loader, so None finds the same one."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--device", nargs="?")
+    return "cpu" if str(parser.parse_known_args(arguments)[0].device).strip().lower() in ("cpu", "mps") else None

@@ -1,0 +1,1 @@
+"""Files become an ordered run of pictures, each from the fastest decoder that is exact."""

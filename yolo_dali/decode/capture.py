@@ -1,0 +1,41 @@
+"""Opens files with OpenCV and PyAV in the one way that all callers need."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+
+import av
+import cv2
+
+from yolo_dali.picture import Pixels
+
+
+def open_capture(path: str, threads: int = 0) -> cv2.VideoCapture:
+    """Naming the backend keeps OpenCV from taking `%d` or digits for a sequence of images."""
+    with _plain_name(path) as name:
+        return cv2.VideoCapture(name, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, threads] if threads else [])
+
+
+def open_container(path: str) -> av.container.InputContainer:
+    with _plain_name(path) as name:
+        return av.open(name, "r", metadata_errors="ignore")
+
+
+def read_image(path: str) -> Pixels | None:
+    with _plain_name(path) as name:
+        return cv2.imread(name)
+
+
+@contextlib.contextmanager
+def _plain_name(path: str) -> Iterator[str]:
+    """OpenCV crashes on a name that is not valid UTF-8, so such a file is opened through a link."""
+    if path.isprintable():
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        link = os.path.join(folder, "file" + os.path.splitext(path)[1])
+        os.symlink(path, link)
+        yield link

@@ -1,0 +1,149 @@
+"""Spreads one video file over the card's decode engines."""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator
+
+import av
+
+from yolo_dali.decode import probes
+from yolo_dali.decode.decoder_pool import DecoderPool
+from yolo_dali.decode.demux import coded_pictures, in_one_format, video_limits
+from yolo_dali.decode.events import Decoded, Decoder, Problem, Routed
+from yolo_dali.decode.opencv_video import read_with_opencv
+from yolo_dali.decode.pieces import OUT_OF_ORDER, UNSHOWN, Packet, numbered, pieces, trimmed
+from yolo_dali.decode.sampling import tidy_seconds
+from yolo_dali.decode.schedule import Schedule, Task
+from yolo_dali.decode.video_file import VideoFile
+from yolo_dali.gpu.card import CARD_FAILURES, cause_of
+from yolo_dali.gpu.engines import VideoDecoder
+from yolo_dali.picture import Damaged, NotExact, Picture
+from yolo_dali.threads import Crew
+
+EXTRA_DECODERS = 1  # Fills the gaps that the others leave between pieces.
+DECODER_OVERHEAD_BYTES = 24 * 2**20
+DECODER_SURFACES = 20
+MAX_PIECE_BYTES = 64 * 2**20
+
+
+class NvdecVideo:
+    """Making one reads the first packet, and raises one of `CARD_FAILURES` if the card cannot take the file."""
+
+    def __init__(self, video: VideoFile, schedule: Schedule, pool: DecoderPool) -> None:
+        if not (video.stream and video.stream.time_base and video.opencv_opens_it):
+            raise NotExact("the file cannot be opened")
+        self._video, self._schedule, self._pool = video, schedule, pool
+        coded = coded_pictures(pool.card, video.stream, _demux(video.container, video.stream, schedule.crew))
+        first = next(coded, None)
+        if first is None:
+            raise NotExact("the file holds no packets")
+        self._pixels = first.pixels
+        if self._pixels.orientation != probes.orientation_for(video.rotation_degrees % 360):
+            raise NotExact("the container and the stream disagree on the rotation")
+        if self._pixels.shown_hw != video.shown_hw:
+            raise NotExact("the container and the stream disagree on the picture's size")
+        start, tick = video.stream.start_time or 0, float(video.stream.time_base)
+        self._packets = numbered(
+            in_one_format(itertools.chain([first], coded)),
+            lambda pts: tidy_seconds((pts - start) * tick),
+            video.sampling.picker(),
+        )
+
+    def submit(self) -> None:
+        """Submits the whole file. Where the card has to stop, OpenCV goes on."""
+        video, schedule = self._video, self._schedule
+        schedule.post(Routed(video.index, Decoder("nvdec")))
+        frames_submitted = 0
+        try:
+            for piece in pieces(self._packets):
+                if video.taken_over_at <= frames_submitted:
+                    return
+                frames_submitted = self._submit_piece(piece, frames_submitted)
+        except CARD_FAILURES as failure:
+            schedule.submit(functools.partial(self._take_over, failure.with_traceback(None), frames_submitted), 0, 1)
+        else:
+            schedule.post(*video.ending(frames_submitted))
+
+    def _submit_piece(self, piece: Iterator[Packet], first_number: int) -> int:
+        """Returns the number of the next piece's first frame."""
+        concurrency = video_limits(self._pool.card, self._video.codec).engines + EXTRA_DECODERS
+        next_number = first_number
+
+        def counted() -> Iterator[Packet]:
+            nonlocal next_number
+            for packet in piece:
+                next_number = max(next_number, packet.number + 1)
+                yield packet
+
+        unread, held, held_bytes = counted(), [], 0
+        limit = min(self._schedule.budget.tasks // concurrency // 2, MAX_PIECE_BYTES)
+        for packet in unread:
+            held.append(packet)
+            if (held_bytes := held_bytes + len(packet.unit.data)) > limit:
+                break
+        is_whole = held_bytes <= limit
+        packets = trimmed(held) if is_whole else itertools.chain(held, unread)
+        if packets:
+            nbytes = held_bytes + DECODER_OVERHEAD_BYTES + DECODER_SURFACES * self._pixels.nbytes
+            done = self._schedule.submit(functools.partial(self._decode, packets, first_number), nbytes, concurrency)
+            if not is_whole:
+                done.result()  # The task demuxes the rest of its piece itself, as it goes.
+        return next_number
+
+    def _decode(self, packets: Iterable[Packet], first_number: int, task: Task) -> None:
+        next_number = first_number
+        try:
+            with self._pool.borrow(self._video.codec, self._pixels) as decoder:
+                for packet, picture in _in_display_order(decoder, packets):
+                    self._schedule.crew.check()
+                    if self._video.taken_over_at < first_number:
+                        return
+                    if picture:
+                        task.reserve(picture.format.nbytes)
+                        task.emit(Decoded(self._video.index, picture, packet.number, packet.seconds))
+                        next_number = packet.number + 1
+                return
+        except CARD_FAILURES as error:
+            failure = error.with_traceback(None)
+        self._take_over(failure, next_number, task)
+
+    def _take_over(self, failure: Exception, number: int, task: Task) -> None:
+        video = self._video
+        with self._schedule.crew.lock:
+            video.taken_over_at = min(video.taken_over_at, number)
+        if isinstance(failure, Damaged):
+            task.emit(Problem(video.index, f"damaged at or after frame {number}: {failure}"))
+        read_with_opencv(video, cause_of(failure), number, self._schedule.crew, task)
+
+
+def _demux(container: av.container.InputContainer, stream: av.VideoStream, crew: Crew) -> Iterator[av.Packet]:
+    try:
+        for packet in container.demux(stream):
+            crew.check()
+            yield packet
+    except (av.FFmpegError, IndexError):  # PyAV raises IndexError for a stream that appears late.
+        raise Damaged("the container cannot be read on") from None
+
+
+def _in_display_order(decoder: VideoDecoder, packets: Iterable[Packet]) -> Iterator[tuple[Packet, Picture | None]]:
+    """Holds the decoder to the order that the timestamps promised, with no frame lost or added."""
+    expected: list[tuple[int, Packet]] = []
+
+    def checked(ready: list[tuple[int, Picture | None]]) -> Iterator[tuple[Packet, Picture | None]]:
+        for number, picture in ready:
+            if number == UNSHOWN:
+                continue
+            if not expected or expected[0][0] != number:
+                raise NotExact(OUT_OF_ORDER)
+            yield heapq.heappop(expected)[1], picture
+
+    for packet in packets:
+        if packet.number != UNSHOWN:
+            heapq.heappush(expected, (packet.number, packet))
+        yield from checked(decoder.feed(packet.unit.data, packet.number, packet.wanted))
+    yield from checked(decoder.finish())
+    if expected:
+        raise Damaged("NVDEC dropped a frame")

@@ -1,0 +1,58 @@
+"""Reads a video file with OpenCV: the reference itself, and so the fallback."""
+
+from __future__ import annotations
+
+import itertools
+
+import cv2
+
+from yolo_dali.decode.capture import open_capture
+from yolo_dali.decode.events import Decoded, Decoder, Problem, Routed
+from yolo_dali.decode.sampling import tidy_seconds
+from yolo_dali.decode.schedule import Task
+from yolo_dali.decode.video_file import VideoFile
+from yolo_dali.picture import Picture
+from yolo_dali.threads import Crew
+
+MAX_FRAMES_AHEAD = 16
+MAX_FAILED_GRABS = 64
+
+
+def read_with_opencv(video: VideoFile, reason: str, first_number: int, crew: Crew, task: Task) -> None:
+    """Emits the wanted frames from `first_number` to the end of the file.
+
+    It decodes from the start, because OpenCV's seeking can land on another frame.
+    """
+    task.emit(Routed(video.index, Decoder("opencv", reason, first_number)))
+    wants = video.sampling.resumed_at(first_number).picker()
+    capture = open_capture(video.path) if video.opencv_opens_it else cv2.VideoCapture()
+    frames = failures = 0
+    try:
+        for number in itertools.count():
+            if video.taken_over_at < first_number:
+                return
+            crew.check()
+            grabbed = capture.grab()
+            seconds = tidy_seconds(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
+            wanted = wants(number, seconds)
+            if not grabbed:
+                # Like YOLOv5, pass over a failure on a frame that the stride skips anyway.
+                failures += 1
+                if wanted or video.sampling.stride == 1 or failures > MAX_FAILED_GRABS:
+                    break
+                continue
+            if failures:
+                task.emit(Problem(video.index, f"damaged at frame {frames}"))
+            if wanted:
+                task.reserve(3 * video.shown_hw[0] * video.shown_hw[1], MAX_FRAMES_AHEAD)
+                retrieved, image = capture.retrieve()
+                if not retrieved:
+                    break
+                task.emit(Decoded(video.index, Picture.from_bgr(image), number, seconds))
+            frames, failures = number + 1, 0
+        more_follows = any(capture.grab() for _ in range(MAX_FAILED_GRABS))
+    except cv2.error:
+        more_follows = True
+    finally:
+        capture.release()
+    task.emit(*video.ending(frames, stopped_early=more_follows))

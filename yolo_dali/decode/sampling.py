@@ -1,0 +1,40 @@
+"""Which frames of a video are wanted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+Picker = Callable[[int, float], bool]
+
+
+class Sampling(NamedTuple):
+    stride: int = 1
+    phase: int = 0
+    interval_seconds: float | None = None
+    first_number: int = 0
+
+    def picker(self) -> Picker:
+        """Returns a test to be called with every frame's number and time, in display order."""
+        last_slot = None
+
+        def wants(number: int, seconds: float) -> bool:
+            nonlocal last_slot
+            if self.interval_seconds is None:
+                due = number % self.stride == self.phase
+            else:
+                # The microsecond keeps a frame that lies on a boundary from rounding below it.
+                slot = math.floor((seconds + 1e-6) / self.interval_seconds)
+                due, last_slot = slot != last_slot, slot
+            return due and number >= self.first_number
+
+        return wants
+
+    def resumed_at(self, number: int) -> Sampling:
+        return self._replace(first_number=max(number, self.first_number))
+
+
+def tidy_seconds(seconds: float) -> float:
+    """Rounds to microseconds, so that both decoders report the same time for a frame."""
+    return round(seconds, 6)

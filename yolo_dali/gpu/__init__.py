@@ -1,0 +1,1 @@
+"""The card: its memory and streams, our kernel, and its decode engines."""

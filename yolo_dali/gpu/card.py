@@ -1,0 +1,112 @@
+"""One GPU, as the rest of the package sees it.
+
+One rule keeps its memory safe across threads and streams: whoever queues work on a buffer waits
+for that work before passing the buffer on or dropping it. Only `lend` lets a buffer out of that rule.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from cuda.bindings import driver as cuda
+from nvidia.dali.backend import ReleaseUnusedMemory
+
+from yolo_dali.gpu import kernel, nvdec, nvjpeg
+from yolo_dali.gpu.driver import check
+from yolo_dali.gpu.engines import JpegDecoder, VideoDecoder, VideoLimits
+from yolo_dali.gpu.lane import Lane
+from yolo_dali.picture import NotExact
+from yolo_dali.threads import once
+
+# What the card raises when it cannot go on: torch, DALI and the driver all use RuntimeError.
+CARD_FAILURES = (NotExact, RuntimeError, MemoryError)
+
+
+class Card:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.name = torch.cuda.get_device_name(device)
+        self._context = check(cuda.cuDevicePrimaryCtxRetain(check(cuda.cuDeviceGet(device.index))))
+        with self._current():
+            # torch pools memory per stream. Allocating on one idle stream gives all threads one pool.
+            self._pool = torch.cuda.ExternalStream(Lane().handle, device)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Wrap all use of `empty`, lanes and decoders in this."""
+        with self._current(), torch.cuda.stream(self._pool):
+            yield
+
+    def empty(self, nbytes: int) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+
+    def upload(self, host: torch.Tensor) -> torch.Tensor:
+        return host.to(self.device)
+
+    def pinned(self, nbytes: int) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+
+    def lend(self, buffer: torch.Tensor) -> None:
+        """Keeps a buffer from reuse until the caller's current stream has finished with it."""
+        buffer.record_stream(torch.cuda.current_stream(self.device))
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def release_cache(self) -> None:
+        with self._current():
+            torch.cuda.empty_cache()
+            ReleaseUnusedMemory()
+
+    def lane(self) -> Lane:
+        return Lane()
+
+    def launch(self, jobs: Sequence[kernel.Job], stream: int | None = None) -> None:
+        """Queues the jobs on a stream, by default torch's current one."""
+        if stream is None:
+            stream = torch.cuda.current_stream(self.device).cuda_stream
+        with self._current():
+            for blocks, count, argument in kernel.launches(jobs):
+                arguments = (ctypes.c_char_p * 1)(argument)
+                shape = (blocks, count, 1, kernel.THREADS_PER_BLOCK, 1, 1)
+                check(cuda.cuLaunchKernel(self._kernel, *shape, 0, stream, ctypes.addressof(arguments), 0))
+
+    def video_limits(self, codec: str) -> VideoLimits:
+        return nvdec.video_limits(codec)
+
+    def video_decoder(self, live: bool = False) -> VideoDecoder:
+        return nvdec.Nvdec(self.lane(), self.empty, live)
+
+    def jpeg_decoder(self) -> JpegDecoder:
+        return nvjpeg.Nvjpeg(self.empty)
+
+    @functools.cached_property
+    def _kernel(self) -> object:
+        major, minor = torch.cuda.get_device_capability(self.device)
+        module = check(cuda.cuModuleLoadData(kernel.compile_for(10 * major + minor)))
+        return check(cuda.cuModuleGetFunction(module, b"render"))
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        check(cuda.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            cuda.cuCtxPopCurrent()
+
+
+@once
+def card_of(device: torch.device) -> Card | None:
+    """The process's one `Card` for a resolved device, or None for the CPU."""
+    return Card(device) if device.type == "cuda" else None
+
+
+def cause_of(failure: Exception) -> str:
+    """One of the `CARD_FAILURES` as a short reason."""
+    if isinstance(failure, MemoryError) or "out of memory" in str(failure).lower().replace("_", " "):
+        return "the card ran out of memory"
+    return str(failure).strip().partition("\n")[0]

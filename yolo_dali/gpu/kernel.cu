@@ -1,0 +1,132 @@
+// Colour conversion, rotation, resize, padding and transposition in one pass, in the integer
+// arithmetic of swscale, libjpeg and cv::resize. docs/exactness.md explains the formulas.
+//
+// The parity suite also builds this file with the host compiler, so it uses no CUDA intrinsics.
+// Build it without fused multiply-add: that would change the resize weights.
+
+enum Layout { BGR, NV12, JPEG_GREY, JPEG_444, JPEG_422, JPEG_420 };
+enum Orientation { FLIP_X = 1, FLIP_Y = 2, TRANSPOSE = 4 };
+
+typedef unsigned char Byte;
+
+// Mirrored by JOB in kernel.py.
+struct Job {
+  const Byte* source;
+  Byte* output;
+  double step_y, step_x;
+  int layout, orientation;
+  int stored_h, stored_w, resized_h, resized_w, output_h, output_w, top, left;
+  int black, luma, v_to_red, u_to_blue, u_to_green, v_to_green;
+  Byte fill[3];
+  Byte planar_rgb;
+};
+
+struct Jobs { Job at[JOBS_PER_LAUNCH]; };
+struct Pixel { int b, g, r; };
+struct Tap { int first, second, first_weight, second_weight; };
+
+__device__ inline int clamp(int value, int high) {
+  return value < 0 ? 0 : value > high ? high : value;
+}
+
+__device__ inline Pixel saturate(int b, int g, int r) {
+  return {clamp(b, 255), clamp(g, 255), clamp(r, 255)};
+}
+
+// swscale takes the nearest chroma sample, and floors every product on its own.
+__device__ inline Pixel video_pixel(const Job& job, int x, int y) {
+  const Byte* chroma = job.source + (job.stored_h + y / 2) * job.stored_w + (x & ~1);
+  const int u = chroma[0] - 128, v = chroma[1] - 128;
+  const int luma = (job.source[y * job.stored_w + x] - job.black) * job.luma >> 13;
+  return saturate(luma + (u * job.u_to_blue >> 13),
+                  luma + (u * job.u_to_green >> 13) + (v * job.v_to_green >> 13),
+                  luma + (v * job.v_to_red >> 13));
+}
+
+// libjpeg's "fancy" upsampling: 3/4 of the nearest sample and 1/4 of the next, on each axis.
+__device__ inline int jpeg_chroma(const Job& job, int plane, int x, int y) {
+  const int width = job.layout == JPEG_444 ? job.stored_w : (job.stored_w + 1) / 2;
+  const int height = job.layout == JPEG_420 ? (job.stored_h + 1) / 2 : job.stored_h;
+  const Byte* samples = job.source + job.stored_h * job.stored_w + plane * height * width;
+  if (job.layout == JPEG_444) return samples[y * width + x];
+
+  const int odd = x & 1, near = x / 2, far = clamp(near + 2 * odd - 1, width - 1);
+  if (job.layout == JPEG_422) {
+    return (3 * samples[y * width + near] + samples[y * width + far] + 1 + odd) >> 2;
+  }
+  const Byte* near_row = samples + y / 2 * width;
+  const Byte* far_row = samples + clamp(y / 2 + 2 * (y & 1) - 1, height - 1) * width;
+  const int near_column = 3 * near_row[near] + far_row[near];
+  const int far_column = 3 * near_row[far] + far_row[far];
+  return (3 * near_column + far_column + 8 - odd) >> 4;
+}
+
+__device__ inline Pixel jpeg_pixel(const Job& job, int x, int y) {
+  const int luma = job.source[y * job.stored_w + x];
+  if (job.layout == JPEG_GREY) return {luma, luma, luma};
+  const int u = jpeg_chroma(job, 0, x, y) - 128, v = jpeg_chroma(job, 1, x, y) - 128;
+  return saturate(luma + ((116130 * u + 32768) >> 16),
+                  luma + ((-22554 * u - 46802 * v + 32768) >> 16),
+                  luma + ((91881 * v + 32768) >> 16));
+}
+
+__device__ inline Pixel shown_pixel(const Job& job, int shown_x, int shown_y) {
+  int x = job.orientation & TRANSPOSE ? shown_y : shown_x;
+  int y = job.orientation & TRANSPOSE ? shown_x : shown_y;
+  if (job.orientation & FLIP_X) x = job.stored_w - 1 - x;
+  if (job.orientation & FLIP_Y) y = job.stored_h - 1 - y;
+  if (job.layout == NV12) return video_pixel(job, x, y);
+  if (job.layout != BGR) return jpeg_pixel(job, x, y);
+  const Byte* bgr = job.source + 3 * (y * job.stored_w + x);
+  return {bgr[0], bgr[1], bgr[2]};
+}
+
+// OpenCV finds the position in double, then goes on in float. Either type alone gives other weights.
+// Columns drop the fraction at the edges; rows keep it and only clamp their indices.
+__device__ inline Tap tap(int index, double step, int size, bool is_column) {
+  const float position = (float)((index + 0.5) * step - 0.5);
+  const int first = (int)floorf(position);
+  const bool at_edge = first < 0 || first >= size - 1;
+  const float fraction = is_column && at_edge ? 0.f : position - (float)first;
+  return {clamp(first, size - 1), clamp(first + 1, size - 1),
+          (int)rintf((1.f - fraction) * 2048.f), (int)rintf(fraction * 2048.f)};
+}
+
+__device__ inline int blend(const Tap& x, const Tap& y, int a, int b, int c, int d) {
+  const int upper = (a * x.first_weight + b * x.second_weight) >> 4;
+  const int lower = (c * x.first_weight + d * x.second_weight) >> 4;
+  return ((upper * y.first_weight >> 16) + (lower * y.second_weight >> 16) + 2) >> 2;
+}
+
+__device__ inline Pixel resized_pixel(const Job& job, int column, int row) {
+  const int width = job.orientation & TRANSPOSE ? job.stored_h : job.stored_w;
+  const int height = job.orientation & TRANSPOSE ? job.stored_w : job.stored_h;
+  if (width == job.resized_w && height == job.resized_h) return shown_pixel(job, column, row);
+
+  const Tap x = tap(column, job.step_x, width, true), y = tap(row, job.step_y, height, false);
+  const Pixel a = shown_pixel(job, x.first, y.first), b = shown_pixel(job, x.second, y.first);
+  const Pixel c = shown_pixel(job, x.first, y.second), d = shown_pixel(job, x.second, y.second);
+  return {blend(x, y, a.b, b.b, c.b, d.b), blend(x, y, a.g, b.g, c.g, d.g),
+          blend(x, y, a.r, b.r, c.r, d.r)};
+}
+
+extern "C" __global__ void render(const Jobs jobs) {
+  const Job job = jobs.at[blockIdx.y];
+  const int at = blockIdx.x * blockDim.x + threadIdx.x, area = job.output_h * job.output_w;
+  if (at >= area) return;
+
+  const int column = at % job.output_w - job.left, row = at / job.output_w - job.top;
+  const bool inside = column >= 0 && column < job.resized_w && row >= 0 && row < job.resized_h;
+  const Pixel pixel =
+      inside ? resized_pixel(job, column, row) : Pixel{job.fill[0], job.fill[1], job.fill[2]};
+
+  if (job.planar_rgb) {
+    job.output[at] = pixel.r;
+    job.output[area + at] = pixel.g;
+    job.output[2 * area + at] = pixel.b;
+  } else {
+    job.output[3 * at] = pixel.b;
+    job.output[3 * at + 1] = pixel.g;
+    job.output[3 * at + 2] = pixel.r;
+  }
+}

@@ -1,0 +1,1 @@
+"""Live sources: one thread per camera keeps its newest pictures ready."""

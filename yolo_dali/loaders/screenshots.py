@@ -1,0 +1,78 @@
+"""`LoadScreenshots`: a monitor, or part of one, without end."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
+from yolo_dali.picture import Picture
+from yolo_dali.pipeline.frame import Frame
+from yolo_dali.pipeline.renderer import Renderer
+
+
+class LoadScreenshots(Loader):
+    """Takes `"screen [n] [left top width height]"`, and yields `(str(n), im, im0, None, s)`."""
+
+    mode = "stream"
+
+    def __init__(
+        self,
+        source: str,
+        img_size: Size = 640,
+        stride: int = 32,
+        auto: bool = True,
+        transforms: Transforms = None,
+        *,
+        device: Device = None,
+        output: Output = "numpy",
+    ) -> None:
+        super().__init__(img_size, stride, auto, transforms, device, output)
+        self.screen, region = _parse(source)
+        try:
+            import mss
+        except ImportError:
+            raise ImportError("screenshots need mss; install yolo_dali with its `screen` extra") from None
+        self.sct = mss.mss()
+        if not 0 <= self.screen < (count := len(self.sct.monitors)):
+            self.sct.close()
+            raise ValueError(f"the screen number must be from 0 to {count - 1}, got {self.screen}")
+        monitor = self.sct.monitors[self.screen]
+        left, top, width, height = region or (0, 0, 0, 0)
+        self.left, self.top = monitor["left"] + left, monitor["top"] + top
+        self.width, self.height = width or monitor["width"], height or monitor["height"]
+        self.monitor = {"left": self.left, "top": self.top, "width": self.width, "height": self.height}
+        self.frame = 0
+        self._renderer = Renderer(self._card, 1)
+
+    def __iter__(self) -> LoadScreenshots:
+        return self
+
+    def __next__(self) -> tuple[str, Any, Any, None, str]:
+        self._refuse_if_inherited()
+        bgr = np.array(self.sct.grab(self.monitor))[..., :3].copy()
+        picture = Picture.from_bgr(bgr)
+        render = self._renderer.arrays if self._as_arrays else self._renderer.tensors
+        geometry = self._fit.place(picture.format.shown_hw)
+        image: Any = self.transforms(bgr) if self.transforms else render([picture], [geometry])[0]
+        if not (self._as_arrays or self.transforms):
+            image = self._owned([image])[0]
+        self.frame += 1
+        label = f"screen {self.screen} (LTWH): {self.left},{self.top},{self.width},{self.height}: "
+        return str(self.screen), image, bgr if self._as_arrays else Frame(picture, self._card), None, label
+
+    def close(self) -> None:
+        """Releases the display."""
+        self._renderer.close()
+        self.sct.close()
+
+
+def _parse(source: str) -> tuple[int, list[int]]:
+    try:
+        numbers = [int(word) for word in source.split()[1:]]
+        if len(numbers) in (0, 1, 4, 5):
+            return (numbers[0], numbers[1:]) if len(numbers) % 4 else (0, numbers)
+    except ValueError:
+        pass
+    raise ValueError(f"source must be 'screen [n] [left top width height]', got {source!r}")

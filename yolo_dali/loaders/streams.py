@@ -1,0 +1,196 @@
+"""`LoadStreams`: the newest frame of each camera, as one batch."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+
+from yolo_dali import arguments
+from yolo_dali.geometry import Geometry
+from yolo_dali.live.address import StreamSources, parse_sources
+from yolo_dali.live.camera import Camera
+from yolo_dali.live.mailbox import CameraState, Mailbox
+from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
+from yolo_dali.picture import Picture, Pixels
+from yolo_dali.pipeline.frame import Frame
+from yolo_dali.pipeline.renderer import Renderer
+from yolo_dali.threads import Crew, Stopped, leak_at_fork
+
+UNFIT_FOR_FILE_NAMES = re.compile("[|@#!¡·$€%&()=?¿^*;:,¨´><+]")  # noqa: RUF001
+KEY_POLL_SECONDS = 0.1
+CLOSE_PATIENCE_SECONDS = 0.5
+
+
+class LoadStreams(Loader):
+    """Iterates over live sources as YOLOv5's `LoadStreams` does, and reconnects to those that drop.
+
+    Each item is `(names, im, im0s, None, "")`. docs/streams.md describes the rest.
+    """
+
+    mode = "stream"
+
+    def __init__(
+        self,
+        sources: StreamSources = "file.streams",
+        img_size: Size = 640,
+        stride: int = 32,
+        auto: bool = True,
+        transforms: Transforms = None,
+        vid_stride: int = 1,
+        *,
+        device: Device = None,
+        output: Output = "numpy",
+        fallback: bool = True,
+        buffer: bool = False,
+        timeout: float = 10.0,
+    ) -> None:
+        self.vid_stride = arguments.whole("vid_stride", vid_stride)
+        timeout = arguments.seconds("timeout", timeout)
+        super().__init__(img_size, stride, auto, transforms, device, output, fallback)
+        addresses = parse_sources(sources)
+        self._shown = [address.shown for address in addresses]
+        self.sources = _distinct([UNFIT_FOR_FILE_NAMES.sub("_", shown) for shown in self._shown])
+        self.count = -1
+        self._has_windows = True
+        self._renderer = Renderer(self._card, len(addresses))
+        self._letterboxes: list[Any] = [None] * len(addresses)
+        self._letterboxed_from: list[Picture | None] = [None] * len(addresses)
+        self._busy = threading.RLock()  # Lets another thread call close().
+        self._crew = Crew()
+        self._mailbox = Mailbox(self._crew, len(addresses), bool(buffer))
+        self._crew.stop_with(self)
+        leak_at_fork(self)
+        torch.backends.cudnn.benchmark = True  # As in YOLOv5: the batch's shape never changes.
+
+        try:
+            card = self._decode_on()
+            for address, slot in zip(addresses, self._mailbox.slots, strict=True):
+                self._crew.spawn(Camera(address, self._mailbox, slot, card, self.vid_stride, timeout).run)
+            self._mailbox.wait_for_start()
+            self._check_cameras()
+        except BaseException as error:
+            self._crew.close(0 if isinstance(error, KeyboardInterrupt) else None)
+            raise
+        self.fps = [slot.fps for slot in self._mailbox.slots]
+        self.frames = [slot.frames for slot in self._mailbox.slots]
+        shapes = {self._fit.place(picture.format.shown_hw).output_hw for picture in self._pictures()}
+        self.rect = len(shapes) == 1
+        self.auto = auto and self.rect
+        self._fit = self._fit._replace(auto=bool(self.auto))
+        self._batch_hw = shapes.pop() if self.rect else self._fit.target_hw
+
+    @property
+    def cameras(self) -> list[CameraState]:
+        """The state of each camera now."""
+        return [slot.state(name) for slot, name in zip(self._mailbox.slots, self.sources, strict=True)]
+
+    @property
+    def imgs(self) -> list[Pixels]:
+        """Each camera's current frame."""
+        return [Frame(picture, self._card).copy() for picture in self._pictures()]
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __iter__(self) -> LoadStreams:
+        self.count = -1
+        return self
+
+    def __next__(self) -> tuple[list[str], Any, list[Any], None, str]:
+        self._refuse_if_inherited()
+        with self._busy:
+            pictures = self._collect()
+            if not pictures:
+                self.close()
+                raise StopIteration
+            self.count += 1
+            originals: list[Any] = [Frame(picture, self._card) for picture in pictures]
+            if self._as_arrays:
+                arrays = self._renderer.originals(pictures)
+                originals = [a.copy() if p.on_host else a for p, a in zip(pictures, arrays, strict=True)]
+            if self.transforms:
+                images = np.stack([self.transforms(np.asarray(original)) for original in originals])
+            else:
+                images = self._letterboxed(pictures)
+        return list(self.sources), images, originals, None, ""
+
+    def close(self) -> None:
+        """Disconnects, and returns promptly. A thread that waits on a stalled camera ends at its timeout."""
+        if self._crew.inherited:
+            return
+        self._crew.close(CLOSE_PATIENCE_SECONDS)
+        with self._busy:
+            self._mailbox.discard()
+            self._letterboxes, self._letterboxed_from = [], []
+            self._renderer.close()
+
+    def __repr__(self) -> str:
+        return f"LoadStreams({self._shown})"
+
+    def _collect(self) -> list[Picture]:
+        """Waits for something new. Returns nothing when the iteration is over."""
+        try:
+            while not self._quit_pressed():
+                collected = self._mailbox.collect(KEY_POLL_SECONDS)
+                self._check_cameras()
+                if collected:
+                    return self._pictures()
+                if self._mailbox.is_over():
+                    break
+        except Stopped:
+            pass
+        return []
+
+    def _pictures(self) -> list[Picture]:
+        with self._crew.lock:
+            return [(slot.current or slot.unread[0]).picture for slot in self._mailbox.slots if slot.has_started]
+
+    def _check_cameras(self) -> None:
+        for slot in self._mailbox.slots:
+            if slot.failure:
+                raise slot.failure
+        for slot, shown in zip(self._mailbox.slots, self._shown, strict=True):
+            self._own_up(shown, slot.decoder)
+
+    def _letterboxed(self, pictures: list[Picture]) -> Any:
+        fresh = {index: p for index, p in enumerate(pictures) if p is not self._letterboxed_from[index]}
+        render = self._renderer.arrays if self._as_arrays else self._renderer.tensors
+        rendered = render(list(fresh.values()), [self._geometry(picture) for picture in fresh.values()])
+        for index, image in zip(fresh, rendered, strict=True):
+            self._letterboxes[index] = image
+        self._letterboxed_from = list(pictures)
+        return np.stack(self._letterboxes) if self._as_arrays else self._owned(self._letterboxes)
+
+    def _geometry(self, picture: Picture) -> Geometry:
+        """A camera that returns at another size is centred in the batch's shape, as `scale_boxes` assumes."""
+        geometry = self._fit.place(picture.format.shown_hw)
+        if geometry.output_hw == self._batch_hw:
+            return geometry
+        return self._fit._replace(target_hw=self._batch_hw, auto=False).place(picture.format.shown_hw)
+
+    def _quit_pressed(self) -> bool:
+        try:
+            pressed = self._has_windows and cv2.waitKey(1) == ord("q")
+        except cv2.error:  # A headless build.
+            pressed = self._has_windows = False
+        if pressed:
+            cv2.destroyAllWindows()
+        return pressed
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Numbers the repeats, ahead of any suffix: detect.py names its files after the stem."""
+    distinct: list[str] = []
+    for name in names:
+        (stem, suffix), candidate, copy = os.path.splitext(name), name, 1
+        while candidate in distinct:
+            copy += 1
+            candidate = f"{stem}_{copy}{suffix}"
+        distinct.append(candidate)
+    return distinct

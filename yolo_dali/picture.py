@@ -1,0 +1,121 @@
+"""A decoded picture: BGR from OpenCV on the host, or raw planes from an engine on the card."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Pixels = NDArray[Any]
+
+MAX_PIXELS = 2**28
+
+
+class NotExact(Exception):
+    """The card cannot give OpenCV's bytes for this input. The message says why."""
+
+
+class Damaged(NotExact):
+    """The input breaks its format. Each decoder hides damage in its own way."""
+
+
+class Layout(enum.IntEnum):
+    """How the planes lie in memory, without row padding. Mirrored in kernel.cu."""
+
+    BGR = 0
+    NV12 = 1
+    JPEG_GREY = 2
+    JPEG_444 = 3
+    JPEG_422 = 4
+    JPEG_420 = 5
+
+
+class Orientation(enum.IntFlag):
+    """From shown to stored coordinates: swap the axes first, then flip. Mirrored in kernel.cu."""
+
+    UPRIGHT = 0
+    FLIP_X = 1
+    FLIP_Y = 2
+    TRANSPOSE = 4
+
+    @staticmethod
+    def marker() -> Pixels:
+        """A BGR picture whose turns and mirrorings can all be told apart."""
+        image = np.zeros((32, 64, 3), np.uint8)
+        image[:16, :16] = 255
+        return image
+
+    @classmethod
+    def of_marker(cls, shown: Pixels) -> Orientation:
+        """What was done to `marker()` to give this picture."""
+        turned = shown.shape[0] > shown.shape[1]
+        stored = shown.swapaxes(0, 1) if turned else shown
+        corners = stored[[4, 4, -4, -4], [4, -4, 4, -4], 0]
+        return cls(int(corners.argmax()) | cls.TRANSPOSE * turned)
+
+
+class ColourGains(NamedTuple):
+    """The constants of one YUV to RGB conversion; gains have 13 fractional bits."""
+
+    black: int = 0
+    luma: int = 0
+    v_to_red: int = 0
+    u_to_blue: int = 0
+    u_to_green: int = 0
+    v_to_green: int = 0
+
+
+@dataclass(frozen=True)
+class PixelFormat:
+    """All that is needed to turn a buffer into the picture that OpenCV would show."""
+
+    layout: Layout
+    stored_hw: tuple[int, int]
+    orientation: Orientation = Orientation.UPRIGHT
+    gains: ColourGains = ColourGains()
+
+    @cached_property
+    def shown_hw(self) -> tuple[int, int]:
+        height, width = self.stored_hw
+        return (width, height) if self.orientation & Orientation.TRANSPOSE else (height, width)
+
+    @cached_property
+    def plane_sizes_hw(self) -> list[tuple[int, int]]:
+        height, width = self.stored_hw
+        half_height, half_width = (height + 1) // 2, (width + 1) // 2
+        chroma = {
+            Layout.JPEG_GREY: [],
+            Layout.JPEG_422: [(height, half_width)] * 2,
+            Layout.JPEG_420: [(half_height, half_width)] * 2,
+            Layout.NV12: [(half_height, width)],
+        }
+        return [self.stored_hw, *chroma.get(self.layout, [self.stored_hw] * 2)]
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(height * width for height, width in self.plane_sizes_hw)
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """`data` is an (H, W, 3) array on the host, or a flat tensor that the card has finished writing."""
+
+    format: PixelFormat
+    data: Pixels | torch.Tensor
+
+    @classmethod
+    def from_bgr(cls, image: Pixels) -> Picture:
+        return cls(PixelFormat(Layout.BGR, (image.shape[0], image.shape[1])), image)
+
+    @property
+    def on_host(self) -> bool:
+        return isinstance(self.data, np.ndarray)
+
+    @property
+    def planes(self) -> torch.Tensor:
+        return torch.as_tensor(self.data)

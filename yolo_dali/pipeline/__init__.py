@@ -1,0 +1,1 @@
+"""Pictures become model inputs, through DALI."""

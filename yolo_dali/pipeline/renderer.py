@@ -1,0 +1,100 @@
+"""Turns batches of pictures into what the caller asked for: arrays, or tensors and lazy frames."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from yolo_dali.geometry import Geometry, unchanged
+from yolo_dali.gpu.card import Card
+from yolo_dali.gpu.kernel import Job
+from yolo_dali.gpu.lane import Lane
+from yolo_dali.picture import Picture, Pixels
+from yolo_dali.pipeline.download import download
+from yolo_dali.pipeline.graph import CardGraph, HostGraph
+
+
+class Renderer:
+    """Serves one thread at a time. All that it returns is complete.
+
+    A batch goes through the card's pipeline if any of its pictures is on the card.
+    """
+
+    def __init__(self, card: Card | None, batch_size: int) -> None:
+        self._card, self._batch_size = card, batch_size
+        self._host_graph: HostGraph | None = None
+        self._card_graph: CardGraph | None = None
+        self._lane: Lane | None = None
+
+    def tensors(self, pictures: Sequence[Picture], geometries: Sequence[Geometry]) -> list[torch.Tensor]:
+        """The letterboxes on the device. They may share a buffer."""
+        if self._card is None:
+            return self._on_host(pictures, geometries)
+        with self._working(self._card) as lane:
+            if _any_on_card(pictures):
+                return self._on_card(self._card, lane, pictures, geometries)
+            return [self._card.upload(image) for image in self._on_host(pictures, geometries)]
+
+    def arrays(self, pictures: Sequence[Picture], geometries: Sequence[Geometry]) -> list[Pixels]:
+        """The letterboxes on the host, one array each."""
+        if self._card is None or not _any_on_card(pictures):
+            return [image.numpy() for image in self._on_host(pictures, geometries)]
+        with self._working(self._card) as lane:
+            images = self._on_card(self._card, lane, pictures, geometries)
+            return download(self._card, lane, images)
+
+    def originals(self, pictures: Sequence[Picture]) -> list[Pixels]:
+        """The pictures as BGR arrays. One that is already on the host is not copied."""
+        on_card = [picture for picture in pictures if not picture.on_host]
+        arrays: Iterator[Pixels] = iter(())
+        if self._card and on_card:
+            with self._working(self._card) as lane:
+                shapes = [(*picture.format.shown_hw, 3) for picture in on_card]
+                sizes = [math.prod(shape) for shape in shapes]
+                outputs = [o.view(s) for o, s in zip(self._card.empty(sum(sizes)).split(sizes), shapes, strict=True)]
+                jobs = [
+                    Job(p.planes.data_ptr(), output.data_ptr(), p.format, unchanged(p.format.shown_hw))
+                    for p, output in zip(on_card, outputs, strict=True)
+                ]
+                self._card.launch(jobs, lane.handle)
+                arrays = iter(download(self._card, lane, outputs))
+        return [p.data if isinstance(p.data, np.ndarray) else next(arrays) for p in pictures]
+
+    def close(self) -> None:
+        self._host_graph = self._card_graph = None
+        lane, self._lane = self._lane, None
+        if self._card and lane:
+            with self._card.working():
+                lane.close()
+
+    def _on_host(self, pictures: Sequence[Picture], geometries: Sequence[Geometry]) -> list[torch.Tensor]:
+        # A DALI pipeline is unusable after an error, so it is put back only after a success.
+        graph, self._host_graph = self._host_graph or HostGraph(self._batch_size), None
+        images = graph.run(pictures, geometries)
+        self._host_graph = graph
+        return images
+
+    def _on_card(
+        self, card: Card, lane: Lane, pictures: Sequence[Picture], geometries: Sequence[Geometry]
+    ) -> list[torch.Tensor]:
+        graph, self._card_graph = self._card_graph or CardGraph(card, self._batch_size), None
+        images = graph.run(pictures, geometries, lane.handle)
+        self._card_graph = graph
+        return images
+
+    @contextlib.contextmanager
+    def _working(self, card: Card) -> Iterator[Lane]:
+        with card.working():
+            lane = self._lane = self._lane or card.lane()
+            try:
+                yield lane
+            finally:
+                lane.wait()
+
+
+def _any_on_card(pictures: Sequence[Picture]) -> bool:
+    return not all(picture.on_host for picture in pictures)

@@ -1,0 +1,150 @@
+"""Background threads that stop together, and behave at exit and across a fork."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import functools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Any, TypeVar, cast
+
+import nvidia.dali  # noqa: F401  Its exit handler must be registered first, so that it runs after ours.
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+_leaked_at_fork: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+class Stopped(BaseException):
+    """Unwinds a thread whose crew was stopped. No handler of failures should catch it."""
+
+
+class Crew:
+    """Daemon threads that share one lock and one stop signal."""
+
+    def __init__(self) -> None:
+        self.stopped = False
+        # Re-entrant, because the garbage collector may call `stop` on a thread that holds it.
+        self.lock = threading.RLock()
+        self._conditions: list[threading.Condition] = []
+        self._threads: list[threading.Thread] = []
+        self._subcrews: list[Crew] = []
+        self._process = os.getpid()
+        self._sleepers = self.condition()
+        _crews.add(self)
+
+    @property
+    def inherited(self) -> bool:
+        return self._process != os.getpid()
+
+    def condition(self) -> threading.Condition:
+        self._conditions.append(threading.Condition(self.lock))
+        return self._conditions[-1]
+
+    def subcrew(self) -> Crew:
+        """A crew that stops with this one, and can also be closed on its own."""
+        with self.lock:
+            self.check()
+            self._subcrews.append(Crew())
+            return self._subcrews[-1]
+
+    def spawn(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work(*arguments))
+            except Stopped:
+                outcome.set_exception(Stopped())  # Without the traceback, which holds buffers.
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        with self.lock:
+            self.check()
+            thread = threading.Thread(target=run, name="yolo_dali", daemon=True)
+            thread.start()
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        return outcome
+
+    def check(self) -> None:
+        if self.stopped:
+            raise Stopped
+
+    def wait(self, condition: threading.Condition, ready: Callable[[], object], seconds: float | None = None) -> None:
+        """Call with the lock held. Returns when ready or out of time, and raises when stopped."""
+        condition.wait_for(lambda: self.stopped or ready(), seconds)
+        self.check()
+
+    def sleep(self, seconds: float) -> None:
+        with self.lock:
+            self.wait(self._sleepers, lambda: False, seconds)
+
+    def stop(self) -> None:
+        if self.inherited:
+            return
+        with self.lock:
+            self.stopped = True
+            for condition in self._conditions:
+                condition.notify_all()
+        for subcrew in self._subcrews:
+            subcrew.stop()
+
+    def stop_with(self, owner: object) -> None:
+        """Stops when the owner is collected. The threads must not refer to it."""
+        self._watch = weakref.ref(owner, lambda _: self.stop())
+
+    def close(self, patience_seconds: float | None = None) -> None:
+        """Stops the threads and waits for them. Any that outlast the patience are joined at exit."""
+        if self.inherited:
+            return
+        self.stop()
+        deadline = None if patience_seconds is None else time.monotonic() + patience_seconds
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(None if deadline is None else max(deadline - time.monotonic(), 0))
+
+
+def once(function: F) -> F:
+    """Like `functools.cache`, but threads that ask at the same time share one call."""
+    cached, lock = functools.cache(function), [threading.RLock()]
+    os.register_at_fork(after_in_child=lambda: lock.insert(0, threading.RLock()))
+
+    @functools.wraps(function)
+    def shared(*arguments: Hashable) -> Any:
+        with lock[0]:
+            return cached(*arguments)
+
+    return cast(F, shared)
+
+
+def leak(inherited: object) -> None:
+    """Keeps an object for good. In a forked child, its destructor would wait for absent threads."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+def leak_at_fork(owner: object) -> None:
+    _leaked_at_fork.add(owner)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+@atexit.register
+def _close_all() -> None:
+    """A daemon thread that returns from native code while Python shuts down aborts the process."""
+    crews = list(_crews)
+    for crew in crews:
+        crew.stop()
+    for crew in crews:
+        crew.close()
+
+
+os.register_at_fork(after_in_child=lambda: leak(list(_leaked_at_fork)))
