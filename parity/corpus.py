@@ -37,13 +37,15 @@ def video(
     encoder, defaults = ENCODERS.get(codec, (codec, {}))
     options = {**defaults, **(options or {})}
     if codec == "hevc":
-        options["x265-params"] = "log-level=none:pools=none:" + options.get("x265-params", "")
+        too_short_for_b_frames = "bframes=0:" * (count < 3)  # x265 would give them random timestamps.
+        options["x265-params"] = f"log-level=none:pools=none:{too_short_for_b_frames}{options.get('x265-params', '')}"
     with av.open(str(path), "w", options=muxing) as container:
         later = before(container) if before else None
         stream = container.add_stream(encoder, rate, options)
-        stream.height, stream.width, stream.pix_fmt = *size_hw, pix_fmt
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = *size_hw, pix_fmt
         for name, value in {"thread_count": 1, **(tags or {})}.items():
-            setattr(stream.codec_context, name, value)
+            setattr(context, name, value)
         if matrix:
             stream.set_display_rotation(matrix[0], hflip=matrix[1])
         container.start_encoding()
@@ -108,14 +110,16 @@ def audio_first(container):
 
 def other_video_first(container):
     stream = container.add_stream("libx264", 30)
-    stream.height, stream.width = 64, 96
+    context = stream.codec_context
+    context.height, context.width = 64, 96
     frames = [av.VideoFrame.from_ndarray(picture, format="bgr24") for picture in noisy((64, 96), 3)]
     return lambda: [packet for frame in [*frames, None] for packet in stream.encode(frame)]
 
 
 def cover_art(container):
     stream = container.add_stream("mjpeg", 1)
-    stream.height, stream.width, stream.pix_fmt = 64, 64, "yuvj420p"
+    context = stream.codec_context
+    context.height, context.width, context.pix_fmt = 64, 64, "yuvj420p"
     stream.disposition = av.stream.Disposition.attached_pic
     cover = io.BytesIO()
     Image.fromarray(next(noisy((64, 64)))).save(cover, "JPEG")

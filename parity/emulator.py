@@ -25,7 +25,7 @@ MIN_SIZE_HW = {"h264": (16, 48), "hevc": (144, 144), "vp8": (16, 48), "vp9": (12
 
 
 @functools.cache
-def build_kernel(source=kernel.SOURCE):
+def build_kernel(source):
     with tempfile.TemporaryDirectory() as folder:
         defines = [f'-DKERNEL_SOURCE="{source}"', f"-DJOBS_PER_LAUNCH={kernel.JOBS_PER_LAUNCH}"]
         flags = ["-O2", "-ffp-contract=off", "-shared", "-fPIC", "-ftls-model=initial-exec", *defines]
@@ -111,8 +111,8 @@ class EmulatedCard:
     lane = HostLane
     jpeg_decoder = SoftwareJpegDecoder
 
-    def __init__(self, source=kernel.SOURCE):
-        self._library = build_kernel(source)
+    def __init__(self, render_source=kernel.RENDER):
+        self._kernels = {kernel.RENDER: build_kernel(render_source), kernel.SCAN: build_kernel(kernel.SCAN)}
 
     def empty(self, nbytes):
         return torch.full((nbytes,), 77, dtype=torch.uint8)  # Shows up any byte that is never written.
@@ -131,9 +131,9 @@ class EmulatedCard:
     def free_bytes(self):
         return 2**32
 
-    def launch(self, jobs, stream=None):
-        for blocks, count, argument in kernel.launches(jobs):
-            self._library.launch(argument, blocks, count, kernel.THREADS_PER_BLOCK)
+    def launch(self, jobs, stream=None, repeats=1):
+        for blocks, count, argument in list(kernel.launches(jobs)) * repeats:
+            self._kernels[jobs[0].source].launch(argument, blocks, count, kernel.THREADS_PER_BLOCK)
 
     def video_limits(self, codec):
         return VideoLimits(3, MIN_SIZE_HW[codec], (4096, 4096))

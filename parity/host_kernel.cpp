@@ -1,4 +1,4 @@
-// Runs the shipped CUDA kernel on the CPU, one thread after another.
+// Runs a shipped CUDA kernel on the CPU, one thread after another.
 #include <math.h>
 
 #define __device__
@@ -11,5 +11,5 @@ extern "C" void launch(const Jobs* jobs, int blocks, int job_count, int threads)
   blockDim.x = threads;
   for (blockIdx.y = 0; blockIdx.y < job_count; ++blockIdx.y)
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
-      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) render(*jobs);
+      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) run(*jobs);
 }

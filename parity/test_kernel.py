@@ -60,23 +60,24 @@ def test_jpeg_planes_at_any_size(best_card, size_hw, chroma, quality):
     if isinstance(decoder, str) and "offers no" in decoder:
         decoder = emulator.SoftwareJpegDecoder()
     with best_card.working():
-        (picture,) = decoder.decode([(file.tobytes(), jpeg.pixel_format(file.tobytes()))])
+        (picture,) = decoder.decode([(file.tobytes(), jpeg.parse(file.tobytes()).pixels)])
         actual = draw(best_card, picture.planes.to(best_card.device), picture.format).cpu()
     assert_same_bytes(actual, cv2.imdecode(file, cv2.IMREAD_COLOR))
 
 
 @pytest.mark.parametrize("capability", [75, 86, 90])
-def test_nvrtc_compiles_it(capability):
-    assert kernel.compile_for(capability).startswith(b"\x7fELF")
+@pytest.mark.parametrize("source", [kernel.RENDER, kernel.SCAN], ids=lambda source: source.name)
+def test_nvrtc_compiles_it(source, capability):
+    assert kernel.compile_for(source, capability).startswith(b"\x7fELF")
 
 
 def test_a_card_newer_than_nvrtc_gets_ptx():
-    assert b".entry render" in kernel.compile_for(990)
+    assert b".entry run" in kernel.compile_for(kernel.RENDER, 990)
 
 
 def test_one_wrong_rounding_constant_is_caught(best_card, tmp_path, monkeypatch):
     monkeypatch.setattr("parity.compare.PICTURES", tmp_path)
-    source = kernel.SOURCE.read_text()
+    source = kernel.RENDER.read_text()
     assert source.count(">> 16) + 2) >> 2") == 1
     (tmp_path / "wrong.cu").write_text(source.replace(">> 16) + 2) >> 2", ">> 16) + 1) >> 2"))
     image = noise((211, 301))

@@ -62,7 +62,7 @@ def letterbox(
 
 
 def _resized(frames: Node, rows: _Taps, columns: _Taps) -> Node:
-    """FHWC to FCHW, in the integer arithmetic of kernel.cu's `blend`."""
+    """FHWC to FCHW, in the integer arithmetic of render.cu's `blend`."""
     column_weights = [fn.reshape(weight, shape=[-1, 1, 1, 1]) for weight in columns.weights]
     by_row = fn.transpose(frames, perm=[1, 0, 2, 3])
     blended = 2
@@ -80,7 +80,7 @@ def _take(data: Node, indices: Node) -> Node:
 
 
 def _taps(source: Node, resized: Node, limit: int, are_columns: bool) -> _Taps:
-    """kernel.cu's `tap`, with the same mix of double and float."""
+    """render.cu's `tap`, with the same mix of double and float."""
     centres = _double(types.Constant(np.arange(limit, dtype=np.float32) + 0.5, device="cpu")[:resized])
     position = fn.cast(centres * (1 / (_double(resized) / source)) - 0.5, dtype=types.FLOAT)
     fraction = position - math.floor(position)

@@ -25,7 +25,7 @@ class Damaged(NotExact):
 
 
 class Layout(enum.IntEnum):
-    """How the planes lie in memory, without row padding. Mirrored in kernel.cu."""
+    """How the planes lie in memory, without row padding. Mirrored in render.cu."""
 
     BGR = 0
     NV12 = 1
@@ -36,7 +36,7 @@ class Layout(enum.IntEnum):
 
 
 class Orientation(enum.IntFlag):
-    """From shown to stored coordinates: swap the axes first, then flip. Mirrored in kernel.cu."""
+    """From shown to stored coordinates: swap the axes first, then flip. Mirrored in render.cu."""
 
     UPRIGHT = 0
     FLIP_X = 1

@@ -172,7 +172,7 @@ def test_a_driver_without_video_libraries(long_clip, best_card, check, monkeypat
     ],
 )
 def test_arithmetic_that_the_kernel_does_not_reproduce(best_card, check, tmp_path, monkeypatch, original, altered, reason):
-    (tmp_path / "other.cu").write_text(emulator.kernel.SOURCE.read_text().replace(original, altered))
+    (tmp_path / "other.cu").write_text(emulator.kernel.RENDER.read_text().replace(original, altered))
     other = emulator.EmulatedCard(tmp_path / "other.cu")
     monkeypatch.setattr(base, "card_of", lambda device: other)
     loader = check([corpus.video(tmp_path / "v.mp4"), corpus.image(tmp_path / "i.jpg")], device="cpu")

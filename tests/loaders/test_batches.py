@@ -50,9 +50,11 @@ def test_floats_are_detect_pys(folder, device, dtype):
 
 
 def test_boxes_map_back(tmp_path):
-    (batch,) = LoadImages(corpus.image(tmp_path / "i.png", (854, 1280))).batches(1)
+    paths = [corpus.image(tmp_path / "a.png", (854, 1280)), corpus.image(tmp_path / "b.png", (220, 320))]
+    (batch,) = LoadImages(paths).batches(2)
     boxes = torch.tensor([[10, 20, 110, 120], [-5, 0, 700, 448]])
-    assert batch.to_source(0, boxes).tolist() == [[20, 20, 220, 220], [0, 0, 1280, 854]]
+    assert batch.to_source(boxes, 0).tolist() == [[20, 20, 220, 220], [0, 0, 1280, 854]]
+    assert batch.to_source(boxes, torch.tensor([1, 0])).tolist() == [[5, 8, 55, 58], [0, 0, 1280, 854]]
 
 
 def test_bad_batch_arguments(folder):

@@ -33,8 +33,7 @@ def test_close_releases_threads_and_files(long_clip, device, no_threads_left):
 def test_a_dropped_loader_stops_without_the_collector(long_clip, device, no_threads_left):
     gc.disable()
     try:
-        for _ in LoadImages([long_clip] * 20, device=device, memory_budget=2**22):
-            break
+        next(iter(LoadImages([long_clip] * 20, device=device, memory_budget=2**22)))
         eventually(lambda: not our_threads() and not open_files(long_clip))
     finally:
         gc.enable()

@@ -6,11 +6,15 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 import av
 import cv2
 
 from yolo_dali.picture import Pixels
+
+# Before version 19, PyAV refuses a file whose metadata is not UTF-8 unless it is told otherwise.
+LENIENT_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 
 
 def open_capture(path: str, threads: int = 0) -> cv2.VideoCapture:
@@ -21,7 +25,11 @@ def open_capture(path: str, threads: int = 0) -> cv2.VideoCapture:
 
 def open_container(path: str) -> av.container.InputContainer:
     with _plain_name(path) as name:
-        return av.open(name, "r", metadata_errors="ignore")
+        return open_with_pyav(name)
+
+
+def open_with_pyav(name: str, **settings: Any) -> av.container.InputContainer:
+    return av.open(name, "r", **settings, **LENIENT_METADATA)
 
 
 def read_image(path: str) -> Pixels | None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,25 +14,19 @@ import imagesize
 
 from yolo_dali.decode import jpeg
 from yolo_dali.decode.capture import read_image
-from yolo_dali.decode.events import Decoded, Decoder, Problem, Routed
+from yolo_dali.decode.events import Decoded, Decoder, Event, Problem, Routed
 from yolo_dali.decode.schedule import Task
 from yolo_dali.gpu.card import CARD_FAILURES, Card, cause_of
-from yolo_dali.gpu.engines import JpegDecoder
-from yolo_dali.picture import MAX_PIXELS, NotExact, Picture, PixelFormat
+from yolo_dali.gpu.scan_check import are_sound
+from yolo_dali.picture import MAX_PIXELS, NotExact, Picture
 
 PFM_HEADER = re.compile(rb"P[Ff]\s+(\d+)\s+(\d+)")
-MAX_JPEG_FILE_BYTES = 256 * 2**20
+MAX_JPEG_FILE_BYTES = 128 * 2**20
 
 
 class ImageFile(NamedTuple):
     file: int
     path: str
-
-
-class _Jpeg(NamedTuple):
-    image: ImageFile
-    data: bytes
-    pixels: PixelFormat
 
 
 def decode_images(images: Sequence[ImageFile], card: Card | str, batch_bytes: int, task: Task) -> None:
@@ -39,52 +35,57 @@ def decode_images(images: Sequence[ImageFile], card: Card | str, batch_bytes: in
         for image in images:
             _decode_with_opencv(image, card, task)
         return
-    batch: list[_Jpeg] = []
+    batch: dict[ImageFile, jpeg.Jpeg | str] = {}
+    nbytes = 0
     for image in images:
         try:
-            data = _read_if_jpeg(image.path)
-            batch.append(_Jpeg(image, data, jpeg.pixel_format(data)))
+            batch[image] = parsed = jpeg.parse(_read_if_jpeg(image.path))
+            nbytes += parsed.pixels.nbytes + len(parsed.scan.file)
         except (NotExact, OSError, cv2.error) as refusal:
-            _decode_on_card(batch, card, task)
-            _decode_with_opencv(image, cause_of(refusal), task)
-            batch = []
-        if sum(item.pixels.nbytes for item in batch) >= batch_bytes:
-            _decode_on_card(batch, card, task)
-            batch = []
-    _decode_on_card(batch, card, task)
+            batch[image] = cause_of(refusal)
+        if nbytes >= batch_bytes or image is images[-1]:
+            _decode_batch(batch, card, task)
+            batch, nbytes = {}, 0
 
 
 def _read_if_jpeg(path: str) -> bytes:
-    with open(path, "rb") as file:
-        start = file.read(len(jpeg.SIGNATURE))
-        size = file.seek(0, 2)
-        file.seek(0)
-        return file.read(min(size, MAX_JPEG_FILE_BYTES)) if start == jpeg.SIGNATURE else start
+    with open(path, "rb", buffering=0) as file:
+        start = os.pread(file.fileno(), len(jpeg.SIGNATURE), 0)
+        fits = os.fstat(file.fileno()).st_size <= MAX_JPEG_FILE_BYTES
+        return file.readall() if start == jpeg.SIGNATURE and fits else start
 
 
-def _decode_on_card(batch: Sequence[_Jpeg], card: Card, task: Task) -> None:
-    if not batch:
-        return
-    decoder: JpegDecoder | str = ""
+def _decode_batch(batch: dict[ImageFile, jpeg.Jpeg | str], card: Card, task: Task) -> None:
+    """Each image comes parsed, or with the reason why it needs OpenCV."""
+    for needs_opencv, group in itertools.groupby(batch.items(), lambda item: isinstance(item[1], str)):
+        images, items = zip(*group, strict=True)
+        events: list[Event] = []
+        for image, outcome in zip(images, items if needs_opencv else _decode_on_card(items, card, task), strict=True):
+            if isinstance(outcome, Picture):
+                events += [Routed(image.file, Decoder("nvjpeg")), Decoded(image.file, outcome)]
+            else:
+                task.emit(*events)
+                events.clear()
+                _decode_with_opencv(image, outcome, task)
+        task.emit(*events)
+
+
+def _decode_on_card(files: Sequence[jpeg.Jpeg], card: Card, task: Task) -> list[Picture | str]:
+    """Returns each file's picture, or the reason why it needs OpenCV."""
     try:
         decoder = jpeg.exact_jpeg_decoder(card)
         if isinstance(decoder, str):
-            raise NotExact(decoder)
-        task.reserve(sum(item.pixels.nbytes for item in batch))
+            return [decoder] * len(files)
+        task.reserve(sum(file.pixels.nbytes for file in files))
         with card.working():
-            pictures = decoder.decode([(item.data, item.pixels) for item in batch])
+            verdicts = are_sound(card, [file.scan for file in files])
+            sound = [(file.scan.file, file.pixels) for file in itertools.compress(files, verdicts)]
+            pictures = iter(decoder.decode(sound) if sound else ())
+        return [next(pictures) if is_sound else jpeg.IRREGULAR for is_sound in verdicts]
     except CARD_FAILURES as failure:
-        reason = cause_of(failure)
-    else:
-        routed = (Routed(item.image.file, Decoder("nvjpeg")) for item in batch)
-        decoded = (Decoded(item.image.file, picture) for item, picture in zip(batch, pictures, strict=True))
-        task.emit(*(event for pair in zip(routed, decoded, strict=True) for event in pair))
-        return
-    for item in batch:
-        if len(batch) > 1 and not isinstance(decoder, str):
-            _decode_on_card([item], card, task)  # One bad file fails its whole batch.
-        else:
-            _decode_with_opencv(item.image, reason, task)
+        if len(files) == 1:
+            return [cause_of(failure)]
+    return [outcome for file in files for outcome in _decode_on_card([file], card, task)]  # One file fails a batch.
 
 
 def _decode_with_opencv(image: ImageFile, reason: str, task: Task) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Iterator
+from collections import defaultdict
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -12,12 +13,15 @@ import numpy as np
 from yolo_dali.gpu.card import Card
 from yolo_dali.gpu.draw import draws_the_same
 from yolo_dali.gpu.engines import JpegDecoder
+from yolo_dali.gpu.scan_check import Scan
 from yolo_dali.picture import Layout, NotExact, Orientation, PixelFormat
 from yolo_dali.threads import once
 
 SIGNATURE = b"\xff\xd8\xff"
 BASELINE, HUFFMAN_TABLES, FIRST_RESTART, END_OF_IMAGE, SCAN = 0xC0, 0xC4, 0xD0, 0xD9, 0xDA
-QUANTISATION_TABLES, RESTART_INTERVAL, JFIF, EXIF, ADOBE, COMMENT = 0xDB, 0xDD, 0xE0, 0xE1, 0xEE, 0xFE
+QUANTISATION_TABLES, RESTART_INTERVAL, EXIF, ADOBE = 0xDB, 0xDD, 0xE1, 0xEE
+REQUIRED = {BASELINE, HUFFMAN_TABLES, QUANTISATION_TABLES, SCAN}
+OPTIONAL = {RESTART_INTERVAL, *range(0xE0, 0xF0), 0xFE}  # Application data and comments.
 MIN_SIDE = 8  # libjpeg upsamples very narrow pictures in another way.
 MAX_SIDE = 16384
 LAYOUTS = {
@@ -26,68 +30,105 @@ LAYOUTS = {
     b"\x21\x11\x11": Layout.JPEG_422,
     b"\x22\x11\x11": Layout.JPEG_420,
 }
-IRREGULAR = "the JPEG data is cut off or irregular"
+IRREGULAR = "the JPEG data is cut off, damaged or irregular"
 
 
-def pixel_format(data: bytes) -> PixelFormat:
-    """Raises `NotExact` for any file but a whole, plain, baseline JPEG."""
-    if not data.startswith(SIGNATURE):
+class Jpeg(NamedTuple):
+    pixels: PixelFormat
+    scan: Scan
+
+
+class _Segment(NamedTuple):
+    offset: int
+    payload: bytes
+
+
+def parse(file: bytes) -> Jpeg:
+    """Raises `NotExact` for any file but a plain baseline JPEG."""
+    if not file.startswith(SIGNATURE):
         raise NotExact("the card decodes no still image but JPEG")
-    segments: dict[int, list[bytes]] = {}
-    for marker, payload, scan_start in _segments(data):  # noqa: B007  The last one ends where the scan starts.
-        segments.setdefault(marker, []).append(payload)
-    tables = {BASELINE, HUFFMAN_TABLES, QUANTISATION_TABLES, SCAN}
-    if {marker for marker in segments if not JFIF <= marker <= COMMENT} - {RESTART_INTERVAL} != tables:
+    segments = _segments(file)
+    if segments.keys() - OPTIONAL != REQUIRED:
         raise NotExact("the JPEG is progressive, or otherwise not plain baseline")
-
-    frame, scan = segments[BASELINE][0], segments[SCAN][0]
+    frame = segments[BASELINE][0].payload
     if len(segments[BASELINE]) > 1 or len(frame) < 9 or len(frame) != 6 + 3 * frame[5]:
         raise NotExact(IRREGULAR)
-    bits, height, width, _ = struct.unpack_from(">BHHB", frame)
-    components, layout = frame[6::3], LAYOUTS.get(frame[7::3])
-    stored_as_rgb = components == b"RGB" or any(adobe[11:12] != b"\1" for adobe in segments.get(ADOBE, []))
+    bits, height, width = struct.unpack_from(">BHH", frame)
+    layout = LAYOUTS.get(frame[7::3])
+    stored_as_rgb = frame[6::3] == b"RGB" or any(adobe.payload[11:12] != b"\1" for adobe in segments[ADOBE])
     if bits != 8 or layout is None or (stored_as_rgb and layout is not Layout.JPEG_GREY):
         raise NotExact("the JPEG is not grey, or YCbCr in 4:4:4, 4:2:2 or 4:2:0")
     if not MIN_SIDE <= min(height, width) <= max(height, width) <= MAX_SIDE:
         raise NotExact(f"the JPEG engine takes sides from {MIN_SIDE} to {MAX_SIDE} pixels")
-    if scan[1:-3:2] != components or scan[-3:] != b"\0\x3f\0":
-        raise NotExact("the JPEG stores its components in separate scans")
-
-    block_width, block_height = (8 * factor for factor in divmod(frame[7], 16))
-    blocks = -(-width // block_width) * -(-height // block_height)
-    interval = int.from_bytes(segments.get(RESTART_INTERVAL, [b""])[-1], "big")
-    _check_scan(data, scan_start, restarts=(blocks - 1) // interval if interval else 0)
-    return PixelFormat(layout, (height, width), _orientation(segments.get(EXIF, [])))
+    scan = _scan(file, segments, (height, width))
+    return Jpeg(PixelFormat(layout, (height, width), _orientation(segments[EXIF])), scan)
 
 
-def _segments(data: bytes) -> Iterator[tuple[int, bytes, int]]:
-    """Yields each header's marker, payload and end, up to that of the scan."""
+def _segments(file: bytes) -> dict[int, list[_Segment]]:
+    """The headers by marker, up to that of the scan."""
+    segments = defaultdict(list)
     at, marker = 2, 0
     while marker != SCAN:
-        if at + 4 > len(data):
+        if at + 4 > len(file):
             raise NotExact(IRREGULAR)
-        lead, marker, length = struct.unpack_from(">BBH", data, at)
+        lead, marker, length = struct.unpack_from(">BBH", file, at)
         if lead != 0xFF or length < 2:
             raise NotExact(IRREGULAR)
         start, at = at + 4, at + 2 + length
-        yield marker, data[start:at], at
+        segments[marker].append(_Segment(start, file[start:at]))
+    return segments
 
 
-def _check_scan(data: bytes, start: int, restarts: int) -> None:
-    """The scan must hold its restart markers in order, and no other marker before its end."""
-    scan = np.frombuffer(data, np.uint8)[start:]
-    after_lead = scan[np.flatnonzero(scan[:-1] == 0xFF) + 1]
-    expected = np.append(FIRST_RESTART + np.arange(restarts) % 8, END_OF_IMAGE)
-    if not np.array_equal(after_lead[after_lead != 0][: restarts + 1], expected):
+def _scan(file: bytes, segments: dict[int, list[_Segment]], size_hw: tuple[int, int]) -> Scan:
+    frame, (offset, header) = segments[BASELINE][0].payload, segments[SCAN][0]
+    if header[:1] != frame[5:6] or header[1:-3:2] != frame[6::3] or header[-3:] != b"\0\x3f\0":
+        raise NotExact("the JPEG stores its components in separate scans")
+    tables = _huffman_tables(segments[HUFFMAN_TABLES])
+    names = [name for choice in header[2:-3:2] for name in (choice >> 4, 0x10 | choice & 15)]
+    if not tables.keys() >= set(names):
         raise NotExact(IRREGULAR)
 
+    across, down = divmod(frame[7], 16)
+    mcus = -(-size_hw[1] // (8 * across)) * -(-size_hw[0] // (8 * down))
+    per_mcu = across * down + frame[5] - 1
+    intervals = [int.from_bytes(segment.payload, "big") for segment in segments[RESTART_INTERVAL]]
+    per_restart = min((intervals or [0])[-1] or mcus, mcus)
+    start = offset + len(header)
+    end = _end_of_scan(file, start, restarts=(mcus - 1) // per_restart)
+    offsets = tuple(tables[name] for name in names)
+    return Scan(file, start, end, mcus * per_mcu, across * down, per_mcu, per_restart * per_mcu, offsets)
 
-def _orientation(exif_segments: list[bytes]) -> Orientation:
+
+def _huffman_tables(segments: list[_Segment]) -> dict[int, int]:
+    """Where in the file each table starts, by its class and number."""
+    tables = {}
+    for offset, payload in segments:
+        at = 0
+        while at < len(payload):
+            tables[payload[at]] = offset + at + 1
+            at += 17 + sum(payload[at + 1 : at + 17])
+        if at != len(payload):
+            raise NotExact(IRREGULAR)
+    return tables
+
+
+def _end_of_scan(file: bytes, start: int, restarts: int) -> int:
+    """The scan must hold its restart markers in order, and no other marker before its end."""
+    scan = np.frombuffer(file, np.uint8)[start:]
+    leads = np.flatnonzero(scan[:-1] == 0xFF)
+    markers = leads[scan[leads + 1] != 0][: restarts + 1]
+    expected = bytes(FIRST_RESTART + count % 8 for count in range(min(restarts, len(markers)))) + bytes([END_OF_IMAGE])
+    if len(markers) <= restarts or scan[markers + 1].tobytes() != expected:
+        raise NotExact(IRREGULAR)
+    return start + int(markers[-1])
+
+
+def _orientation(exif: list[_Segment]) -> Orientation:
     """OpenCV has its own ways with odd or broken EXIF, so it is given the same EXIF on a tiny picture."""
-    if not exif_segments:
+    if not exif:
         return Orientation.UPRIGHT
     marker = _marker_file()
-    headers = b"".join(struct.pack(">BBH", 0xFF, EXIF, len(exif) + 2) + exif for exif in exif_segments)
+    headers = b"".join(struct.pack(">BBH", 0xFF, EXIF, len(payload) + 2) + payload for _, payload in exif)
     shown = cv2.imdecode(np.frombuffer(marker[:2] + headers + marker[2:], np.uint8), cv2.IMREAD_COLOR)
     if shown is None:
         raise NotExact(IRREGULAR)
@@ -109,10 +150,11 @@ def exact_jpeg_decoder(card: Card) -> JpegDecoder | str:
     with card.working():
         try:
             decoder = card.jpeg_decoder()
-            pictures = decoder.decode([(file.tobytes(), pixel_format(file.tobytes())) for file in files])
+            pictures = decoder.decode([(file.tobytes(), parse(file.tobytes()).pixels) for file in files])
         except NotExact as refusal:
             return str(refusal)
         for file, picture in zip(files, pictures, strict=True):
-            if not draws_the_same(card, picture.planes, picture.format, cv2.imdecode(file, cv2.IMREAD_COLOR)):
+            expected = cv2.imdecode(file, cv2.IMREAD_COLOR)
+            if expected is None or not draws_the_same(card, picture.planes, picture.format, expected):
                 return "the card's JPEG engine does not give the same pixels as this OpenCV"
     return decoder

@@ -23,7 +23,8 @@ from yolo_dali.threads import once
 
 ENCODERS = {
     "h264": ("libx264", {"preset": "ultrafast"}),
-    "hevc": ("libx265", {"preset": "ultrafast", "x265-params": "log-level=none:pools=none"}),
+    # With B-frames allowed, x265 gives a lone frame a random timestamp.
+    "hevc": ("libx265", {"preset": "ultrafast", "x265-params": "log-level=none:pools=none:bframes=0"}),
     "vp8": ("libvpx", {"deadline": "realtime"}),
     "vp9": ("libvpx-vp9", {"deadline": "realtime"}),
 }
@@ -97,8 +98,8 @@ def _encode(
     clip = io.BytesIO()
     with av.open(clip, "w", format=container_format) as container:
         stream = cast(av.VideoStream, container.add_stream(encoder, 30, options))
-        stream.width, stream.height, stream.pix_fmt = frame.width, frame.height, frame.format.name
-        for name, value in {"thread_count": 1, **settings}.items():
+        shape = {"width": frame.width, "height": frame.height, "pix_fmt": frame.format.name}
+        for name, value in {"thread_count": 1, **shape, **settings}.items():
             setattr(stream.codec_context, name, value)
         if clockwise_degrees:
             stream.set_display_rotation(-clockwise_degrees)

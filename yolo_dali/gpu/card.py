@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 from cuda.bindings import driver as cuda
@@ -65,15 +65,16 @@ class Card:
     def lane(self) -> Lane:
         return Lane()
 
-    def launch(self, jobs: Sequence[kernel.Job], stream: int | None = None) -> None:
-        """Queues the jobs on a stream, by default torch's current one."""
+    def launch(self, jobs: Sequence[kernel.Job], stream: int | None = None, repeats: int = 1) -> None:
+        """Queues jobs of one kind on a stream, by default torch's current one."""
         if stream is None:
             stream = torch.cuda.current_stream(self.device).cuda_stream
         with self._current():
-            for blocks, count, argument in kernel.launches(jobs):
+            function = _load_kernel(self.device, jobs[0].source)
+            for blocks, count, argument in list(kernel.launches(jobs)) * repeats:
                 arguments = (ctypes.c_char_p * 1)(argument)
                 shape = (blocks, count, 1, kernel.THREADS_PER_BLOCK, 1, 1)
-                check(cuda.cuLaunchKernel(self._kernel, *shape, 0, stream, ctypes.addressof(arguments), 0))
+                check(cuda.cuLaunchKernel(function, *shape, 0, stream, ctypes.addressof(arguments), 0))
 
     def video_limits(self, codec: str) -> VideoLimits:
         return nvdec.video_limits(codec)
@@ -84,12 +85,6 @@ class Card:
     def jpeg_decoder(self) -> JpegDecoder:
         return nvjpeg.Nvjpeg(self.empty)
 
-    @functools.cached_property
-    def _kernel(self) -> object:
-        major, minor = torch.cuda.get_device_capability(self.device)
-        module = check(cuda.cuModuleLoadData(kernel.compile_for(10 * major + minor)))
-        return check(cuda.cuModuleGetFunction(module, b"render"))
-
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
         check(cuda.cuCtxPushCurrent(self._context))
@@ -97,6 +92,13 @@ class Card:
             yield
         finally:
             cuda.cuCtxPopCurrent()
+
+
+@once
+def _load_kernel(device: torch.device, source: Path) -> object:
+    major, minor = torch.cuda.get_device_capability(device)
+    module = check(cuda.cuModuleLoadData(kernel.compile_for(source, 10 * major + minor)))
+    return check(cuda.cuModuleGetFunction(module, b"run"))
 
 
 @once

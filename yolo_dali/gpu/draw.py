@@ -1,18 +1,54 @@
-"""Runs the kernel on one picture at once, on torch's current stream."""
+"""Runs render.cu, which draws a picture or its letterbox."""
 
 from __future__ import annotations
+
+import struct
+from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 import torch
 
 from yolo_dali.geometry import PAD_GREY, Fit, Geometry, unchanged
+from yolo_dali.gpu import kernel
 from yolo_dali.gpu.card import Card
-from yolo_dali.gpu.kernel import Job
 from yolo_dali.picture import Layout, PixelFormat, Pixels
 from yolo_dali.threads import once
 
 RESIZE_MISMATCH = "this OpenCV build resizes with arithmetic that the GPU kernel does not reproduce"
+JOB = struct.Struct("2P 2d 16i 4B 4x")
+
+
+class DrawJob(NamedTuple):
+    """One picture to draw, as HWC in the source's channel order or as CHW in the reverse order."""
+
+    source_address: int
+    output_address: int
+    format: PixelFormat
+    geometry: Geometry
+    planar_rgb: bool = False
+    fill: tuple[int, ...] = (PAD_GREY,) * 3
+
+    @property
+    def source(self) -> Path:
+        return kernel.RENDER
+
+    @property
+    def threads(self) -> int:
+        return self.geometry.output_hw[0] * self.geometry.output_hw[1]
+
+    def pack(self) -> bytes:
+        pixels, place = self.format, self.geometry
+        # OpenCV takes the reciprocal of the scale, which is not always source / resized.
+        step_y = 1.0 / (place.resized_hw[0] / place.source_hw[0])
+        step_x = 1.0 / (place.resized_hw[1] / place.source_hw[1])
+        return JOB.pack(
+            self.source_address, self.output_address, step_y, step_x,
+            pixels.layout, pixels.orientation, *pixels.stored_hw,
+            *place.resized_hw, *place.output_hw, place.top, place.left,
+            *pixels.gains, *self.fill, self.planar_rgb,
+        )  # fmt: skip
 
 
 def draw(
@@ -22,10 +58,10 @@ def draw(
     geometry: Geometry | None = None,
     fill: tuple[int, ...] = (PAD_GREY,) * 3,
 ) -> torch.Tensor:
-    """Returns an (H, W, 3) tensor: the picture as OpenCV shows it, or its letterbox."""
+    """Returns an (H, W, 3) tensor: the picture as OpenCV shows it, or its letterbox. Uses the current stream."""
     geometry = geometry or unchanged(pixels.shown_hw)
     output = source.new_empty((*geometry.output_hw, 3))
-    card.launch([Job(source.data_ptr(), output.data_ptr(), pixels, geometry, fill=fill)])
+    card.launch([DrawJob(source.data_ptr(), output.data_ptr(), pixels, geometry, fill=fill)])
     return output
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import av
 import cv2
 
-from yolo_dali.decode.capture import open_container
+from yolo_dali.decode.capture import open_container, open_with_pyav
 from yolo_dali.decode.demux import codec_of
 from yolo_dali.decode.events import Decoder
 from yolo_dali.gpu.card import CARD_FAILURES, Card, cause_of
@@ -116,10 +116,12 @@ class Camera:
         if kind is Kind.FILE:
             return open_container(target)
         probe_microseconds = int(1e6 * min(self.timeout_seconds / 2, MAX_PROBE_SECONDS))
-        options = {"rtsp_flags": "prefer_tcp", "allowed_media_types": "video", "analyzeduration": str(probe_microseconds)}
+        options = {"analyzeduration": str(probe_microseconds)}
+        if target.startswith("rtsp"):
+            options |= {"rtsp_flags": "prefer_tcp", "allowed_media_types": "video"}
         start = time.monotonic()
         try:
-            return av.open(target, "r", container_options=options, timeout=self.timeout_seconds, metadata_errors="ignore")
+            return open_with_pyav(target, container_options=options, timeout=self.timeout_seconds)
         except av.FFmpegError:
             if time.monotonic() - start < self.timeout_seconds:
                 raise

@@ -24,11 +24,11 @@ class Batch:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def to_source(self, index: int, boxes_xyxy: torch.Tensor) -> torch.Tensor:
-        """Maps (..., 4) boxes on `images[index]` to its original picture, clipped, as float32."""
-        geometry = self.geometries[index]
-        boxes = boxes_xyxy.to(torch.float32, copy=True)
-        pads, sides = (geometry.left, geometry.top), geometry.source_hw[::-1]
-        for axis, (pad, scale, side) in enumerate(zip(pads, geometry.scale_xy, sides, strict=True)):
-            boxes[..., axis::2].sub_(pad).div_(scale).clamp_(0, side)
-        return boxes
+    def to_source(self, boxes_xyxy: torch.Tensor, index: int | torch.Tensor) -> torch.Tensor:
+        """Maps (K, 4) boxes on `images[index]` to the original picture, clipped, as float32.
+
+        `index` is one image's, or a tensor with an index for each box.
+        """
+        rows = [[(g.left, g.top) * 2, g.scale_xy * 2, g.source_hw[::-1] * 2] for g in self.geometries]
+        pads, scales, sides = torch.tensor(rows, dtype=torch.float32, device=boxes_xyxy.device)[index].unbind(-2)
+        return ((boxes_xyxy - pads) / scales).clamp(min=0).minimum(sides)

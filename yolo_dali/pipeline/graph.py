@@ -17,7 +17,7 @@ from nvidia.dali.python_function_plugin import current_dali_stream
 
 from yolo_dali.geometry import Geometry
 from yolo_dali.gpu.card import Card
-from yolo_dali.gpu.kernel import Job
+from yolo_dali.gpu.draw import DrawJob
 from yolo_dali.resize import letterbox_on_host
 from yolo_dali.picture import Picture
 from yolo_dali.threads import leak
@@ -52,7 +52,7 @@ class CardGraph:
     """One launch of the fused kernel per batch. Use it inside `card.working()`."""
 
     def __init__(self, card: Card, batch_size: int) -> None:
-        jobs: list[tuple[Job, torch.Tensor]] = []
+        jobs: list[tuple[DrawJob, torch.Tensor]] = []
 
         def render_batch(samples: list[Any]) -> list[Any]:
             sources = [torch.from_dlpack(sample) for sample in samples]
@@ -73,7 +73,7 @@ class CardGraph:
         sizes = [math.prod(shape) for shape in shapes]
         drawn, results = card.empty(sum(sizes)), card.empty(sum(sizes))
         self._jobs[:] = [
-            (Job(0, output.data_ptr(), picture.format, geometry, planar_rgb=True), output)
+            (DrawJob(0, output.data_ptr(), picture.format, geometry, planar_rgb=True), output)
             for picture, geometry, output in zip(pictures, geometries, drawn.split(sizes), strict=True)
         ]
         if on_gpu := card.device.type == "cuda":

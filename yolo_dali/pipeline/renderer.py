@@ -11,7 +11,7 @@ import torch
 
 from yolo_dali.geometry import Geometry, unchanged
 from yolo_dali.gpu.card import Card
-from yolo_dali.gpu.kernel import Job
+from yolo_dali.gpu.draw import DrawJob
 from yolo_dali.gpu.lane import Lane
 from yolo_dali.picture import Picture, Pixels
 from yolo_dali.pipeline.download import download
@@ -57,7 +57,7 @@ class Renderer:
                 sizes = [math.prod(shape) for shape in shapes]
                 outputs = [o.view(s) for o, s in zip(self._card.empty(sum(sizes)).split(sizes), shapes, strict=True)]
                 jobs = [
-                    Job(p.planes.data_ptr(), output.data_ptr(), p.format, unchanged(p.format.shown_hw))
+                    DrawJob(p.planes.data_ptr(), output.data_ptr(), p.format, unchanged(p.format.shown_hw))
                     for p, output in zip(on_card, outputs, strict=True)
                 ]
                 self._card.launch(jobs, lane.handle)

@@ -1,7 +1,6 @@
 // Colour conversion, rotation, resize, padding and transposition in one pass, in the integer
 // arithmetic of swscale, libjpeg and cv::resize. docs/exactness.md explains the formulas.
 //
-// The parity suite also builds this file with the host compiler, so it uses no CUDA intrinsics.
 // Build it without fused multiply-add: that would change the resize weights.
 
 enum Layout { BGR, NV12, JPEG_GREY, JPEG_444, JPEG_422, JPEG_420 };
@@ -9,7 +8,7 @@ enum Orientation { FLIP_X = 1, FLIP_Y = 2, TRANSPOSE = 4 };
 
 typedef unsigned char Byte;
 
-// Mirrored by JOB in kernel.py.
+// Mirrored by JOB in draw.py.
 struct Job {
   const Byte* source;
   Byte* output;
@@ -110,7 +109,7 @@ __device__ inline Pixel resized_pixel(const Job& job, int column, int row) {
           blend(x, y, a.r, b.r, c.r, d.r)};
 }
 
-extern "C" __global__ void render(const Jobs jobs) {
+extern "C" __global__ void run(const Jobs jobs) {
   const Job job = jobs.at[blockIdx.y];
   const int at = blockIdx.x * blockDim.x + threadIdx.x, area = job.output_h * job.output_w;
   if (at >= area) return;

@@ -1,0 +1,102 @@
+"""Long runs that look for leaks: python -m tests.soak files | folder | cameras [SECONDS]
+
+Each prints its resources as it goes, and exits with 1 if the last round holds more than the early ones.
+"""
+
+import contextlib
+import itertools
+import logging
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from parity import corpus, emulator
+from tests.live import servers
+from tests.support import eventually, our_threads
+from yolo_dali import LoadImages, LoadStreams
+
+ROUNDS = 10
+SLACK = {"host MiB": 64, "GPU MiB": 64, "threads": 4, "descriptors": 4}
+
+
+def resources():
+    process = psutil.Process()
+    free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
+    used = (process.memory_info().rss >> 20, (total - free) >> 20, process.num_threads(), process.num_fds())
+    return dict(zip(SLACK, used, strict=True))
+
+
+def files(folder):
+    """400 clips, 200 bad images and 200 abandoned loaders."""
+    clips = [corpus.video(folder / f"{n}.mp4", (360, 640), 60, options={"g": "30"}, seed=n) for n in range(4)]
+    photo = corpus.image(folder / "good.jpg", (480, 640)).read_bytes()
+    for index in range(20):
+        (folder / f"bad{index}.jpg").write_bytes(photo[: 30 * index])
+    for _ in range(ROUNDS):
+        with LoadImages([*clips * 10, *folder.glob("*.jpg")], 320, on_error="skip") as loader:
+            assert (sum(1 for _ in loader), len(loader.skipped)) == (2401, 20)
+        for _ in range(20):
+            next(LoadImages(clips[0], 320))
+        eventually(lambda: not our_threads())
+        yield ""
+
+
+def folder(root):
+    """100,000 images in one folder."""
+    for index in range(100_000):
+        if index % 1000 == 0:
+            original = corpus.image(root / f"{index}.jpg", (120, 160), seed=index)
+        else:
+            os.link(original, root / f"{index}.jpg")
+    next(LoadImages(original))
+    start = time.perf_counter()
+    with LoadImages(root, 160) as loader:
+        batches = loader.batches(100)
+        next(batches)
+        print(f"first batch after {time.perf_counter() - start:.2f} s")
+        for _ in range(ROUNDS):
+            count = sum(map(len, itertools.islice(batches, 1000 // ROUNDS)))
+            yield f"{count} more images at {time.perf_counter() - start:.0f} s"
+
+
+def cameras(folder, seconds="600"):
+    """Four RTSP cameras. Every three seconds, one of them is killed and started again."""
+    footage = [servers.Footage(folder / f"{codec}.mp4", (360, 640), codec=codec) for codec in ("h264", "hevc")] * 2
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(contextlib.closing(servers.RtspServer(folder)))
+        urls = [server.url(f"cam{index}") for index in range(4)]
+        publishers = [stack.enter_context(contextlib.closing(p)) for p in map(servers.publisher, footage, urls)]
+        eventually(lambda: all(server.is_publishing(f"cam{index}") for index in range(4)))
+        loader, victims = stack.enter_context(LoadStreams(urls, 320)), itertools.cycle(publishers)
+        for _ in range(ROUNDS):
+            for _ in range(max(int(seconds) // ROUNDS // 3, 1)):
+                (victim := next(victims)).close()
+                victim.start()
+                until = time.monotonic() + 3
+                while time.monotonic() < until:
+                    for clip, original in zip(footage, next(loader)[2], strict=True):
+                        clip.number_of(original)
+            eventually(lambda: all(camera.connected for camera in loader.cameras))
+            yield f"{sum(camera.reconnects for camera in loader.cameras)} reconnects, {loader.count} exact batches"
+
+
+def main(name, *arguments):
+    logging.getLogger("yolo_dali").setLevel(logging.ERROR)
+    print("on", emulator.install().name)
+    readings = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for note in {"files": files, "folder": folder, "cameras": cameras}[name](Path(scratch), *arguments):
+            readings.append(resources())
+            print(readings[-1], note, flush=True)
+    grown = [key for key, slack in SLACK.items() if readings[-1][key] > max(r[key] for r in readings[:3]) + slack]
+    print("grown:", grown)
+    return bool(grown)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
