@@ -22,7 +22,9 @@ THEIRS = "run(weights=sys.argv[1], source=sys.argv[2], imgsz=[640, 640], nosave=
 
 
 def frames_per_second(yolov5, media, frames, script, call):
-    log = yolov5.run("-c", TIMED, script, call, yolov5.weights(size="s"), media.long_video(FULL_HD, frames), "boxes.csv")
+    log = yolov5.run(
+        "-c", TIMED, script, call, yolov5.weights(size="s"), media.long_video(FULL_HD, frames), "boxes.csv"
+    )
     return frames / float(log.partition("SECONDS")[2].split()[0])
 
 

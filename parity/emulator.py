@@ -18,6 +18,7 @@ import torch
 
 from yolo_dali.gpu import kernel
 from yolo_dali.gpu.engines import VideoLimits
+from yolo_dali.gpu.recycler import Recycler
 from yolo_dali.picture import Damaged, NotExact, Picture
 
 COMPILER = os.environ.get("CXX", "c++")
@@ -36,7 +37,10 @@ def build_kernel(source):
 
 class HostLane:
     handle = 0
-    copy = staticmethod(ctypes.memmove)
+    copy = copy_to_pageable = staticmethod(ctypes.memmove)
+
+    def clear(self, destination, nbytes):
+        ctypes.memset(destination, 0, nbytes)
 
     def wait(self):
         pass
@@ -47,6 +51,9 @@ class HostLane:
 
 class SoftwareVideoDecoder:
     setup = None
+
+    def __init__(self, recycler):
+        self._recycler = recycler
 
     def begin(self, codec, pixels):
         self.setup, self._pixels, self._fed = (codec, pixels.stored_hw), pixels, []
@@ -63,8 +70,10 @@ class SoftwareVideoDecoder:
     def finish(self):
         return self._decode(None)
 
-    def close(self):
+    def end(self):
         self._context = None
+
+    close = end
 
     def _decode(self, packet):
         try:
@@ -80,7 +89,9 @@ class SoftwareVideoDecoder:
         number, wanted = self._fed[frame.pts]
         luma, chroma = np.split(frame.to_ndarray().ravel(), [frame.height * frame.width])
         nv12 = np.concatenate([luma, chroma.reshape(2, -1).T.ravel()])
-        return number, Picture(self._pixels, torch.from_numpy(nv12)) if wanted else None
+        picture = self._recycler.picture(self._pixels)
+        picture.planes.numpy()[:] = nv12
+        return number, picture if wanted else None
 
 
 class SoftwareJpegDecoder:
@@ -112,10 +123,11 @@ class EmulatedCard:
     jpeg_decoder = SoftwareJpegDecoder
 
     def __init__(self, render_source=kernel.RENDER):
+        self.recycler = Recycler(self.empty)
         self._kernels = {kernel.RENDER: build_kernel(render_source), kernel.SCAN: build_kernel(kernel.SCAN)}
 
     def empty(self, nbytes):
-        return torch.full((nbytes,), 77, dtype=torch.uint8)  # Shows up any byte that is never written.
+        return torch.from_numpy(np.full(nbytes, 77, np.uint8))  # Shows up any byte that is never written.
 
     pinned = empty
 
@@ -139,7 +151,7 @@ class EmulatedCard:
         return VideoLimits(3, MIN_SIZE_HW[codec], (4096, 4096))
 
     def video_decoder(self, live=False):
-        return SoftwareVideoDecoder()
+        return SoftwareVideoDecoder(self.recycler)
 
 
 @functools.cache

@@ -110,7 +110,9 @@ def check(request, record_property):
         with LoadImages(paths, device=device, output=output, memory_budget=memory_budget, **shared) as loader:
             assert compare.assert_same_steps(counted(loader), expected_steps(paths, **shared)) > 0
         if decoder:
-            assert {used.name for used in loader.decoders.values()} == {"opencv" if device else decoder}, loader.decoders
+            assert {used.name for used in loader.decoders.values()} == {"opencv" if device else decoder}, (
+                loader.decoders
+            )
         for name, count in frames.items():
             record_property(name if name == "opencv" or torch.cuda.is_available() else f"{name}, emulated", count)
         return loader

@@ -99,7 +99,7 @@ def test_a_change_in_mid_file(check, tmp_path, first_count, second, decoder):
     shared = {"tags": {"colorspace": BT601, "color_range": LIMITED}, "options": {"g": "20"}}
     parts = [
         corpus.video(tmp_path / "a.ts", count=first_count, **shared),
-        corpus.video(tmp_path / "b.ts", **{**shared, **second}),
+        corpus.video(tmp_path / "b.ts", **{**shared, **second}, muxing={"mpegts_flags": "initial_discontinuity"}),
     ]
     (tmp_path / "v.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
     check(tmp_path / "v.ts", decoder, img_size=64)

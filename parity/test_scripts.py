@@ -24,7 +24,8 @@ def outputs(yolov5, tmp_path_factory):
     corpus.image(source / "drawing.png", (300, 250), seed=3)
 
     @functools.cache
-    def outputs(task, *command, device="0" if torch.cuda.is_available() else "cpu"):
+    def outputs(task, *command):
+        device = "0" if torch.cuda.is_available() else "cpu"
         project = tmp_path_factory.mktemp("runs")
         flags = ["--imgsz", 320, "--vid-stride", 2, "--device", device, "--save-txt"]
         flags += [] if task == "classify" else ["--save-conf"]

@@ -26,7 +26,7 @@ SLACK = {"host MiB": 64, "GPU MiB": 64, "threads": 4, "descriptors": 4}
 
 def resources():
     process = psutil.Process()
-    free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
+    free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)  # The whole card's.
     used = (process.memory_info().rss >> 20, (total - free) >> 20, process.num_threads(), process.num_fds())
     return dict(zip(SLACK, used, strict=True))
 

@@ -27,6 +27,7 @@ def run_cleanly(code, *arguments, **settings):
     result = run_python("-c", textwrap.dedent(code), *arguments, **settings)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Traceback" not in result.stderr, result.stderr
+    print(result.stderr)  # Shown if the caller's checks fail.
     return result.stdout
 
 

@@ -44,7 +44,9 @@ def test_after_the_video_reader(folder):
 
 @on_each_device
 def test_after_the_image_decoder(folder, where):
-    images, boxed, _, pads = map(samples, recipes["photos"](folder, batch_size=3, num_threads=2, **placement(where)).run())
+    images, boxed, _, pads = map(
+        samples, recipes["photos"](folder, batch_size=3, num_threads=2, **placement(where)).run()
+    )
     assert_same_bytes(np.stack(boxed), np.stack([expected(image, 640, 32, False) for image in images]))
     assert np.stack(pads).tolist() == [[0, 140], [139, 0], [0, 205]]
 
@@ -59,15 +61,20 @@ def test_with_paths_at_run_time(folder, where):
 
 
 @on_each_device
-def test_the_triton_export_matches_its_config(folder, where, tmp_path):
+def test_the_triton_export_matches_its_config(where, tmp_path):
     recipes["export_for_triton"](tmp_path, **placement(where))
     config = (tmp_path / "letterbox/config.pbtxt").read_text()
     (name, _, _), *outputs = re.findall(r'name: "(\w+)" data_type: TYPE_(\w+) dims: \[ (.*?) \]', config)
     pipeline = Pipeline.deserialize(filename=str(tmp_path / "letterbox/1/model.dali"))
-    pipeline.feed_input(name, [np.fromfile(folder / "1.jpg", np.uint8)])
-    for batch, (_, kind, dims) in zip(pipeline.run(), outputs, strict=True):
-        (sample,) = samples(batch)
-        assert (sample.dtype, list(sample.shape) or [1]) == (kind.lower().replace("fp", "float"), json.loads(f"[{dims}]"))
+    turned = corpus.with_app1(corpus.image(tmp_path / "i.jpg", (226, 400), grey=True), corpus.exif(6))
+    pipeline.feed_input(name, [np.fromfile(turned, np.uint8)])
+    results = [samples(batch)[0] for batch in pipeline.run()]
+    assert results[2].tolist() == [139, 0]
+    for sample, (_, kind, dims) in zip(results, outputs, strict=True):
+        assert (sample.dtype, list(sample.shape) or [1]) == (
+            kind.lower().replace("fp", "float"),
+            json.loads(f"[{dims}]"),
+        )
 
 
 def test_two_shards_under_torchrun(folder, tmp_path):

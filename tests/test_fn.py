@@ -83,7 +83,7 @@ def test_it_runs_where_yolo_dali_is_never_imported(where, tmp_path):
         import sys
         import numpy as np
         from nvidia.dali import Pipeline
-        pipeline = Pipeline.deserialize(filename="model.dali")
+        pipeline = Pipeline.deserialize(filename="model.dali", exec_dynamic=True)
         pipeline.feed_input("images", list(np.load("in.npz").values()), layout="HWC")
         np.savez("out.npz", *map(np.array, pipeline.run()[0].as_cpu()))
         assert "yolo_dali" not in sys.modules

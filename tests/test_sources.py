@@ -47,7 +47,13 @@ def test_a_link_is_resolved_only_when_it_is_named(tree):
 
 @pytest.mark.parametrize(
     "text",
-    ["é f.jpg\nb.mp4", "\ufeffé f.jpg\r\nb.mp4\r\n", "\n  é f.jpg \t\n\n \nb.mp4 \n\n", "é f.jpg\rb.mp4\r", '"é f.jpg"\n"b.mp4"'],
+    [
+        "é f.jpg\nb.mp4",
+        "\ufeffé f.jpg\r\nb.mp4\r\n",
+        "\n  é f.jpg \t\n\n \nb.mp4 \n\n",
+        "é f.jpg\rb.mp4\r",
+        '"é f.jpg"\n"b.mp4"',
+    ],
     ids=["clean", "windows", "spaces", "old mac", "copied as path"],
 )
 def test_a_list_file_as_people_save_it(tree, monkeypatch, text):

@@ -30,14 +30,18 @@ def letterbox(
     auto: bool = True,
     *,
     return_geometry: bool = False,
+    shape: Node = None,
 ) -> Node:
     """Turns uint8 HWC images into CHW, or FHWC sequences into FCHW, with YOLOv5's letterbox.
 
     With `return_geometry`, returns (images, scale, padding): for each sample, a float64 scale and
     the int32 (left, top) padding, both on the CPU.
+
+    `shape` gives the images' shapes as a CPU node. Only DALI's older executor needs it, and only for
+    images on the GPU, whose shapes it cannot read.
     """
     fit = Fit(arguments.size_hw("img_size", img_size), arguments.whole("stride", stride), bool(auto))
-    shape = images.shape(dtype=types.INT32)
+    shape = _int(images.shape() if shape is None else shape)
     source_hw = (_double(shape[-3]), _double(shape[-2]))
     scale, resized_hw, output_hw = fit.solve(source_hw, math.min, math.max, _nearest_of_double)
     output_hw = [_int(side) if auto else types.Constant(np.int32(side), device="cpu") for side in output_hw]
@@ -46,7 +50,7 @@ def letterbox(
     columns = _taps(source_hw[1], resized_hw[1], fit.target_hw[1], are_columns=True)
 
     # An image is handled as a sequence of one frame.
-    frames = fn.reshape(images, shape=fn.cat(np.int32([-1]), shape[-3:]), layout="FHWC")
+    frames = fn.reshape(images, shape=fn.cat(np.array([-1], np.int32), shape[-3:]), layout="FHWC")
     padded = fn.slice(
         _resized(frames, rows, columns),
         start=fn.stack(0 - top, 0 - left),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import weakref
+from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -70,6 +72,9 @@ class ColourGains(NamedTuple):
     v_to_green: int = 0
 
 
+NO_GAINS = ColourGains()
+
+
 @dataclass(frozen=True)
 class PixelFormat:
     """All that is needed to turn a buffer into the picture that OpenCV would show."""
@@ -77,7 +82,7 @@ class PixelFormat:
     layout: Layout
     stored_hw: tuple[int, int]
     orientation: Orientation = Orientation.UPRIGHT
-    gains: ColourGains = ColourGains()
+    gains: ColourGains = NO_GAINS
 
     @cached_property
     def shown_hw(self) -> tuple[int, int]:
@@ -101,12 +106,17 @@ class PixelFormat:
         return sum(height * width for height, width in self.plane_sizes_hw)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Picture:
     """`data` is an (H, W, 3) array on the host, or a flat tensor that the card has finished writing."""
 
     format: PixelFormat
     data: Pixels | torch.Tensor
+    recycle_into: weakref.ref[deque[Any]] | None = None
+
+    def __del__(self) -> None:
+        if self.recycle_into and (idle := self.recycle_into()) is not None:
+            idle.append(self.data)
 
     @classmethod
     def from_bgr(cls, image: Pixels) -> Picture:
@@ -118,4 +128,4 @@ class Picture:
 
     @property
     def planes(self) -> torch.Tensor:
-        return torch.as_tensor(self.data)
+        return self.data if isinstance(self.data, torch.Tensor) else torch.from_numpy(self.data)

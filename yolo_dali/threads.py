@@ -33,6 +33,7 @@ class Crew:
         self.stopped = False
         # Re-entrant, because the garbage collector may call `stop` on a thread that holds it.
         self.lock = threading.RLock()
+        self._starting = threading.RLock()
         self._conditions: list[threading.Condition] = []
         self._threads: list[threading.Thread] = []
         self._subcrews: list[Crew] = []
@@ -55,23 +56,29 @@ class Crew:
             self._subcrews.append(Crew())
             return self._subcrews[-1]
 
-    def spawn(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
-        outcome: Future[T] = Future()
+    def spawn(self, work: Callable[..., T], *arguments: Any) -> Callable[[], T]:
+        """Starts a thread. Returns a function that waits for its result."""
+        outcome: Future[Any] = Future()
 
         def run() -> None:
             try:
                 outcome.set_result(work(*arguments))
             except Stopped:
-                outcome.set_exception(Stopped())  # Without the traceback, which holds buffers.
+                outcome.set_result(None)  # Storing the exception would tie its frames' files into a cycle.
             except BaseException as error:
                 outcome.set_exception(error)
 
-        with self.lock:
+        def result() -> T:
+            value: T = outcome.result()
+            self.check()
+            return value
+
+        with self._starting:  # Not the shared lock: a start takes long enough to hold up all the others.
             self.check()
             thread = threading.Thread(target=run, name="yolo_dali", daemon=True)
             thread.start()
             self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-        return outcome
+        return result
 
     def check(self) -> None:
         if self.stopped:
@@ -106,7 +113,9 @@ class Crew:
             return
         self.stop()
         deadline = None if patience_seconds is None else time.monotonic() + patience_seconds
-        for thread in self._threads:
+        with self._starting:
+            threads = self._threads
+        for thread in threads:
             if thread is not threading.current_thread():
                 thread.join(None if deadline is None else max(deadline - time.monotonic(), 0))
 

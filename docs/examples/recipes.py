@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from nvidia.dali import fn, pipeline_def
+from nvidia.dali import fn, pipeline_def, types
 
 import yolo_dali
 
@@ -39,8 +39,11 @@ def as_bytes(paths):
 @pipeline_def(batch_size=32, num_threads=4)
 def served(decoder="mixed"):
     """Encoded images in, model inputs out. config.pbtxt describes it to Triton."""
-    images = fn.decoders.image(fn.external_source(name="ENCODED"), device=decoder)
-    return yolo_dali.fn.letterbox(images, auto=False, return_geometry=True)
+    encoded = fn.external_source(name="ENCODED")
+    images = fn.decoders.image(encoded, device=decoder)
+    height_width = fn.peek_image_shape(encoded)[:2]  # Grey files too are decoded to three channels.
+    shape = fn.cat(height_width, types.Constant([3], dtype=types.INT64, device="cpu"))
+    return yolo_dali.fn.letterbox(images, auto=False, return_geometry=True, shape=shape)
 
 
 def export_for_triton(repository, decoder="mixed", device_id=0):

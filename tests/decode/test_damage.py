@@ -171,7 +171,9 @@ def test_a_driver_without_video_libraries(long_clip, best_card, check, monkeypat
         ("far_column + 8 - odd", "far_column + 8", "JPEG engine does not give the same pixels"),
     ],
 )
-def test_arithmetic_that_the_kernel_does_not_reproduce(best_card, check, tmp_path, monkeypatch, original, altered, reason):
+def test_arithmetic_that_the_kernel_does_not_reproduce(
+    best_card, check, tmp_path, monkeypatch, original, altered, reason
+):
     (tmp_path / "other.cu").write_text(emulator.kernel.RENDER.read_text().replace(original, altered))
     other = emulator.EmulatedCard(tmp_path / "other.cu")
     monkeypatch.setattr(base, "card_of", lambda device: other)

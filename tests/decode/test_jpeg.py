@@ -37,6 +37,13 @@ def test_whole_files_are_sound(best_card, size_hw, chroma, quality, restarts, ow
     assert is_sound(best_card, encoded(next(corpus.noisy(size_hw)), *settings))
 
 
+@pytest.mark.parametrize("tail", [b"", b"\xff", bytes(range(256)) * 9], ids=["none", "0xFF", "junk"])
+def test_the_end_marker_ends_the_walk(best_card, tail):
+    whole = encoded(next(corpus.noisy((120, 160))))
+    assert is_sound(best_card, whole + tail)
+    assert not is_sound(best_card, whole[:-2] + tail)
+
+
 def test_a_flat_picture_is_sound(best_card):
     assert is_sound(best_card, encoded(np.full((1080, 1920, 3), 255, np.uint8)))
 
@@ -47,7 +54,7 @@ def test_whatever_libjpeg_complains_of_is_unsound(best_card, capfd, restarts):
     scan, rng, complaints = jpeg.parse(whole).scan, np.random.default_rng(0), 0
     for _ in range(300):
         file = np.frombuffer(whole, np.uint8).copy()
-        file[rng.integers(scan.start, scan.end)] ^= rng.integers(1, 256, dtype=np.uint8)
+        file[rng.integers(scan.start, len(whole) - 2)] ^= rng.integers(1, 256, dtype=np.uint8)
         cv2.imdecode(file, cv2.IMREAD_COLOR)
         if "Corrupt JPEG" in capfd.readouterr().err:
             complaints += 1

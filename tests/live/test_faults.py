@@ -52,7 +52,9 @@ def test_a_full_buffer_counts_what_overflows(streams, keep, wide, monkeypatch):
     assert [wide.number_of(next(loader)[2][0]) for _ in range(5)] == [(state.dropped + n) % 90 for n in range(5)]
 
 
-@pytest.mark.parametrize(("codec", "options"), [("h264", {}), ("h264", {"bf": "2", "slices": "4"}), ("hevc", {})], ids=str)
+@pytest.mark.parametrize(
+    ("codec", "options"), [("h264", {}), ("h264", {"bf": "2", "slices": "4"}), ("hevc", {})], ids=str
+)
 def test_no_half_frame_after_a_cut_or_a_join_in_mid_gop(streams, keep, tmp_path, wide, codec, options):
     footage = Footage(tmp_path / "f.mp4", (360, 640), 45, codec, {"crf": "12", **options})
     flaky = keep(HttpCamera(footage, first=7))
@@ -98,7 +100,14 @@ def test_secrets_reach_the_camera_and_nothing_else(streams, keep, wide, caplog, 
     assert ("/camera?channel=1&token=hunter3", "Basic YWRtaW46aHVudGVyMg==") in camera.requests
     assert len(set(loader.sources)) == 2
     assert "is lost" in caplog.text
-    shown = (loader, vars(loader), loader.cameras, caplog.text, capfd.readouterr(), traceback.format_exception(failure.value))
+    shown = (
+        loader,
+        vars(loader),
+        loader.cameras,
+        caplog.text,
+        capfd.readouterr(),
+        traceback.format_exception(failure.value),
+    )
     assert "hunter" not in repr(shown)
 
 

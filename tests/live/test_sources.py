@@ -81,7 +81,9 @@ def test_mjpeg_beside_h264(streams, keep, wide, tmp_path, device):
     loader = streams([keep(HttpCamera(mjpeg, "mpjpeg")).url, keep(HttpCamera(wide)).url])
     for _, im, im0s, _, _ in itertools.islice(loader, 10):
         for footage, image, original in zip((mjpeg, wide), im, im0s, strict=True):
-            assert_same_bytes(image, reference.boxed(footage.frames[footage.number_of(original)], 128, auto=loader.auto))
+            assert_same_bytes(
+                image, reference.boxed(footage.frames[footage.number_of(original)], 128, auto=loader.auto)
+            )
     assert [camera.decoder.name for camera in loader.cameras] == ["opencv", "opencv" if device else "nvdec"]
 
 
@@ -92,10 +94,14 @@ def test_a_forbidden_fallback(card, tmp_path, no_threads_left):
 
 def test_hls(streams, wide, tmp_path):
     corpus.remux(wide.path, tmp_path / "index.m3u8", muxing={"hls_time": "1", "hls_list_size": "0"})
-    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as server:
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
         try:
-            assert numbers(streams(f"http://127.0.0.1:{server.server_port}/index.m3u8", buffer=True), wide) == [*range(90)]
+            assert numbers(streams(f"http://127.0.0.1:{server.server_port}/index.m3u8", buffer=True), wide) == [
+                *range(90)
+            ]
         finally:
             server.shutdown()
 

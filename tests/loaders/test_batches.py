@@ -74,7 +74,7 @@ def test_interval_at_a_steady_rate(long_clip, device, interval):
     batches, frames = list(loader.batches(32)), reference.frames(long_clip)
     numbers = list(range(0, 300, max(round(30 * interval), 1)))
     assert joined(batches, "frame_numbers") == numbers
-    assert loader.frames == len(numbers)
+    assert next(loader)[4].startswith(f"video 1/1 (1/{len(numbers)})")
     assert_same_bytes(np.stack(joined(batches, "originals")), np.stack([frames[number] for number in numbers]))
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import shutil
 import signal
 import subprocess
 import threading
@@ -14,6 +15,12 @@ from parity import reference
 from parity.compare import assert_same_steps
 from tests.support import eventually, on_card, our_threads, python_command, run_cleanly, run_python
 from yolo_dali import LoadImages
+
+
+@pytest.fixture
+def long_clip(long_clip, tmp_path):
+    """A copy that no other test has open."""
+    return shutil.copy(long_clip, tmp_path)
 
 
 def open_files(path):
@@ -34,7 +41,8 @@ def test_a_dropped_loader_stops_without_the_collector(long_clip, device, no_thre
     gc.disable()
     try:
         next(iter(LoadImages([long_clip] * 20, device=device, memory_budget=2**22)))
-        eventually(lambda: not our_threads() and not open_files(long_clip))
+        eventually(lambda: not our_threads(), 15)
+        assert not open_files(long_clip)
     finally:
         gc.enable()
 

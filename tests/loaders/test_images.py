@@ -50,13 +50,14 @@ def test_what_is_yielded_belongs_to_the_caller(long_clip, device, output):
 
 
 def test_keeping_frames_does_not_exhaust_pinned_memory(long_clip, card, monkeypatch):
-    monkeypatch.setattr(download, "MAX_PINNED_BYTES", limit := sum(download._pinned.values()) + 2**21)
-    before = sum(download._pinned.values())
-    kept = [item[2] for item in LoadImages(long_clip, 64)]
-    assert before < sum(download._pinned.values()) <= limit
-    assert_same_bytes(np.stack(kept), np.stack(reference.frames(long_clip)))
+    monkeypatch.setattr(download, "MAX_PINNED_BYTES", 2**23)
+    monkeypatch.setattr(download, "_blocks", download.PinnedBlocks())
+    with LoadImages(long_clip, 64) as loader:
+        kept = [item[2][::2] for item in loader]  # A view must keep its block too.
+    assert 2**22 < download._blocks.total_bytes <= 2**23
+    assert_same_bytes(np.stack(kept), np.stack(reference.frames(long_clip))[:, ::2])
     del kept
-    assert sum(download._pinned.values()) <= before
+    assert download._blocks.array(card, 3 * 160 * 208) is not None
 
 
 def test_torch_output_with_a_lazy_original(folder, device):
@@ -102,7 +103,9 @@ def test_an_iterator_goes_on_where_it_was(folder):
     assert len(list(items)) == 9
 
 
-@pytest.mark.parametrize("name", ["été 猫", "a b", "cam[1]", "frame%d", "%03d", "http:x", "concat:a|b", "-i", "a\nb", os.fsdecode(b"\xff")])
+@pytest.mark.parametrize(
+    "name", ["été 猫", "a b", "cam[1]", "frame%d", "%03d", "http:x", "concat:a|b", "-i", "a\nb", os.fsdecode(b"\xff")]
+)
 def test_awkward_names(folder, device, tmp_path, monkeypatch, caplog, name):
     caplog.set_level(logging.ERROR, "yolo_dali")  # pytest-xdist cannot pass on a name that is not UTF-8.
     monkeypatch.chdir(tmp_path)

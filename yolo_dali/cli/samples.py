@@ -59,7 +59,7 @@ def write_h264(path: Path, frames: Iterable[Pixels], **x264_options: str) -> Pat
         for index, frame in enumerate(frames):
             if not index:
                 stream.codec_context.height, stream.codec_context.width = frame.shape[:2]
-            planes = cv2.cvtColor(frame, cv2.COLOR_BGR2YUV_I420)
+            planes: Pixels = cv2.cvtColor(frame, cv2.COLOR_BGR2YUV_I420)
             container.mux(stream.encode(av.VideoFrame.from_ndarray(planes, format="yuv420p")))
         container.mux(stream.encode(None))
     return path

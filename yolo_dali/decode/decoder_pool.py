@@ -37,6 +37,7 @@ class DecoderPool:
                 raise
             finally:
                 if decoder:
+                    decoder.end()
                     with self._lock:
                         self._idle.append(decoder)
 

@@ -26,7 +26,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Opened(Event):
-    capture: cv2.VideoCapture
+    capture: cv2.VideoCapture | None
 
 
 @dataclass(frozen=True)

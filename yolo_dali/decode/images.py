@@ -19,6 +19,7 @@ from yolo_dali.decode.schedule import Task
 from yolo_dali.gpu.card import CARD_FAILURES, Card, cause_of
 from yolo_dali.gpu.scan_check import are_sound
 from yolo_dali.picture import MAX_PIXELS, NotExact, Picture
+from yolo_dali.sources import suffix_of
 
 PFM_HEADER = re.compile(rb"P[Ff]\s+(\d+)\s+(\d+)")
 MAX_JPEG_FILE_BYTES = 128 * 2**20
@@ -27,6 +28,15 @@ MAX_JPEG_FILE_BYTES = 128 * 2**20
 class ImageFile(NamedTuple):
     file: int
     path: str
+
+
+def suits_engine(path: str, card: Card) -> bool:
+    """A guide to the files that follow it, since neighbours tend to be alike."""
+    try:
+        jpeg.parse(_read_if_jpeg(path))
+        return not isinstance(jpeg.exact_jpeg_decoder(card), str)
+    except (*CARD_FAILURES, OSError, cv2.error):
+        return False
 
 
 def decode_images(images: Sequence[ImageFile], card: Card | str, batch_bytes: int, task: Task) -> None:
@@ -49,10 +59,14 @@ def decode_images(images: Sequence[ImageFile], card: Card | str, batch_bytes: in
 
 
 def _read_if_jpeg(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        start = os.pread(file.fileno(), len(jpeg.SIGNATURE), 0)
-        fits = os.fstat(file.fileno()).st_size <= MAX_JPEG_FILE_BYTES
-        return file.readall() if start == jpeg.SIGNATURE and fits else start
+    """Each system call hands the interpreter lock over, so this makes few."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        size = min(os.fstat(descriptor).st_size, MAX_JPEG_FILE_BYTES)
+        may_be_jpeg = suffix_of(path) == "jpg" or os.pread(descriptor, len(jpeg.SIGNATURE), 0) == jpeg.SIGNATURE
+        return os.read(descriptor, size) if may_be_jpeg else b""
+    finally:
+        os.close(descriptor)
 
 
 def _decode_batch(batch: dict[ImageFile, jpeg.Jpeg | str], card: Card, task: Task) -> None:

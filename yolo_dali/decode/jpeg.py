@@ -18,7 +18,7 @@ from yolo_dali.picture import Layout, NotExact, Orientation, PixelFormat
 from yolo_dali.threads import once
 
 SIGNATURE = b"\xff\xd8\xff"
-BASELINE, HUFFMAN_TABLES, FIRST_RESTART, END_OF_IMAGE, SCAN = 0xC0, 0xC4, 0xD0, 0xD9, 0xDA
+BASELINE, HUFFMAN_TABLES, SCAN = 0xC0, 0xC4, 0xDA
 QUANTISATION_TABLES, RESTART_INTERVAL, EXIF, ADOBE = 0xDB, 0xDD, 0xE1, 0xEE
 REQUIRED = {BASELINE, HUFFMAN_TABLES, QUANTISATION_TABLES, SCAN}
 OPTIONAL = {RESTART_INTERVAL, *range(0xE0, 0xF0), 0xFE}  # Application data and comments.
@@ -72,7 +72,7 @@ def _segments(file: bytes) -> dict[int, list[_Segment]]:
         if at + 4 > len(file):
             raise NotExact(IRREGULAR)
         lead, marker, length = struct.unpack_from(">BBH", file, at)
-        if lead != 0xFF or length < 2:
+        if lead != 0xFF or length < 2 or at + 2 + length > len(file):
             raise NotExact(IRREGULAR)
         start, at = at + 4, at + 2 + length
         segments[marker].append(_Segment(start, file[start:at]))
@@ -93,10 +93,8 @@ def _scan(file: bytes, segments: dict[int, list[_Segment]], size_hw: tuple[int, 
     per_mcu = across * down + frame[5] - 1
     intervals = [int.from_bytes(segment.payload, "big") for segment in segments[RESTART_INTERVAL]]
     per_restart = min((intervals or [0])[-1] or mcus, mcus)
-    start = offset + len(header)
-    end = _end_of_scan(file, start, restarts=(mcus - 1) // per_restart)
     offsets = tuple(tables[name] for name in names)
-    return Scan(file, start, end, mcus * per_mcu, across * down, per_mcu, per_restart * per_mcu, offsets)
+    return Scan(file, offset + len(header), mcus * per_mcu, across * down, per_mcu, per_restart * per_mcu, offsets)
 
 
 def _huffman_tables(segments: list[_Segment]) -> dict[int, int]:
@@ -110,17 +108,6 @@ def _huffman_tables(segments: list[_Segment]) -> dict[int, int]:
         if at != len(payload):
             raise NotExact(IRREGULAR)
     return tables
-
-
-def _end_of_scan(file: bytes, start: int, restarts: int) -> int:
-    """The scan must hold its restart markers in order, and no other marker before its end."""
-    scan = np.frombuffer(file, np.uint8)[start:]
-    leads = np.flatnonzero(scan[:-1] == 0xFF)
-    markers = leads[scan[leads + 1] != 0][: restarts + 1]
-    expected = bytes(FIRST_RESTART + count % 8 for count in range(min(restarts, len(markers)))) + bytes([END_OF_IMAGE])
-    if len(markers) <= restarts or scan[markers + 1].tobytes() != expected:
-        raise NotExact(IRREGULAR)
-    return start + int(markers[-1])
 
 
 def _orientation(exif: list[_Segment]) -> Orientation:

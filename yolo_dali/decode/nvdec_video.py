@@ -8,8 +8,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 import av
+import cv2
 
 from yolo_dali.decode import probes
+from yolo_dali.decode.capture import open_capture
 from yolo_dali.decode.decoder_pool import DecoderPool
 from yolo_dali.decode.demux import coded_pictures, in_one_format, video_limits
 from yolo_dali.decode.events import Decoded, Decoder, Problem, Routed
@@ -20,12 +22,12 @@ from yolo_dali.decode.schedule import Schedule, Task
 from yolo_dali.decode.video_file import VideoFile
 from yolo_dali.gpu.card import CARD_FAILURES, cause_of
 from yolo_dali.gpu.engines import VideoDecoder
-from yolo_dali.picture import Damaged, NotExact, Picture
+from yolo_dali.picture import Damaged, NotExact, Orientation, Picture
 from yolo_dali.threads import Crew
 
 EXTRA_DECODERS = 1  # Fills the gaps that the others leave between pieces.
 DECODER_OVERHEAD_BYTES = 24 * 2**20
-DECODER_SURFACES = 20
+DECODER_SURFACES = 24  # Its reference pictures, and those on their way out.
 MAX_PIECE_BYTES = 64 * 2**20
 
 
@@ -33,7 +35,7 @@ class NvdecVideo:
     """Making one reads the first packet, and raises one of `CARD_FAILURES` if the card cannot take the file."""
 
     def __init__(self, video: VideoFile, schedule: Schedule, pool: DecoderPool) -> None:
-        if not (video.stream and video.stream.time_base and video.opencv_opens_it):
+        if not (video.stream and video.stream.time_base):
             raise NotExact("the file cannot be opened")
         self._video, self._schedule, self._pool = video, schedule, pool
         coded = coded_pictures(pool.card, video.stream, _demux(video.container, video.stream, schedule.crew))
@@ -41,10 +43,10 @@ class NvdecVideo:
         if first is None:
             raise NotExact("the file holds no packets")
         self._pixels = first.pixels
-        if self._pixels.orientation != probes.orientation_for(video.rotation_degrees % 360):
-            raise NotExact("the container and the stream disagree on the rotation")
-        if self._pixels.shown_hw != video.shown_hw:
+        if self._pixels.stored_hw != video.stored_hw:
             raise NotExact("the container and the stream disagree on the picture's size")
+        if self._pixels.orientation and self._pixels.orientation != _opencv_orientation(video.path):
+            raise NotExact("the stream has a rotation that its container does not")
         start, tick = video.stream.start_time or 0, float(video.stream.time_base)
         self._packets = numbered(
             in_one_format(itertools.chain([first], coded)),
@@ -88,9 +90,9 @@ class NvdecVideo:
         packets = trimmed(held) if is_whole else itertools.chain(held, unread)
         if packets:
             nbytes = held_bytes + DECODER_OVERHEAD_BYTES + DECODER_SURFACES * self._pixels.nbytes
-            done = self._schedule.submit(functools.partial(self._decode, packets, first_number), nbytes, concurrency)
+            wait = self._schedule.submit(functools.partial(self._decode, packets, first_number), nbytes, concurrency)
             if not is_whole:
-                done.result()  # The task demuxes the rest of its piece itself, as it goes.
+                wait()  # The task demuxes the rest of its piece itself, as it goes.
         return next_number
 
     def _decode(self, packets: Iterable[Packet], first_number: int, task: Task) -> None:
@@ -117,6 +119,10 @@ class NvdecVideo:
         if isinstance(failure, Damaged):
             task.emit(Problem(video.index, f"damaged at or after frame {number}: {failure}"))
         read_with_opencv(video, cause_of(failure), number, self._schedule.crew, task)
+
+
+def _opencv_orientation(path: str) -> Orientation:
+    return probes.orientation_for(int(open_capture(path, threads=1).get(cv2.CAP_PROP_ORIENTATION_META)) % 360)
 
 
 def _demux(container: av.container.InputContainer, stream: av.VideoStream, crew: Crew) -> Iterator[av.Packet]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 import cv2
 
@@ -25,7 +26,7 @@ def read_with_opencv(video: VideoFile, reason: str, first_number: int, crew: Cre
     """
     task.emit(Routed(video.index, Decoder("opencv", reason, first_number)))
     wants = video.sampling.resumed_at(first_number).picker()
-    capture = open_capture(video.path) if video.opencv_opens_it else cv2.VideoCapture()
+    capture = open_capture(video.path)
     frames = failures = 0
     try:
         for number in itertools.count():
@@ -44,7 +45,7 @@ def read_with_opencv(video: VideoFile, reason: str, first_number: int, crew: Cre
             if failures:
                 task.emit(Problem(video.index, f"damaged at frame {frames}"))
             if wanted:
-                task.reserve(3 * video.shown_hw[0] * video.shown_hw[1], MAX_FRAMES_AHEAD)
+                task.reserve(3 * math.prod(video.stored_hw), MAX_FRAMES_AHEAD)
                 retrieved, image = capture.retrieve()
                 if not retrieved:
                     break

@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import deque
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import cv2
 
+from yolo_dali.decode.capture import open_capture
 from yolo_dali.decode.decoder_pool import DecoderPool
 from yolo_dali.decode.events import Ended, Opened, Problem
-from yolo_dali.decode.images import ImageFile, decode_images
+from yolo_dali.decode.images import ImageFile, decode_images, suits_engine
 from yolo_dali.decode.nvdec_video import NvdecVideo
 from yolo_dali.decode.opencv_video import read_with_opencv
 from yolo_dali.decode.sampling import Sampling
@@ -24,6 +24,7 @@ from yolo_dali.picture import MAX_PIXELS
 from yolo_dali.threads import usable_cores
 
 MAX_IMAGE_THREADS = 32
+JPEG_ENGINE_THREADS = 5
 IMAGES_PER_CARD_TASK = 32
 IMAGES_PER_OPENCV_TASK = 4
 VIDEOS_OPENED_AHEAD = 6
@@ -34,7 +35,7 @@ class Video(NamedTuple):
     file: int
     path: str
     sampling: Sampling
-    capture: cv2.VideoCapture | None = None
+    with_capture: bool  # OpenCV opens files one at a time, so a capture that nobody reads is left out.
 
 
 class Planner:
@@ -62,27 +63,31 @@ class Planner:
             self._pool.close()
 
     def _submit_images(self, images: Sequence[ImageFile]) -> None:
-        threads = min(usable_cores(), MAX_IMAGE_THREADS)
-        batch_bytes = 2 * self._schedule.budget.batch
-        for is_jpeg, group in itertools.groupby(images, lambda image: image.path.lower().endswith(("jpg", "jpeg"))):
-            run = list(group)
-            for_card = is_jpeg and not isinstance(self._card, str)
-            size = min(IMAGES_PER_CARD_TASK if for_card else IMAGES_PER_OPENCV_TASK, -(-len(run) // threads))
-            for start in range(0, len(run), size):
-                work = functools.partial(decode_images, run[start : start + size], self._card, batch_bytes)
-                self._schedule.submit(work, batch_bytes if for_card else 0, threads)
+        cores, batch_bytes = min(usable_cores(), MAX_IMAGE_THREADS), 2 * self._schedule.budget.batch
+        start = 0
+        while start < len(images):
+            # Feeding the engine is Python's work, where more threads only get in each other's way.
+            for_card = not isinstance(self._card, str) and suits_engine(images[start].path, self._card)
+            threads, most = (JPEG_ENGINE_THREADS, IMAGES_PER_CARD_TASK) if for_card else (cores, IMAGES_PER_OPENCV_TASK)
+            run = images[start : start + min(most, -(-len(images) // threads))]
+            work = functools.partial(decode_images, run, self._card, batch_bytes)
+            self._schedule.submit(work, batch_bytes if for_card else 0, threads)
+            start += len(run)
 
-    def _submit_videos(self, videos: Iterable[Video]) -> None:
-        opening: deque[Future[tuple[VideoFile, NvdecVideo | str]]] = deque()
+    def _submit_videos(self, videos: Iterator[Video]) -> None:
+        spawn = self._schedule.crew.spawn
+        opening: deque[tuple[Callable[[], tuple[VideoFile, NvdecVideo | str]], Callable[[], Any]]] = deque()
         while True:
             for video in itertools.islice(videos, VIDEOS_OPENED_AHEAD - len(opening)):
-                opening.append(self._schedule.crew.spawn(self._open, video))
+                capture = spawn(open_capture, video.path, 1) if video.with_capture else lambda: None
+                opening.append((spawn(self._open, video), capture))
             if not opening:
                 return
-            self._submit_video(*opening.popleft().result())
+            opened, capture = opening.popleft()
+            self._submit_video(*opened(), capture())
 
     def _open(self, video: Video) -> tuple[VideoFile, NvdecVideo | str]:
-        self._open_videos.add(opened := VideoFile(*video))
+        self._open_videos.add(opened := VideoFile(video.file, video.path, video.sampling))
         if isinstance(self._pool, str):
             return opened, self._pool
         try:
@@ -90,9 +95,9 @@ class Planner:
         except CARD_FAILURES as failure:
             return opened, cause_of(failure)
 
-    def _submit_video(self, video: VideoFile, on_card: NvdecVideo | str) -> None:
-        schedule, (height, width) = self._schedule, video.shown_hw
-        schedule.post(Opened(video.index, video.capture), *video.opening_problems())
+    def _submit_video(self, video: VideoFile, on_card: NvdecVideo | str, capture: cv2.VideoCapture | None) -> None:
+        schedule, (height, width) = self._schedule, video.stored_hw
+        schedule.post(Opened(video.index, capture), *video.opening_problems())
         if height * width > MAX_PIXELS:
             cause = f"its header claims {width}x{height} pixels, and the limit is {MAX_PIXELS:,}"
             schedule.post(Problem(video.index, cause, unreadable=True), Ended(video.index))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import NamedTuple
 
 from yolo_dali.decode.events import Decoded, Event
@@ -66,7 +65,7 @@ class Schedule:
         self._failure: Exception | None = None
         self._news, self._room, self._vacancy = crew.condition(), crew.condition(), crew.condition()
 
-    def submit(self, work: Callable[[Task], None], nbytes: int, concurrency: int) -> Future[None]:
+    def submit(self, work: Callable[[Task], None], nbytes: int, concurrency: int) -> Callable[[], None]:
         """Starts work that needs `nbytes` while it runs, once fewer than `concurrency` tasks run."""
 
         def may_start() -> bool:
@@ -80,7 +79,7 @@ class Schedule:
             self._running += 1
             self._unread += 1
             self._task_bytes += nbytes
-            return self.crew.spawn(self._run, work, task, nbytes)
+        return self.crew.spawn(self._run, work, task, nbytes)
 
     def post(self, *events: Event) -> None:
         """Queues events that need no work, behind all that was submitted."""

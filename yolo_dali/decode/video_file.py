@@ -10,7 +10,7 @@ import av
 import cv2
 
 from yolo_dali.decode import probes
-from yolo_dali.decode.capture import open_capture, open_container
+from yolo_dali.decode.capture import open_container
 from yolo_dali.decode.demux import codec_of, is_interlaced
 from yolo_dali.decode.events import Ended, Event, Problem
 from yolo_dali.decode.sampling import Sampling
@@ -20,35 +20,30 @@ MAX_SHORTFALL_SECONDS = 0.25
 
 
 class VideoFile:
-    """Keeps what OpenCV says of the file, because the capture itself goes to the caller."""
-
-    def __init__(self, index: int, path: str, sampling: Sampling, capture: cv2.VideoCapture | None) -> None:
+    def __init__(self, index: int, path: str, sampling: Sampling) -> None:
         self.index, self.path, self.sampling = index, path, sampling
-        self.capture = capture or open_capture(path, threads=1)
         self.taken_over_at = math.inf  # The card's work from this frame on is void.
         self.stream: av.VideoStream | None = None
-        self.codec, self.container_name, self.interlaced, self.unreadable_because = "unknown", "", False, ""
-        self.opencv_opens_it = self.capture.isOpened()
-        self.claimed_frames = self.capture.get(cv2.CAP_PROP_FRAME_COUNT)
-        self.rotation_degrees = int(self.capture.get(cv2.CAP_PROP_ORIENTATION_META))
-        height, width = (int(self.capture.get(p)) for p in (cv2.CAP_PROP_FRAME_HEIGHT, cv2.CAP_PROP_FRAME_WIDTH))
-        self.shown_hw = (height, width)
+        self.codec, self.container_name, self.unreadable_because = "unknown", "", ""
+        self.interlaced, self.claimed_frames, self.stored_hw = False, 0, (0, 0)
         try:
             self.container = open_container(path)
             self.container_name = self.container.format.name
-            self.stream = self.container.streams.video[0]  # OpenCV takes the first, not the best.
-            self.codec, self.interlaced = codec_of(self.stream), is_interlaced(self.stream)
+            self.stream = stream = self.container.streams.video[0]  # OpenCV takes the first, not the best.
         except av.FFmpegError as error:
             self.unreadable_because = str(error.strerror).lower()
         except IndexError:
             self.unreadable_because = "it holds no video stream"
+        else:
+            self.codec, self.interlaced, self.claimed_frames = codec_of(stream), is_interlaced(stream), stream.frames
+            if stream.codec_context:
+                self.stored_hw = (stream.codec_context.height, stream.codec_context.width)
 
     def close(self) -> None:
         """PyAV's objects form cycles, so without this they would wait for the garbage collector."""
         if self.container_name:
             self.container.close()
         self.stream = None
-        self.capture = cv2.VideoCapture()
 
     def opening_problems(self) -> list[Event]:
         if self.interlaced and probes.garbles_interlaced():
@@ -89,7 +84,7 @@ class VideoFile:
 def _ends_early(container: av.container.InputContainer) -> bool:
     stream = container.streams.video[0]
     entries = stream.index_entries
-    if len(entries) and entries[len(entries) - 1].pos + entries[len(entries) - 1].size > container.size:
+    if len(entries) and entries[len(entries) - 1].pos + entries[len(entries) - 1].size > (container.size or 0):
         return True
     promised_seconds = (container.duration or 0) / av.time_base
     if container.format.name == "avi" and stream.time_base:

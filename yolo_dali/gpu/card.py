@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from yolo_dali.gpu import kernel, nvdec, nvjpeg
 from yolo_dali.gpu.driver import check
 from yolo_dali.gpu.engines import JpegDecoder, VideoDecoder, VideoLimits
 from yolo_dali.gpu.lane import Lane
+from yolo_dali.gpu.recycler import Recycler
 from yolo_dali.picture import NotExact
 from yolo_dali.threads import once
 
@@ -31,6 +33,8 @@ class Card:
         self.device = device
         self.name = torch.cuda.get_device_name(device)
         self._context = check(cuda.cuDevicePrimaryCtxRetain(check(cuda.cuDeviceGet(device.index))))
+        self.recycler = Recycler(self.empty)
+        os.register_at_fork(after_in_child=_skip_native_exit_handlers)
         with self._current():
             # torch pools memory per stream. Allocating on one idle stream gives all threads one pool.
             self._pool = torch.cuda.ExternalStream(Lane().handle, device)
@@ -80,10 +84,10 @@ class Card:
         return nvdec.video_limits(codec)
 
     def video_decoder(self, live: bool = False) -> VideoDecoder:
-        return nvdec.Nvdec(self.lane(), self.empty, live)
+        return nvdec.Nvdec(self.lane(), self.recycler, live)
 
     def jpeg_decoder(self) -> JpegDecoder:
-        return nvjpeg.Nvjpeg(self.empty)
+        return nvjpeg.Nvjpeg(self.recycler)
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
@@ -92,6 +96,12 @@ class Card:
             yield
         finally:
             cuda.cuCtxPopCurrent()
+
+
+def _skip_native_exit_handlers() -> None:
+    """DALI's would call CUDA, which aborts a forked child. Ours runs first, after Python's, and keeps the status."""
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)
 
 
 @once

@@ -24,7 +24,7 @@ class VideoDecoder(Protocol):
     """Decodes runs of packets. Each run starts at a key frame and shares no state with the last.
 
     `feed` and `finish` return the frames that became ready, in display order, as (number,
-    picture). A frame that was not wanted has no picture.
+    picture). A frame that was not wanted has no picture. `end` drops what is left of a run.
     """
 
     setup: tuple[str, tuple[int, int]] | None
@@ -33,6 +33,7 @@ class VideoDecoder(Protocol):
     def begin(self, codec: str, pixels: PixelFormat) -> None: ...
     def feed(self, data: bytes, number: int, wanted: bool) -> list[tuple[int, Picture | None]]: ...
     def finish(self) -> list[tuple[int, Picture | None]]: ...
+    def end(self) -> None: ...
     def close(self) -> None: ...
 
 

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from ctypes import byref, c_uint, c_ulonglong, c_void_p
 from typing import Any
 
-import torch
-
 from yolo_dali.gpu import cuvid
 from yolo_dali.gpu.engines import VideoLimits
 from yolo_dali.gpu.lane import Lane
+from yolo_dali.gpu.recycler import Recycler
 from yolo_dali.picture import Damaged, NotExact, Picture, PixelFormat
 
 FRAMES_IN_FLIGHT = 2  # Keeps the engine busy while the previous frame is copied out.
+FRAMES_PER_WAIT = 8
 
 
 def video_limits(codec: str) -> VideoLimits:
@@ -31,8 +31,8 @@ def video_limits(codec: str) -> VideoLimits:
 class Nvdec:
     """A `VideoDecoder`. The costly hardware session outlives a run; the parser does not."""
 
-    def __init__(self, lane: Lane, allocate: Callable[[int], torch.Tensor], live: bool) -> None:
-        self._lane, self._allocate = lane, allocate
+    def __init__(self, lane: Lane, recycler: Recycler, live: bool) -> None:
+        self._lane, self._recycler = lane, recycler
         self._live = live
         self.setup: tuple[str, tuple[int, int]] | None = None
         self._parser, self._session = c_void_p(), c_void_p()
@@ -43,7 +43,7 @@ class Nvdec:
         self._failure: Exception | None = None
 
     def begin(self, codec: str, pixels: PixelFormat) -> None:
-        self._drop_parser()
+        self.end()
         self.setup = (codec, pixels.stored_hw)
         self._pixels = pixels
         # VP8 and VP9 neither reorder frames nor report a status.
@@ -65,30 +65,33 @@ class Nvdec:
 
     def feed(self, data: bytes, number: int, wanted: bool) -> list[tuple[int, Picture | None]]:
         self._feeding = (number, wanted)
-        return self._parse(cuvid.Packet(cuvid.END_OF_PICTURE, len(data), data))
+        self._parse(cuvid.Packet(cuvid.END_OF_PICTURE, len(data), data))
+        return self._take_ready() if self._live or len(self._ready) >= FRAMES_PER_WAIT else []
 
     def finish(self) -> list[tuple[int, Picture | None]]:
-        ready = self._parse(cuvid.Packet(cuvid.END_OF_STREAM))
+        self._parse(cuvid.Packet(cuvid.END_OF_STREAM))
         if self._unchecked:
             self._check_through(self._unchecked[-1])
-        return ready
+        return self._take_ready()
 
     def close(self) -> None:
         try:
-            self._drop_parser()
+            self.end()
             self._drop_session()
         finally:
             self._lane.close()
 
-    def _parse(self, packet: cuvid.Packet) -> list[tuple[int, Picture | None]]:
+    def _parse(self, packet: cuvid.Packet) -> None:
         try:
             cuvid.call("cuvidParseVideoData", self._parser, byref(packet))
         finally:
-            ready, self._ready = self._ready, []
-            if any(picture for _, picture in ready):
-                self._lane.wait()
             if self._failure:
                 raise self._failure
+
+    def _take_ready(self) -> list[tuple[int, Picture | None]]:
+        if any(picture for _, picture in self._ready):
+            self._lane.wait()
+        ready, self._ready = self._ready, []
         return ready
 
     def _callback(self, handler: Callable[[Any], int]) -> Callable[[int, Any], int]:
@@ -150,22 +153,23 @@ class Nvdec:
         settings = byref(self._map_settings)
         cuvid.call("cuvidMapVideoFrame64", self._session, surface, byref(address), byref(pitch), settings)
         try:
-            self._check_through(surface)
-            planes = self._allocate(self._pixels.nbytes)
-            self._lane.copy_rows(planes.data_ptr(), address.value, pitch.value, (height * 3 // 2, width))
+            self._check_through(surface, blocks=False)  # Mapping has waited for the picture.
+            picture = self._recycler.picture(self._pixels)
+            self._lane.copy_rows(picture.planes.data_ptr(), address.value, pitch.value, (height * 3 // 2, width))
         finally:
-            cuvid.call("cuvidUnmapVideoFrame64", self._session, address)
-        return Picture(self._pixels, planes)
+            cuvid.call("cuvidUnmapVideoFrame64", self._session, address, blocks=False)
+        return picture
 
-    def _check_through(self, surface: int) -> None:
+    def _check_through(self, surface: int, blocks: bool = True) -> None:
         """Checks this picture and all decoded before it, since it may be predicted from any."""
         while surface in self._unchecked:
             report = cuvid.DecodeStatus()
-            cuvid.call("cuvidGetDecodeStatus", self._session, self._unchecked.pop(0), byref(report))
+            cuvid.call("cuvidGetDecodeStatus", self._session, self._unchecked.pop(0), byref(report), blocks=blocks)
             if report.status in (cuvid.STATUS_ERROR, cuvid.STATUS_CONCEALED):
                 raise Damaged("NVDEC found damaged data")
 
-    def _drop_parser(self) -> None:
+    def end(self) -> None:
+        self._take_ready()
         parser, self._parser = self._parser, c_void_p()
         if parser:
             cuvid.call("cuvidDestroyVideoParser", parser)

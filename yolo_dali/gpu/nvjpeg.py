@@ -5,13 +5,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 
-import torch
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from yolo_dali.gpu.lane import Lane
+from yolo_dali.gpu.recycler import Recycler
 from yolo_dali.picture import NotExact, Picture, PixelFormat
 
 HARDWARE_BACKEND = 3
@@ -38,12 +38,12 @@ def _call(name: str, *arguments: object) -> None:
 class Nvjpeg:
     """A `JpegDecoder`. One fills the engine, and it takes 0.4 s to start, so a card keeps its own."""
 
-    def __init__(self, allocate: Callable[[int], torch.Tensor]) -> None:
+    def __init__(self, recycler: Recycler) -> None:
         self._engine, self._state = c_void_p(), c_void_p()
         if status := _library().nvjpegCreateEx(HARDWARE_BACKEND, None, None, 0, byref(self._engine)):
             raise NotExact(f"this card offers no hardware JPEG engine (nvJPEG status {status})")
         _call("nvjpegJpegStateCreate", self._engine, byref(self._state))
-        self._lane, self._allocate = Lane(), allocate
+        self._lane, self._recycler = Lane(), recycler
         self._batch_size = 0
         self._busy = threading.Lock()
 
@@ -51,9 +51,8 @@ class Nvjpeg:
         count = len(files)
         pictures, outputs = [], (_Planes * count)()
         for output, (_, pixels) in zip(outputs, files, strict=True):
-            planes = self._allocate(pixels.nbytes)
-            pictures.append(Picture(pixels, planes))
-            address = planes.data_ptr()
+            pictures.append(self._recycler.picture(pixels))
+            address = pictures[-1].planes.data_ptr()
             for index, (height, width) in enumerate(pixels.plane_sizes_hw):
                 output.addresses[index], output.pitches[index] = address, width
                 address += height * width

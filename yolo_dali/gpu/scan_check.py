@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,26 +13,20 @@ import numpy as np
 
 from yolo_dali.gpu import kernel
 from yolo_dali.gpu.card import Card
-from yolo_dali.picture import Pixels
 
-JOB = struct.Struct("2P 12i")
-STRETCH = np.dtype(
-    [
-        ("start", "u8"), ("stop", "u8"),
-        ("blocks", "i4"), ("blocks_before_restart", "i4"), ("has_restart", "i4"), ("is_broken", "i4"),
-    ]
-)  # fmt: skip
-STRETCH_BYTES = 512
-LAUNCHES_PER_LOOK = 6
-MAX_LOOKS = 40  # Flat areas repeat their codes, and there the stretches join up only one per launch.
+JOB = struct.Struct("3P 13i 4x")
+UNDECIDED, SOUND = 0, 1
+STRETCH_RECORD_BYTES = 32
+STRETCH_BYTES = 256
+GUARD = b"\xff\x01" * 2  # Twice, in case the file's last byte pairs up with the first.
+FIRST_LAUNCHES, LATER_LAUNCHES, MAX_LOOKS = 12, 48, 12  # In flat areas, stretches join up only one per launch.
 
 
 class Scan(NamedTuple):
-    """A file's compressed data. Offsets count from the start of the file; `end` is that of the end marker."""
+    """A file's compressed data. Offsets count from the start of the file."""
 
     file: bytes
     start: int
-    end: int
     blocks: int
     luma_blocks_per_mcu: int
     blocks_per_mcu: int
@@ -39,13 +35,14 @@ class Scan(NamedTuple):
 
     @property
     def stretches(self) -> int:
-        return (self.end - self.start) // STRETCH_BYTES + 1
+        return (len(self.file) - self.start) // STRETCH_BYTES + 1
 
 
 class _ScanJob(NamedTuple):
     scan: Scan
     file_address: int
     stretches_address: int
+    verdict_address: int = 0
 
     @property
     def source(self) -> Path:
@@ -53,41 +50,41 @@ class _ScanJob(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return self.scan.stretches
+        return 1 if self.verdict_address else self.scan.stretches
 
     def pack(self) -> bytes:
         scan = self.scan
         return JOB.pack(
-            self.file_address, self.stretches_address, scan.start, scan.end, STRETCH_BYTES,
-            scan.luma_blocks_per_mcu, scan.blocks_per_mcu, scan.blocks_per_restart, *(scan.table_offsets * 3)[:6],
+            self.file_address, self.stretches_address, self.verdict_address,
+            scan.start, len(scan.file), STRETCH_BYTES,
+            scan.blocks, scan.luma_blocks_per_mcu, scan.blocks_per_mcu, scan.blocks_per_restart,
+            *(scan.table_offsets * 3)[:6],
         )  # fmt: skip
 
 
 def are_sound(card: Card, scans: Sequence[Scan]) -> list[bool]:
     """Use it inside `card.working()`."""
-    edges = np.cumsum([0, *(scan.stretches for scan in scans)])
-    stretches = np.zeros(edges[-1], STRETCH)
-    upload = np.frombuffer(b"".join([stretches.tobytes(), *(scan.file for scan in scans)]), np.uint8)
-    buffer, lane = card.empty(upload.size), card.lane()
-    file_addresses = buffer.data_ptr() + np.cumsum([stretches.nbytes, *(len(scan.file) for scan in scans)])
-    stretch_addresses = buffer.data_ptr() + edges * STRETCH.itemsize
-    jobs = list(map(_ScanJob, scans, file_addresses.tolist(), stretch_addresses.tolist()))
-    walks = np.split(stretches, edges[1:-1])
-    try:
-        lane.copy(buffer.data_ptr(), upload.ctypes.data, upload.size)
-        for _ in range(MAX_LOOKS):
-            card.launch(jobs, lane.handle, repeats=LAUNCHES_PER_LOOK)
-            lane.wait()  # A copy to ordinary memory would spin until the launches are done.
-            lane.copy(stretches.ctypes.data, buffer.data_ptr(), stretches.nbytes)
+    # A spare record after each scan's lets the kernel look one stretch ahead.
+    record_offsets = list(accumulate(((s.stretches + 1) * STRETCH_RECORD_BYTES for s in scans), initial=0))
+    file_offsets = list(accumulate((len(scan.file) + len(GUARD) for scan in scans), initial=0))
+    staging, verdicts = card.pinned(file_offsets[-1]), card.pinned(4 * len(scans))
+    files, records = card.empty(file_offsets[-1]), card.empty(record_offsets[-1])
+    view = staging.numpy().data
+    for scan, end in zip(scans, file_offsets[1:], strict=True):
+        view[end - len(GUARD) - len(scan.file) : end - len(GUARD)], view[end - len(GUARD) : end] = scan.file, GUARD
+    walks = [
+        _ScanJob(scan, files.data_ptr() + file_offset, records.data_ptr() + record_offset)
+        for scan, file_offset, record_offset in zip(scans, file_offsets, record_offsets, strict=False)
+    ]
+    # The card writes its verdicts straight into pinned memory.
+    judgements = [walk._replace(verdict_address=verdicts.data_ptr() + 4 * index) for index, walk in enumerate(walks)]
+    with contextlib.closing(card.lane()) as lane:
+        lane.copy(files.data_ptr(), staging.data_ptr(), len(view))
+        lane.clear(records.data_ptr(), record_offsets[-1])
+        for look in range(MAX_LOOKS):
+            card.launch(walks, lane.handle, repeats=LATER_LAUNCHES if look else FIRST_LAUNCHES)
+            card.launch(judgements, lane.handle)
             lane.wait()
-            if all(joined := [(walk["start"][1:] == walk["stop"][:-1]).all() for walk in walks]):
+            if UNDECIDED not in (outcomes := verdicts.numpy().view(np.int32).tolist()):
                 break
-    finally:
-        lane.close()
-    return [bool(joins and _is_sound(scan, walk)) for joins, scan, walk in zip(joined, scans, walks, strict=True)]
-
-
-def _is_sound(scan: Scan, walk: Pixels) -> bool:
-    totals = walk["blocks"].cumsum()
-    at_restarts = (totals - walk["blocks"] + walk["blocks_before_restart"])[walk["has_restart"] != 0]
-    return totals[-1] == scan.blocks and not walk["is_broken"].any() and not (at_restarts % scan.blocks_per_restart).any()
+    return [outcome == SOUND for outcome in outcomes]

@@ -106,7 +106,9 @@ class Camera:
         capture = open_with_opencv(feed, kind, target)
         try:
             if not capture.isOpened():
-                raise ConnectionError("no such camera, or it is busy" if kind is Kind.DEVICE else "OpenCV cannot open it")
+                raise ConnectionError(
+                    "no such camera, or it is busy" if kind is Kind.DEVICE else "OpenCV cannot open it"
+                )
             feed.describe(capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT) if is_finite else None)
             play_with_opencv(feed, capture, held_frames, await_key_frame)
         finally:

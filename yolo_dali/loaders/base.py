@@ -92,10 +92,3 @@ class Loader:
             self._reasons_logged.add(decoder.reason)
             level = logging.INFO if decoder.reason == CPU_BY_CHOICE else logging.WARNING
             fallback_log.log(level, "%s is decoded by OpenCV%s, because %s", name, where, decoder.reason)
-
-    def _owned(self, images: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Stacks rendered images into memory that belongs to the caller, on the caller's stream."""
-        if self._card:
-            for image in images:
-                self._card.lend(image)
-        return torch.stack(list(images))

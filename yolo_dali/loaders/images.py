@@ -21,9 +21,11 @@ from yolo_dali.decode.schedule import Budget
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.loaders.batch import Batch
 from yolo_dali.pipeline.read_ahead import ReadAhead, Rendered, Wants
+from yolo_dali.pipeline.region import stack
 from yolo_dali.sources import PathLike, find_files
 
 Item = tuple[str, Any, Any, cv2.VideoCapture | None, str]
+FROM_CAPTURE = ("cap", "frames", "orientation")
 
 log = logging.getLogger("yolo_dali")
 
@@ -72,11 +74,17 @@ class LoadImages(Loader):
 
         self.decoders: dict[str, Decoder] = {}
         self.skipped: dict[str, str] = {}
-        self.cap: cv2.VideoCapture | None = None
         self.timestamp = 0.0
         self._pass: ReadAhead | None = None
         self._batched = False
         self._rewind()
+
+    def __getattr__(self, name: str) -> Any:
+        """YOLOv5 opens the first video in its constructor. That decodes a frame, so we wait until it is needed."""
+        if name not in FROM_CAPTURE or not any(self.video_flag):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        self._show(open_capture(self.files[self.video_flag.index(True)], threads=1))
+        return vars(self)[name]
 
     def __len__(self) -> int:
         return self.nf
@@ -95,7 +103,7 @@ class LoadImages(Loader):
         if self.transforms:
             image = self.transforms(frame.original if self._as_arrays else frame.original.copy())
         else:
-            image = frame.image if self._as_arrays else self._owned([frame.image])[0]
+            image = frame.image if self._as_arrays else stack([frame.image], self._card)[0]
         label = f"video {place} ({self.frame}/{self.frames})" if self.mode == "video" else f"image {place}"
         return path, image, frame.original, self.cap, f"{label} {path}: "
 
@@ -115,30 +123,31 @@ class LoadImages(Loader):
         """Stops reading and frees threads, files and GPU memory. Iterating again starts afresh."""
         if self._pass:
             self._pass.close()
-        if self.cap:
-            self.cap.release()
-        self._at_start = False
+        self._release_capture()
 
     def _rewind(self) -> None:
         self.mode, self.count = "image", 0
         self._video: int | None = None
+        self._release_capture()
         if any(self.video_flag):
-            first = self.video_flag.index(True)
-            self._enter_video(first, open_capture(self.files[first], threads=1))
-        self._at_start = True
+            self.frame = 0
+            for name in FROM_CAPTURE:
+                vars(self).pop(name, None)
+        else:
+            self.cap: cv2.VideoCapture | None = None
 
     def _start(self, batched: bool) -> None:
         self._refuse_if_inherited()
-        if not self._at_start:
+        if self._pass:
             self.close()
-            self._rewind()
-        self._at_start, self._batched = False, batched
+        self._rewind()
+        self._batched = batched
         images, videos = [], []
         for index, (path, is_video) in enumerate(zip(self.files, self.video_flag, strict=True)):
             if is_video:
                 phase = self.vid_stride - 1 if index == self._late_video else 0
-                capture = self.cap if index == self._video else None
-                videos.append(Video(index, path, Sampling(self.vid_stride, phase, self._interval), capture))
+                sampling = Sampling(self.vid_stride, phase, self._interval)
+                videos.append(Video(index, path, sampling, with_capture=not batched))
             else:
                 images.append(ImageFile(index, path))
         wants = Wants(self._fit, letterbox=not self.transforms, arrays=self._as_arrays and not batched)
@@ -163,21 +172,25 @@ class LoadImages(Loader):
                 self.timestamp = event.seconds
                 return event
             if isinstance(event, Opened) and event.file != self._video:
-                self._enter_video(event.file, event.capture)
+                self._video, self.frame = event.file, 0
+                if event.capture:
+                    self._show(event.capture)
             elif isinstance(event, Routed):
                 self.decoders[path] = event.decoder
                 self._own_up(path, event.decoder)
             elif isinstance(event, Problem):
                 self._report(path, event, is_video)
         self.count = self.nf
-        if self.cap:
-            self.cap.release()
+        self._release_capture()
         return None
 
-    def _enter_video(self, index: int, capture: cv2.VideoCapture) -> None:
-        if self.cap:
-            self.cap.release()
-        self._video, self.cap, self.frame = index, capture, 0
+    def _release_capture(self) -> None:
+        if capture := vars(self).get("cap"):
+            capture.release()
+
+    def _show(self, capture: cv2.VideoCapture) -> None:
+        self._release_capture()
+        self.cap = capture
         count, rate = capture.get(cv2.CAP_PROP_FRAME_COUNT), capture.get(cv2.CAP_PROP_FPS)
         by_time = self._interval and rate > 0 and min(math.ceil(count / rate / self._interval), count)
         self.frames = int(by_time or count / self.vid_stride)
@@ -212,7 +225,7 @@ class LoadImages(Loader):
                 held = []
 
     def _batch(self, frames: list[Rendered], dtype: torch.dtype) -> Batch:
-        images = self._owned([frame.image for frame in frames])
+        images = stack([frame.image for frame in frames], self._card)
         return Batch(
             images if dtype == torch.uint8 else images.to(dtype).div_(255),
             [self.files[frame.file] for frame in frames],

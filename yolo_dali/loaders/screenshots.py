@@ -9,6 +9,7 @@ import numpy as np
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.picture import Picture
 from yolo_dali.pipeline.frame import Frame
+from yolo_dali.pipeline.region import stack
 from yolo_dali.pipeline.renderer import Renderer
 
 
@@ -53,11 +54,11 @@ class LoadScreenshots(Loader):
         self._refuse_if_inherited()
         bgr = np.array(self.sct.grab(self.monitor))[..., :3].copy()
         picture = Picture.from_bgr(bgr)
-        render = self._renderer.arrays if self._as_arrays else self._renderer.tensors
+        render = self._renderer.arrays if self._as_arrays else self._renderer.regions
         geometry = self._fit.place(picture.format.shown_hw)
         image: Any = self.transforms(bgr) if self.transforms else render([picture], [geometry])[0]
         if not (self._as_arrays or self.transforms):
-            image = self._owned([image])[0]
+            image = stack([image], self._card)[0]
         self.frame += 1
         label = f"screen {self.screen} (LTWH): {self.left},{self.top},{self.width},{self.height}: "
         return str(self.screen), image, bgr if self._as_arrays else Frame(picture, self._card), None, label

@@ -19,6 +19,7 @@ from yolo_dali.live.mailbox import CameraState, Mailbox
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.picture import Picture, Pixels
 from yolo_dali.pipeline.frame import Frame
+from yolo_dali.pipeline.region import stack
 from yolo_dali.pipeline.renderer import Renderer
 from yolo_dali.threads import Crew, Stopped, leak_at_fork
 
@@ -160,12 +161,12 @@ class LoadStreams(Loader):
 
     def _letterboxed(self, pictures: list[Picture]) -> Any:
         fresh = {index: p for index, p in enumerate(pictures) if p is not self._letterboxed_from[index]}
-        render = self._renderer.arrays if self._as_arrays else self._renderer.tensors
+        render = self._renderer.arrays if self._as_arrays else self._renderer.regions
         rendered = render(list(fresh.values()), [self._geometry(picture) for picture in fresh.values()])
         for index, image in zip(fresh, rendered, strict=True):
             self._letterboxes[index] = image
         self._letterboxed_from = list(pictures)
-        return np.stack(self._letterboxes) if self._as_arrays else self._owned(self._letterboxes)
+        return np.stack(self._letterboxes) if self._as_arrays else stack(self._letterboxes, self._card)
 
     def _geometry(self, picture: Picture) -> Geometry:
         """A camera that returns at another size is centred in the batch's shape, as `scale_boxes` assumes."""

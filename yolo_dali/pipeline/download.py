@@ -2,39 +2,55 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from yolo_dali.gpu.card import Card
 from yolo_dali.gpu.lane import Lane
 from yolo_dali.picture import Pixels
+from yolo_dali.pipeline.region import Region
 
 MAX_PINNED_BYTES = 2**30
 
-# Sizes of the pinned arrays that are alive, by id. Finalisers change it, so it takes no lock.
-_pinned: dict[int, int] = {}
+
+class PinnedBlocks:
+    """Host memory that the card fills at no cost to the CPU. Pinning is slow, so blocks are kept for reuse."""
+
+    def __init__(self) -> None:
+        self.total_bytes = 0
+        self._idle: dict[int, list[Pixels]] = defaultdict(list)
+        self._lock = threading.Lock()
+
+    def array(self, card: Card, nbytes: int) -> Pixels | None:
+        """A flat array whose block is reused once it and all its views are gone. None at the limit."""
+        block_bytes = 1 << (nbytes - 1).bit_length()
+        with self._lock:
+            idle = self._idle[block_bytes]
+            if not idle:
+                if self.total_bytes + block_bytes > MAX_PINNED_BYTES:
+                    return None
+                idle.append(card.pinned(block_bytes).numpy())
+                self.total_bytes += block_bytes
+            block = idle.pop()
+        array = np.frombuffer(block.data, np.uint8, nbytes)
+        weakref.finalize(array, idle.append, block).atexit = False
+        return array
 
 
-def download(card: Card, lane: Lane, tensors: Sequence[torch.Tensor]) -> list[Pixels]:
-    """The arrays are complete once the lane is.
+_blocks = PinnedBlocks()
 
-    They live in pinned memory, which the card fills at no cost to the CPU. Once callers keep
-    `MAX_PINNED_BYTES` of those, further arrays are ordinary ones.
-    """
-    room = MAX_PINNED_BYTES - sum(_pinned.copy().values())
+
+def download(card: Card, lane: Lane, regions: Sequence[Region]) -> list[Pixels]:
+    """The arrays are complete once the lane is. They are ordinary ones when callers keep all the pinned."""
     arrays = []
-    for tensor in tensors:
-        nbytes = tensor.numel()
-        block_bytes = 1 << (nbytes - 1).bit_length()  # torch rounds pinned blocks up like this.
-        if (room := room - block_bytes) >= 0:
-            flat = card.pinned(nbytes).numpy()
-            _pinned[id(flat.base)] = block_bytes
-            weakref.finalize(flat.base, _pinned.pop, id(flat.base), None).atexit = False
-        else:
-            flat = np.empty(nbytes, np.uint8)
-        lane.copy(flat.ctypes.data, tensor.data_ptr(), nbytes)
-        arrays.append(flat.reshape(tensor.shape))
+    for region in regions:
+        flat = _blocks.array(card, region.nbytes)
+        copy = lane.copy if flat is not None else lane.copy_to_pageable
+        flat = np.empty(region.nbytes, np.uint8) if flat is None else flat
+        copy(flat.ctypes.data, region.address, region.nbytes)
+        arrays.append(flat.reshape(region.shape))
     return arrays

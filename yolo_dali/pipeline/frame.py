@@ -29,6 +29,7 @@ class Frame:
         planes = self._picture.planes
         if self._card is None or self._picture.on_host:
             return planes.to(self._card.device if self._card else "cpu", copy=True)
+        self._picture.recycle_into = None  # Only torch knows when the caller's stream is done with it.
         self._card.lend(planes)
         return draw(self._card, planes, self._picture.format)
 

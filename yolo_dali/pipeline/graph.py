@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,12 +13,15 @@ import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn
 from nvidia.dali.python_function_plugin import current_dali_stream
+from nvidia.dali.tensors import TensorCPU, TensorGPU, TensorListGPU
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from yolo_dali.geometry import Geometry
 from yolo_dali.gpu.card import Card
 from yolo_dali.gpu.draw import DrawJob
+from yolo_dali.picture import Picture, Pixels
+from yolo_dali.pipeline.region import Region, allocate
 from yolo_dali.resize import letterbox_on_host
-from yolo_dali.picture import Picture
 from yolo_dali.threads import leak
 
 _pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
@@ -35,57 +37,62 @@ class HostGraph:
             outputs = []
             for sample, geometry in zip(samples, geometries, strict=True):
                 planes = np.empty((3, *geometry.output_hw), np.uint8)
-                cv2.split(letterbox_on_host(torch.from_dlpack(sample).numpy(), geometry), list(planes[::-1]))
+                cv2.split(letterbox_on_host(from_dlpack(sample).numpy(), geometry), list(planes[::-1]))
                 outputs.append(planes.__dlpack__())
             return outputs
 
         self._geometries = geometries
         self._pipeline = _build(letterbox_batch, batch_size, torch.device("cpu"))
 
-    def run(self, pictures: Sequence[Picture], geometries: Sequence[Geometry]) -> list[torch.Tensor]:
+    def run(self, pictures: Sequence[Picture], geometries: Sequence[Geometry]) -> list[Pixels]:
         self._geometries[:] = geometries
         (outputs,) = self._pipeline.run(pictures=[picture.data for picture in pictures])
-        return [torch.from_numpy(np.array(outputs[index])) for index in range(len(pictures))]
+        return [np.array(outputs[index]) for index in range(len(pictures))]
 
 
 class CardGraph:
     """One launch of the fused kernel per batch. Use it inside `card.working()`."""
 
     def __init__(self, card: Card, batch_size: int) -> None:
-        jobs: list[tuple[DrawJob, torch.Tensor]] = []
+        on_gpu = card.device.type == "cuda"  # The parity suite's emulated card is not.
+        sample_type = TensorGPU if on_gpu else TensorCPU
+        jobs: list[DrawJob] = []
+        canvases = [card.empty(0)] * batch_size
 
-        def render_batch(samples: list[Any]) -> list[Any]:
-            sources = [torch.from_dlpack(sample) for sample in samples]
+        def render_batch(capsules: list[Any]) -> list[Any]:
+            samples = [sample_type(capsule) for capsule in capsules]
             card.launch(
-                [job._replace(source_address=s.data_ptr()) for (job, _), s in zip(jobs, sources, strict=True)],
-                current_dali_stream() if card.device.type == "cuda" else 0,
+                [job._replace(source_address=sample.data_ptr()) for job, sample in zip(jobs, samples, strict=True)],
+                current_dali_stream() if on_gpu else 0,
             )
-            return [torch.to_dlpack(output) for _, output in jobs]
+            return [to_dlpack(canvas) for canvas in canvases[: len(jobs)]]
 
-        self._card, self._jobs = card, jobs
+        self._card, self._on_gpu, self._jobs, self._canvases = card, on_gpu, jobs, canvases
         self._pipeline = _build(render_batch, batch_size, card.device)
 
-    def run(self, pictures: Sequence[Picture], geometries: Sequence[Geometry], stream: int) -> list[torch.Tensor]:
+    def run(self, pictures: Sequence[Picture], geometries: Sequence[Geometry], stream: int) -> list[Region]:
         """The results are complete once the stream is."""
-        card = self._card
+        card, canvases = self._card, self._canvases
         sources = [card.upload(p.planes).view(-1) if p.on_host else p.planes for p in pictures]
-        shapes = [(3, *geometry.output_hw) for geometry in geometries]
-        sizes = [math.prod(shape) for shape in shapes]
-        drawn, results = card.empty(sum(sizes)), card.empty(sum(sizes))
+        results = allocate(card, [(3, *geometry.output_hw) for geometry in geometries])
+        for index, result in enumerate(results):
+            if canvases[index].numel() != result.nbytes:
+                canvases[index] = card.empty(result.nbytes)
         self._jobs[:] = [
-            (DrawJob(0, output.data_ptr(), picture.format, geometry, planar_rgb=True), output)
-            for picture, geometry, output in zip(pictures, geometries, drawn.split(sizes), strict=True)
+            DrawJob(0, canvas.data_ptr(), picture.format, geometry, planar_rgb=True)
+            for picture, geometry, canvas in zip(pictures, geometries, canvases, strict=False)
         ]
-        if on_gpu := card.device.type == "cuda":
-            self._pipeline.feed_input("pictures", sources, cuda_stream=stream)
-        else:  # The parity suite's emulated card.
+        if self._on_gpu:
+            # Plain capsules, because the pictures are complete: torch's own export would synchronise each.
+            batch = TensorListGPU([TensorGPU(to_dlpack(source)) for source in sources])
+            self._pipeline.feed_input("pictures", batch, cuda_stream=stream)
+        else:
             self._pipeline.feed_input("pictures", [source.numpy() for source in sources])
         (outputs,) = self._pipeline.run()
-        self._jobs.clear()
         # DALI reuses its output buffers in the next iteration.
-        order = {"cuda_stream": ctypes.c_void_p(stream), "non_blocking": True} if on_gpu else {}
-        outputs.copy_to_external(ctypes.c_void_p(results.data_ptr()), **order)
-        return [flat.view(shape) for flat, shape in zip(results.split(sizes), shapes, strict=True)]
+        order = {"cuda_stream": ctypes.c_void_p(stream), "non_blocking": True} if self._on_gpu else {}
+        outputs.copy_to_external(ctypes.c_void_p(results[0].address), **order)
+        return results
 
 
 def _build(operator: Callable[[list[Any]], list[Any]], batch_size: int, device: torch.device) -> Pipeline:

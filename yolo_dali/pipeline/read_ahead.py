@@ -131,11 +131,11 @@ class ReadAhead:
         geometries = [fit.place(picture.format.shown_hw) for picture in pictures]
         images: Sequence[Any] = [None] * len(pictures)
         if letterbox:
-            images = (renderer.arrays if arrays else renderer.tensors)(pictures, geometries)
+            images = (renderer.arrays if arrays else renderer.regions)(pictures, geometries)
         originals = renderer.originals(pictures) if arrays else [Frame(p, self._card) for p in pictures]
         return [
-            Rendered(event.file, event.number, event.seconds, *parts)
-            for event, *parts in zip(decoded, geometries, images, originals, strict=True)
+            Rendered(event.file, event.number, event.seconds, geometry, image, original)
+            for event, geometry, image, original in zip(decoded, geometries, images, originals, strict=True)
         ]
 
     def _hand_over(self, batch: list[Event] | Exception) -> None:
@@ -164,7 +164,7 @@ class ReadAhead:
 def _remaining(
     images: Sequence[ImageFile], videos: Sequence[Video], lost: Decoded
 ) -> tuple[list[ImageFile], list[Video]]:
-    later = [video._replace(capture=None) for video in videos if video.file >= lost.file]
+    later = [video for video in videos if video.file >= lost.file]
     if later and later[0].file == lost.file:
         later[0] = later[0]._replace(sampling=later[0].sampling.resumed_at(lost.number))
     return [image for image in images if image.file >= lost.file], later

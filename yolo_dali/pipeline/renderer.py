@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,6 +15,7 @@ from yolo_dali.gpu.lane import Lane
 from yolo_dali.picture import Picture, Pixels
 from yolo_dali.pipeline.download import download
 from yolo_dali.pipeline.graph import CardGraph, HostGraph
+from yolo_dali.pipeline.region import Region, allocate
 
 
 class Renderer:
@@ -30,19 +30,22 @@ class Renderer:
         self._card_graph: CardGraph | None = None
         self._lane: Lane | None = None
 
-    def tensors(self, pictures: Sequence[Picture], geometries: Sequence[Geometry]) -> list[torch.Tensor]:
-        """The letterboxes on the device. They may share a buffer."""
+    def regions(self, pictures: Sequence[Picture], geometries: Sequence[Geometry]) -> list[Region]:
+        """The letterboxes on the device."""
         if self._card is None:
-            return self._on_host(pictures, geometries)
+            return [Region.whole(torch.from_numpy(image)) for image in self._on_host(pictures, geometries)]
         with self._working(self._card) as lane:
             if _any_on_card(pictures):
                 return self._on_card(self._card, lane, pictures, geometries)
-            return [self._card.upload(image) for image in self._on_host(pictures, geometries)]
+            return [
+                Region.whole(self._card.upload(torch.from_numpy(image)))
+                for image in self._on_host(pictures, geometries)
+            ]
 
     def arrays(self, pictures: Sequence[Picture], geometries: Sequence[Geometry]) -> list[Pixels]:
         """The letterboxes on the host, one array each."""
         if self._card is None or not _any_on_card(pictures):
-            return [image.numpy() for image in self._on_host(pictures, geometries)]
+            return self._on_host(pictures, geometries)
         with self._working(self._card) as lane:
             images = self._on_card(self._card, lane, pictures, geometries)
             return download(self._card, lane, images)
@@ -54,10 +57,9 @@ class Renderer:
         if self._card and on_card:
             with self._working(self._card) as lane:
                 shapes = [(*picture.format.shown_hw, 3) for picture in on_card]
-                sizes = [math.prod(shape) for shape in shapes]
-                outputs = [o.view(s) for o, s in zip(self._card.empty(sum(sizes)).split(sizes), shapes, strict=True)]
+                outputs = allocate(self._card, shapes)
                 jobs = [
-                    DrawJob(p.planes.data_ptr(), output.data_ptr(), p.format, unchanged(p.format.shown_hw))
+                    DrawJob(p.planes.data_ptr(), output.address, p.format, unchanged(p.format.shown_hw))
                     for p, output in zip(on_card, outputs, strict=True)
                 ]
                 self._card.launch(jobs, lane.handle)
@@ -70,8 +72,10 @@ class Renderer:
         if self._card and lane:
             with self._card.working():
                 lane.close()
+        if self._card:
+            self._card.recycler.clear()
 
-    def _on_host(self, pictures: Sequence[Picture], geometries: Sequence[Geometry]) -> list[torch.Tensor]:
+    def _on_host(self, pictures: Sequence[Picture], geometries: Sequence[Geometry]) -> list[Pixels]:
         # A DALI pipeline is unusable after an error, so it is put back only after a success.
         graph, self._host_graph = self._host_graph or HostGraph(self._batch_size), None
         images = graph.run(pictures, geometries)
@@ -80,7 +84,7 @@ class Renderer:
 
     def _on_card(
         self, card: Card, lane: Lane, pictures: Sequence[Picture], geometries: Sequence[Geometry]
-    ) -> list[torch.Tensor]:
+    ) -> list[Region]:
         graph, self._card_graph = self._card_graph or CardGraph(card, self._batch_size), None
         images = graph.run(pictures, geometries, lane.handle)
         self._card_graph = graph

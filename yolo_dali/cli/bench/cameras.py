@@ -70,12 +70,16 @@ def _watch(port: int, expected: list[Any], count: int, contender: str, opener: O
                 batch = torch.as_tensor(reader.next_batch())
                 now, batches = time.time(), batches + 1
                 numbers = [read_stamp(row) for row in batch[:, 0, batch.shape[2] // 2].cpu().numpy()]
-                ages += [(now * FPS - camera_phase(camera) - n) % len(expected) / FPS for camera, n in enumerate(numbers)]
+                ages += [
+                    (now * FPS - camera_phase(camera) - n) % len(expected) / FPS for camera, n in enumerate(numbers)
+                ]
                 time.sleep(max(start + batches / FPS - time.time(), 0))
         elapsed, cpu_seconds = time.time() - start, time.process_time() - cpu_start
         frames = reader.frames_decoded() - frames_before
     rate, age = frames / elapsed, float(np.percentile(ages, 95))
-    result = Result("1080p cameras", f"{contender}, {count} cameras", rate, rate, rate, 1000 * cpu_seconds / (frames or 1))
+    result = Result(
+        "1080p cameras", f"{contender}, {count} cameras", rate, rate, rate, 1000 * cpu_seconds / (frames or 1)
+    )
     last = batch.cpu().numpy()
     result.differing_bytes = differing_bytes(last, np.stack([expected[n % len(expected)] for n in numbers]))
     result.compared_bytes = last.size
@@ -113,7 +117,9 @@ def _yolov5(urls: list[str]) -> Iterator[Reader]:
             latest[url] = capture.read()[1]
             threads.append(threading.Thread(target=follow, args=(url, capture)))
             threads[-1].start()
-        yield Reader(lambda: np.stack([plain_opencv.model_input(latest[url]) for url in urls]), lambda: sum(counts.values()))
+        yield Reader(
+            lambda: np.stack([plain_opencv.model_input(latest[url]) for url in urls]), lambda: sum(counts.values())
+        )
     finally:
         stop.set()
         for thread in threads:

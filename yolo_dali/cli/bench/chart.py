@@ -18,7 +18,9 @@ def write_chart(path: Path, results: Sequence[Result], title: str) -> None:
     heights = [len(group) + 1 for _, group in groups]
     figure = Figure(figsize=(8, 0.6 + 0.27 * sum(heights) + 0.15 * len(groups)), layout="constrained")
     figure.suptitle(f"Frames per second: {title}")
-    for axes, (name, group) in zip(figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0], groups, strict=True):
+    for axes, (name, group) in zip(
+        figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0], groups, strict=True
+    ):
         rates = [result.frames_per_second for result in group]
         colours = [INEXACT_COLOUR if r.differing_bytes else OUR_COLOUR if r.is_ours else PEER_COLOUR for r in group]
         bars = axes.barh([result.contender for result in group], rates, color=colours)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn, types
+from torch.utils.dlpack import from_dlpack
 
 import yolo_dali
 from yolo_dali.cli import plain_opencv
@@ -97,7 +98,7 @@ def stock_dali_frames(file: str, device: torch.device) -> Iterator[torch.Tensor]
         padding = {"crop": geometry.output_hw, "out_of_bounds_policy": "pad", "fill_values": PAD_GREY}
         pipeline.set_outputs(fn.crop_mirror_normalize(resized, dtype=types.UINT8, output_layout="FCHW", **padding))
     while True:
-        yield torch.from_dlpack(pipeline.run()[0][0])
+        yield from_dlpack(pipeline.run()[0][0])
 
 
 def stock_dali(file: str, device: torch.device) -> Counts:
@@ -114,7 +115,7 @@ def operator_frames(images: Sequence[Pixels], device: torch.device) -> Iterator[
         pipeline.set_outputs(yolo_dali.fn.letterbox(source))
     while True:
         (outputs,) = pipeline.run()
-        yield torch.stack([torch.from_dlpack(outputs[index]) for index in range(len(images))])
+        yield torch.stack([from_dlpack(outputs[index]) for index in range(len(images))])
 
 
 def _on_threads(work: Callable[[Any, Callable[[int], bool]], None], shares: Sequence[Any]) -> Counts:

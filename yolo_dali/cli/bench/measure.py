@@ -88,7 +88,9 @@ class Bench:
                 strict=True,
             )
         medians = statistics.median(cpu_ms), statistics.median(first_ms)
-        return Result(workload, contender, statistics.median(rates), min(rates), max(rates), *medians, *peaks)
+        return Result(
+            workload, contender, statistics.median(rates), min(rates), max(rates), *medians, peaks[0], peaks[1]
+        )
 
     def _time(self, run: Run, limit_seconds: float, sampled: bool) -> tuple[float, float, float]:
         begun = start = time.perf_counter()
@@ -125,7 +127,9 @@ class Bench:
 
         def watch() -> None:
             while not done.wait(0.05):
-                peaks[:] = [max(peak, (now - base) / 2**20) for peak, now, base in zip(peaks, used(), before, strict=True)]
+                peaks[:] = [
+                    max(peak, (now - base) / 2**20) for peak, now, base in zip(peaks, used(), before, strict=True)
+                ]
 
         peaks, before = [0.0, 0.0], used()
         watcher = threading.Thread(target=watch)

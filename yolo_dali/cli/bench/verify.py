@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,7 @@ from yolo_dali.picture import Pixels
 from yolo_dali.threads import usable_cores
 
 NOTHING = np.empty(0, np.uint8)
+SMALL_FILE_BYTES, SMALL_FILES_AT_ONCE, FRAMES_READ_AHEAD = 2**21, 8, 60
 
 
 def count_differences(files: Sequence[str], device: torch.device) -> list[list[int]]:
@@ -28,7 +30,7 @@ def count_differences(files: Sequence[str], device: torch.device) -> list[list[i
         images = (image for batch in batched.batches(BATCH) for image in batch.images.cpu().numpy())
         with ThreadPoolExecutor(usable_cores()) as pool:
             pending: deque[Future[list[list[int]]]] = deque()
-            for frame in itertools.zip_longest(_expected(plain, pool), images, plain):
+            for frame in itertools.zip_longest(_expected(plain.files, pool), images, plain):
                 pending.append(pool.submit(_compare, *frame))
                 if len(pending) > usable_cores():
                     totals += pending.popleft().result()
@@ -36,13 +38,15 @@ def count_differences(files: Sequence[str], device: torch.device) -> list[list[i
     return [list(map(int, row)) for row in totals]
 
 
-def _expected(loader: LoadImages, pool: ThreadPoolExecutor) -> Iterator[Pixels]:
-    photos = loader.video_flag.count(False)
-    for start in range(0, photos, BATCH):
-        group = loader.files[start : min(start + BATCH, photos)]
-        yield from itertools.chain.from_iterable(pool.map(lambda file: list(plain_opencv.frames(file)), group))
-    for video in loader.files[photos:]:
-        yield from plain_opencv.frames(video)
+def _expected(files: Sequence[str], pool: ThreadPoolExecutor) -> Iterator[Pixels]:
+    for is_small, run in itertools.groupby(files, lambda file: os.path.getsize(file) < SMALL_FILE_BYTES):
+        while group := list(itertools.islice(run, SMALL_FILES_AT_ONCE)):
+            readers = map(plain_opencv.frames, group)
+            yield from itertools.chain.from_iterable(pool.map(_started, readers) if is_small else readers)
+
+
+def _started(frames: Iterator[Pixels]) -> Iterator[Pixels]:
+    return itertools.chain(list(itertools.islice(frames, FRAMES_READ_AHEAD)), frames)
 
 
 def _compare(original: Pixels | None, batched: Pixels | None, item: Any) -> list[list[int]]:

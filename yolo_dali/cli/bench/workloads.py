@@ -15,9 +15,9 @@ import torch
 from yolo_dali import IMG_FORMATS, LoadImages
 from yolo_dali.cli import plain_opencv, samples
 from yolo_dali.cli.bench import contenders
-from yolo_dali.cli.bench.verify import count_differences
 from yolo_dali.cli.bench.measure import OURS, YOLOV5, Bench, Result, Run
 from yolo_dali.cli.bench.media import FULL_HD, ULTRA_HD, Media
+from yolo_dali.cli.bench.verify import count_differences
 from yolo_dali.cli.difference import differing_bytes
 from yolo_dali.gpu.card import card_of
 from yolo_dali.picture import Pixels
