@@ -37,7 +37,7 @@ def build_kernel(source):
 
 class HostLane:
     handle = 0
-    copy = copy_to_pageable = staticmethod(ctypes.memmove)
+    copy = staticmethod(ctypes.memmove)
 
     def clear(self, destination, nbytes):
         ctypes.memset(destination, 0, nbytes)

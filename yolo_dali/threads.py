@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import os
@@ -17,6 +18,8 @@ import nvidia.dali  # noqa: F401  Its exit handler must be registered first, so 
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+
+HUDDLE_CORES = 4
 
 _crews: weakref.WeakSet[Crew] = weakref.WeakSet()
 _leaked_at_fork: weakref.WeakSet[object] = weakref.WeakSet()
@@ -37,6 +40,8 @@ class Crew:
         self._conditions: list[threading.Condition] = []
         self._threads: list[threading.Thread] = []
         self._subcrews: list[Crew] = []
+        self._cores, self._few_cores = _cores_near_this_one()
+        self._placement = threading.local()
         self._process = os.getpid()
         self._sleepers = self.condition()
         _crews.add(self)
@@ -53,8 +58,9 @@ class Crew:
         """A crew that stops with this one, and can also be closed on its own."""
         with self.lock:
             self.check()
-            self._subcrews.append(Crew())
-            return self._subcrews[-1]
+            self._subcrews.append(crew := Crew())
+            crew._cores, crew._few_cores = self._cores, self._few_cores
+            return crew
 
     def spawn(self, work: Callable[..., T], *arguments: Any) -> Callable[[], T]:
         """Starts a thread. Returns a function that waits for its result."""
@@ -62,6 +68,7 @@ class Crew:
 
         def run() -> None:
             try:
+                self.huddle(False)  # A thread inherits its starter's cores.
                 outcome.set_result(work(*arguments))
             except Stopped:
                 outcome.set_result(None)  # Storing the exception would tie its frames' files into a cycle.
@@ -79,6 +86,18 @@ class Crew:
             thread.start()
             self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         return result
+
+    def huddle(self, together: bool) -> None:
+        """Keeps the calling thread to a few cores, or lets it use all again.
+
+        Threads that feed the card take turns at the interpreter lock, so more cores cannot help
+        them. Spread out, they wait for idle cores to wake at every turn.
+        """
+        cores = self._few_cores if together else self._cores
+        if getattr(self._placement, "cores", None) is not cores:
+            self._placement.cores = cores
+            with contextlib.suppress(OSError):  # The host may have taken the cores away since.
+                os.sched_setaffinity(0, cores)
 
     def check(self) -> None:
         if self.stopped:
@@ -140,6 +159,13 @@ def leak(inherited: object) -> None:
 
 def leak_at_fork(owner: object) -> None:
     _leaked_at_fork.add(owner)
+
+
+def _cores_near_this_one() -> tuple[list[int], list[int]]:
+    """All usable cores, and a few from the current one on, so that processes pick different ones."""
+    current = ctypes.CDLL(None).sched_getcpu()
+    cores = sorted(os.sched_getaffinity(0), key=lambda core: (core < current, core))
+    return cores, cores[:HUDDLE_CORES]
 
 
 def usable_cores() -> int:

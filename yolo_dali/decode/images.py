@@ -90,6 +90,7 @@ def _decode_on_card(files: Sequence[jpeg.Jpeg], card: Card, task: Task) -> list[
         decoder = jpeg.exact_jpeg_decoder(card)
         if isinstance(decoder, str):
             return [decoder] * len(files)
+        task.crew.huddle(True)
         task.reserve(sum(file.pixels.nbytes for file in files))
         with card.working():
             verdicts = are_sound(card, [file.scan for file in files])
@@ -103,6 +104,7 @@ def _decode_on_card(files: Sequence[jpeg.Jpeg], card: Card, task: Task) -> list[
 
 
 def _decode_with_opencv(image: ImageFile, reason: str, task: Task) -> None:
+    task.crew.huddle(False)
     try:
         width, height = _claimed_size(image.path)
         if width * height > MAX_PIXELS:

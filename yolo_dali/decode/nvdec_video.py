@@ -58,6 +58,7 @@ class NvdecVideo:
         """Submits the whole file. Where the card has to stop, OpenCV goes on."""
         video, schedule = self._video, self._schedule
         schedule.post(Routed(video.index, Decoder("nvdec")))
+        schedule.crew.huddle(True)
         frames_submitted = 0
         try:
             for piece in pieces(self._packets):
@@ -97,6 +98,7 @@ class NvdecVideo:
 
     def _decode(self, packets: Iterable[Packet], first_number: int, task: Task) -> None:
         next_number = first_number
+        task.crew.huddle(True)
         try:
             with self._pool.borrow(self._video.codec, self._pixels) as decoder:
                 for packet, picture in _in_display_order(decoder, packets):
@@ -118,7 +120,7 @@ class NvdecVideo:
             video.taken_over_at = min(video.taken_over_at, number)
         if isinstance(failure, Damaged):
             task.emit(Problem(video.index, f"damaged at or after frame {number}: {failure}"))
-        read_with_opencv(video, cause_of(failure), number, self._schedule.crew, task)
+        read_with_opencv(video, cause_of(failure), number, task)
 
 
 def _opencv_orientation(path: str) -> Orientation:

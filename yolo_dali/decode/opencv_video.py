@@ -13,26 +13,28 @@ from yolo_dali.decode.sampling import tidy_seconds
 from yolo_dali.decode.schedule import Task
 from yolo_dali.decode.video_file import VideoFile
 from yolo_dali.picture import Picture
-from yolo_dali.threads import Crew
+from yolo_dali.threads import usable_cores
 
 MAX_FRAMES_AHEAD = 16
 MAX_FAILED_GRABS = 64
+SPARE_THREADS, MAX_THREADS = 3, 16  # Spare threads keep FFmpeg decoding while this one converts.
 
 
-def read_with_opencv(video: VideoFile, reason: str, first_number: int, crew: Crew, task: Task) -> None:
+def read_with_opencv(video: VideoFile, reason: str, first_number: int, task: Task) -> None:
     """Emits the wanted frames from `first_number` to the end of the file.
 
     It decodes from the start, because OpenCV's seeking can land on another frame.
     """
+    task.crew.huddle(False)
     task.emit(Routed(video.index, Decoder("opencv", reason, first_number)))
     wants = video.sampling.resumed_at(first_number).picker()
-    capture = open_capture(video.path)
+    capture = open_capture(video.path, min(usable_cores() + SPARE_THREADS, MAX_THREADS))
     frames = failures = 0
     try:
         for number in itertools.count():
             if video.taken_over_at < first_number:
                 return
-            crew.check()
+            task.crew.check()
             grabbed = capture.grab()
             seconds = tidy_seconds(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
             wanted = wants(number, seconds)

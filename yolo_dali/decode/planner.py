@@ -63,7 +63,7 @@ class Planner:
             self._pool.close()
 
     def _submit_images(self, images: Sequence[ImageFile]) -> None:
-        cores, batch_bytes = min(usable_cores(), MAX_IMAGE_THREADS), 2 * self._schedule.budget.batch
+        cores, batch_bytes = min(usable_cores(), MAX_IMAGE_THREADS), self._schedule.budget.batch
         start = 0
         while start < len(images):
             # Feeding the engine is Python's work, where more threads only get in each other's way.
@@ -103,7 +103,7 @@ class Planner:
             schedule.post(Problem(video.index, cause, unreadable=True), Ended(video.index))
         elif isinstance(on_card, str):
             cores = usable_cores()
-            work = functools.partial(read_with_opencv, video, on_card, 0, schedule.crew)
+            work = functools.partial(read_with_opencv, video, on_card, 0)
             schedule.submit(work, 3 * height * width * min(cores, 16), max(cores // CORES_PER_OPENCV_VIDEO, 2))
         else:
             on_card.submit()

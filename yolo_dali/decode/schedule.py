@@ -10,7 +10,7 @@ from typing import NamedTuple
 from yolo_dali.decode.events import Decoded, Event
 from yolo_dali.threads import Crew
 
-MAX_BATCH_BYTES = 48 * 2**20
+MAX_BATCH_BYTES = 96 * 2**20
 MAX_WAITING_TASKS = 96  # Each may hold an open file.
 
 
@@ -43,6 +43,7 @@ class Task:
         self.decodes = decodes
         self.running = decodes
         self.reserved_bytes = 0
+        self.crew = schedule.crew
         self._schedule = schedule
 
     def reserve(self, nbytes: int, max_ahead: int | None = None) -> None:

@@ -82,9 +82,9 @@ class DecodeStatus(Structure):
 
 
 @functools.cache
-def _library(blocks: bool) -> ctypes.CDLL:
+def _library() -> ctypes.CDLL:
     try:
-        return (ctypes.CDLL if blocks else ctypes.PyDLL)(LIBRARY)
+        return ctypes.CDLL(LIBRARY)
     except OSError:
         raise NotExact(
             f"the driver's video library, {LIBRARY}, is missing; in a container, "
@@ -92,7 +92,6 @@ def _library(blocks: bool) -> ctypes.CDLL:
         ) from None
 
 
-def call(name: str, *arguments: object, blocks: bool = True) -> None:
-    """A call that does not block keeps the interpreter lock, which is cheaper than handing it over."""
-    if status := getattr(_library(blocks), name)(*arguments):
+def call(name: str, *arguments: object) -> None:
+    if status := getattr(_library(), name)(*arguments):
         raise NotExact(f"NVDEC failed: {name} returned CUDA error {status}")

@@ -2,17 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
-
 from cuda.bindings import driver as cuda
 
 from yolo_dali.gpu.driver import check
-
-
-@functools.cache
-def _driver() -> ctypes.PyDLL:
-    return ctypes.PyDLL("libcuda.so.1")
 
 
 class Lane:
@@ -24,10 +16,6 @@ class Lane:
         self._rows.srcMemoryType = self._rows.dstMemoryType = cuda.CUmemorytype.CU_MEMORYTYPE_DEVICE
 
     def copy(self, destination: int, source: int, nbytes: int) -> None:
-        """Between device and pinned memory."""
-        self._queue("cuMemcpyAsync", destination, source, nbytes)
-
-    def copy_to_pageable(self, destination: int, source: int, nbytes: int) -> None:
         check(cuda.cuMemcpyAsync(destination, source, nbytes, self.handle))
 
     def clear(self, destination: int, nbytes: int) -> None:
@@ -39,19 +27,14 @@ class Lane:
         rows.dstDevice, rows.srcDevice, rows.srcPitch = destination, source, source_pitch
         rows.Height, rows.WidthInBytes = size_hw
         rows.dstPitch = size_hw[1]
-        self._queue("cuMemcpy2DAsync_v2", rows.getPtr())
+        check(cuda.cuMemcpy2DAsync(rows, self.handle))
 
     def wait(self) -> None:
         """Sleeps until the stream is idle. Synchronising the stream itself would spin."""
-        self._queue("cuEventRecord", int(self._done))
+        check(cuda.cuEventRecord(self._done, self.handle))
         check(cuda.cuEventSynchronize(self._done))
 
     def close(self) -> None:
         cuda.cuStreamSynchronize(self.handle)  # After a failure, work may still be queued.
         cuda.cuEventDestroy(self._done)
         cuda.cuStreamDestroy(self.handle)
-
-    def _queue(self, name: str, *arguments: int) -> None:
-        """For calls that return at once. Unlike the bindings, this keeps the interpreter lock."""
-        if status := getattr(_driver(), name)(*map(ctypes.c_void_p, (*arguments, self.handle))):
-            check((cuda.CUresult(status),))

@@ -153,18 +153,18 @@ class Nvdec:
         settings = byref(self._map_settings)
         cuvid.call("cuvidMapVideoFrame64", self._session, surface, byref(address), byref(pitch), settings)
         try:
-            self._check_through(surface, blocks=False)  # Mapping has waited for the picture.
+            self._check_through(surface)
             picture = self._recycler.picture(self._pixels)
             self._lane.copy_rows(picture.planes.data_ptr(), address.value, pitch.value, (height * 3 // 2, width))
         finally:
-            cuvid.call("cuvidUnmapVideoFrame64", self._session, address, blocks=False)
+            cuvid.call("cuvidUnmapVideoFrame64", self._session, address)
         return picture
 
-    def _check_through(self, surface: int, blocks: bool = True) -> None:
+    def _check_through(self, surface: int) -> None:
         """Checks this picture and all decoded before it, since it may be predicted from any."""
         while surface in self._unchecked:
             report = cuvid.DecodeStatus()
-            cuvid.call("cuvidGetDecodeStatus", self._session, self._unchecked.pop(0), byref(report), blocks=blocks)
+            cuvid.call("cuvidGetDecodeStatus", self._session, self._unchecked.pop(0), byref(report))
             if report.status in (cuvid.STATUS_ERROR, cuvid.STATUS_CONCEALED):
                 raise Damaged("NVDEC found damaged data")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import struct
 from collections.abc import Sequence
 from itertools import accumulate
@@ -71,7 +72,8 @@ def are_sound(card: Card, scans: Sequence[Scan]) -> list[bool]:
     files, records = card.empty(file_offsets[-1]), card.empty(record_offsets[-1])
     view = staging.numpy().data
     for scan, end in zip(scans, file_offsets[1:], strict=True):
-        view[end - len(GUARD) - len(scan.file) : end - len(GUARD)], view[end - len(GUARD) : end] = scan.file, GUARD
+        ctypes.memmove(staging.data_ptr() + end - len(GUARD) - len(scan.file), scan.file, len(scan.file))
+        view[end - len(GUARD) : end] = GUARD
     walks = [
         _ScanJob(scan, files.data_ptr() + file_offset, records.data_ptr() + record_offset)
         for scan, file_offset, record_offset in zip(scans, file_offsets, record_offsets, strict=False)
@@ -79,7 +81,7 @@ def are_sound(card: Card, scans: Sequence[Scan]) -> list[bool]:
     # The card writes its verdicts straight into pinned memory.
     judgements = [walk._replace(verdict_address=verdicts.data_ptr() + 4 * index) for index, walk in enumerate(walks)]
     with contextlib.closing(card.lane()) as lane:
-        lane.copy(files.data_ptr(), staging.data_ptr(), len(view))
+        lane.copy(files.data_ptr(), staging.data_ptr(), file_offsets[-1])
         lane.clear(records.data_ptr(), record_offsets[-1])
         for look in range(MAX_LOOKS):
             card.launch(walks, lane.handle, repeats=LATER_LAUNCHES if look else FIRST_LAUNCHES)

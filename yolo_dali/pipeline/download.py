@@ -49,8 +49,7 @@ def download(card: Card, lane: Lane, regions: Sequence[Region]) -> list[Pixels]:
     arrays = []
     for region in regions:
         flat = _blocks.array(card, region.nbytes)
-        copy = lane.copy if flat is not None else lane.copy_to_pageable
         flat = np.empty(region.nbytes, np.uint8) if flat is None else flat
-        copy(flat.ctypes.data, region.address, region.nbytes)
+        lane.copy(flat.ctypes.data, region.address, region.nbytes)
         arrays.append(flat.reshape(region.shape))
     return arrays

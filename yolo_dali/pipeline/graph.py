@@ -14,7 +14,7 @@ import torch
 from nvidia.dali import Pipeline, fn
 from nvidia.dali.python_function_plugin import current_dali_stream
 from nvidia.dali.tensors import TensorCPU, TensorGPU, TensorListGPU
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
 from yolo_dali.geometry import Geometry
 from yolo_dali.gpu.card import Card

@@ -18,6 +18,7 @@ from yolo_dali.pipeline.renderer import Renderer
 from yolo_dali.threads import Crew, Stopped, leak_at_fork
 
 MAX_BATCH_PICTURES = 32
+MAX_BATCH_ARRAYS = 16  # Their originals take pinned memory.
 BATCHES_AHEAD = 2
 LINGER_SECONDS = 0.02
 CACHE_WORTH_RELEASING_BYTES = 256 * 2**20
@@ -60,7 +61,8 @@ class ReadAhead:
         self.peak_bytes = 0
         self._change = self.crew.condition()
         letterbox_bytes = 3 * wants.fit.target_hw[0] * wants.fit.target_hw[1]
-        self._batch_size = max(min(budget.batch // letterbox_bytes, MAX_BATCH_PICTURES), 1)
+        most = MAX_BATCH_ARRAYS if wants.arrays else MAX_BATCH_PICTURES
+        self._batch_size = max(min(budget.batch // letterbox_bytes, most), 1)
         leak_at_fork(self)
         self.crew.spawn(self._run, images, videos, decode_on)
 
@@ -129,6 +131,7 @@ class ReadAhead:
         fit, letterbox, arrays = self._wants
         pictures = [event.picture for event in decoded]
         geometries = [fit.place(picture.format.shown_hw) for picture in pictures]
+        self.crew.huddle(not any(picture.on_host for picture in pictures))
         images: Sequence[Any] = [None] * len(pictures)
         if letterbox:
             images = (renderer.arrays if arrays else renderer.regions)(pictures, geometries)

@@ -17,7 +17,7 @@ import torch
 from yolo_dali.gpu.card import card_of
 
 OURS, YOLOV5 = "yolo_dali", "YOLOv5's loop"
-PEER_SECONDS = 1.5
+PEER_SECONDS = 1.0
 WARM_UP_SECONDS = 0.5
 
 # Yields how many frames it has just made ready. FINISHED stops the clock before it cleans up.
