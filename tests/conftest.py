@@ -12,7 +12,9 @@ from tests.support import eventually, our_threads
 @pytest.fixture(scope="session")
 def long_clip(tmp_path_factory):
     """Long enough to be cut into several pieces."""
-    return corpus.video(tmp_path_factory.mktemp("long") / "long.mp4", count=300, options={"g": "30"})
+    return corpus.video(
+        tmp_path_factory.mktemp("long") / "long.mp4", count=300, options={"g": "30", "sc_threshold": "0"}
+    )
 
 
 @pytest.fixture

@@ -73,7 +73,7 @@ def pieces(packets: Iterable[Packet]) -> Iterator[Iterator[Packet]]:
 def _with_piece_index(packets: Iterable[Packet]) -> Iterator[tuple[int, Packet]]:
     index = length = unwanted = 0
     entry: Packet | None = None
-    entry_was_shared = False
+    entry_was_shared, signature = False, b""
     for packet in packets:
         if entry and packet.unit.role is Role.LEADING:
             # Leading pictures refer to both sides of the cut, so the earlier piece decodes the entry too.
@@ -86,8 +86,11 @@ def _with_piece_index(packets: Iterable[Packet]) -> Iterator[tuple[int, Packet]]
             index += 1
             yield index, entry
             entry, entry_was_shared = None, False
-        if packet.unit.is_entry and (length >= MIN_PIECE_PACKETS or unwanted >= MIN_SKIPPED_PACKETS):
-            entry, length = packet, 0
+        # New parameters may need a new decoder, which cannot start within a piece.
+        signature = signature or packet.unit.format_signature
+        is_due = length >= MIN_PIECE_PACKETS or unwanted >= MIN_SKIPPED_PACKETS
+        if packet.unit.is_entry and (is_due or packet.unit.format_signature != signature):
+            entry, length, signature = packet, 0, packet.unit.format_signature
         else:
             yield index, packet
         length += 1

@@ -117,6 +117,8 @@ class Nvdec:
         shape = (info.codec, info.coded_height, info.coded_width, height, width)
         surfaces = info.min_surfaces + self._delay
         if shape != self._session_shape or surfaces > self._surfaces:
+            if self._surface_holds:  # Pictures that are still to be shown would go with the session.
+                raise NotExact("the stream's parameters change within a run of packets")
             self._drop_session()
             settings = cuvid.DecoderSettings(
                 coded_width=info.coded_width,
