@@ -25,6 +25,7 @@ from yolo_dali.cli.samples import FPS, camera_phase, read_stamp
 from yolo_dali.loaders.base import Output
 
 SETTLE_SECONDS, WINDOW_SECONDS = 2.0, 4.0
+MAX_BACKLOG_SECONDS = 20
 CAMERAS = 32
 KEPT_UP_SHARE, KEPT_UP_AGE_SECONDS = 0.97, 1.0
 
@@ -47,7 +48,7 @@ def cameras(bench: Bench, media: Media) -> Iterator[Result]:
         count = media.scaled(CAMERAS)
         yield watch(count, f"{OURS} NumPy", partial(_ours, bench.device, "numpy"))
         ours = partial(watch, contender=f"{OURS} torch", opener=partial(_ours, bench.device, "torch"))
-        yield from _ladder(ours, count, step=count)
+        yield from _ladder(ours, count, step=max(count // 2, 1))
         yield from _ladder(partial(watch, contender=YOLOV5, opener=_yolov5), count, step=max(count // 4, 1))
 
 
@@ -59,10 +60,20 @@ def _ladder(watch: Callable[[int], Result], count: int, step: int) -> Iterator[R
         yield (result := watch(count))
 
 
+def _settle(reader: Reader, count: int) -> None:
+    """Waits while the loader decodes faster than the cameras send: it is working off its start-up backlog."""
+    for _ in range(MAX_BACKLOG_SECONDS):
+        before = reader.frames_decoded()
+        time.sleep(1)
+        if KEPT_UP_SHARE * (reader.frames_decoded() - before) <= FPS * count:
+            return
+
+
 def _watch(port: int, expected: list[Any], count: int, contender: str, opener: Opener) -> Result:
     """A consumer that asks for a batch 30 times a second, or as often as it can."""
     ages: list[float] = []
     with opener([f"http://127.0.0.1:{port}/{camera}" for camera in range(count)]) as reader:
+        _settle(reader, count)
         for seconds in (SETTLE_SECONDS, WINDOW_SECONDS):
             ages.clear()
             start, cpu_start, frames_before, batches = time.time(), time.process_time(), reader.frames_decoded(), 0
