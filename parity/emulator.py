@@ -130,6 +130,7 @@ class EmulatedCard:
         return torch.from_numpy(np.full(nbytes, 77, np.uint8))  # Shows up any byte that is never written.
 
     pinned = empty
+    gather = staticmethod(torch.cat)
 
     def upload(self, host):
         return host.clone()

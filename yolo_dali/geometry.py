@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,12 +18,12 @@ class Geometry:
     output_hw: tuple[int, int]
     scale_xy: tuple[float, float]
 
-    @property
+    @functools.cached_property
     def top(self) -> int:
         """Rows of padding above the picture."""
         return int(leading_pad(self.output_hw[0], self.resized_hw[0]))
 
-    @property
+    @functools.cached_property
     def left(self) -> int:
         """Columns of padding left of the picture."""
         return int(leading_pad(self.output_hw[1], self.resized_hw[1]))
@@ -37,6 +38,7 @@ class Fit(NamedTuple):
     stretch: bool = False
     upscale: bool = True
 
+    @functools.lru_cache(maxsize=64)  # noqa: B019  A `Fit` is a few numbers.
     def place(self, source_hw: tuple[int, int]) -> Geometry:
         if self.stretch and not self.auto:
             scale_y, scale_x = (t / s for t, s in zip(self.target_hw, source_hw, strict=True))

@@ -18,6 +18,13 @@ Pixels = NDArray[Any]
 MAX_PIXELS = 2**28
 
 
+def over_the_limit(size_hw: tuple[int, int]) -> str:
+    """Why a picture of this size is refused, or nothing."""
+    height, width = size_hw
+    is_over = height * width > MAX_PIXELS
+    return f"its header claims {width}x{height} pixels, and the limit is {MAX_PIXELS:,}" if is_over else ""
+
+
 class NotExact(Exception):
     """The card cannot give OpenCV's bytes for this input. The message says why."""
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 IMG_FORMATS = ("bmp", "dng", "jpeg", "jpg", "mpo", "png", "tif", "tiff", "webp", "pfm")
@@ -41,8 +42,9 @@ def find_files(source: PathLike | Sequence[PathLike]) -> tuple[list[str], list[s
     else:
         raise TypeError(f"path must be a path or a list of paths, got {source!r}")
     images, videos = [], []
+    real_folder = functools.cache(os.path.realpath)  # Resolving each file from the root would slow a long list.
     for entry in sorted(entries) if len(set(map(type, entries))) == 1 else sorted(entries, key=os.fspath):
-        for path, is_named in _expand(entry):
+        for path, is_named in _expand(entry, real_folder):
             if suffix_of(path) in IMG_FORMATS:
                 images.append(path)
             elif suffix_of(path) in VID_FORMATS + VID_FORMATS_WHEN_NAMED * is_named:
@@ -55,8 +57,12 @@ def find_files(source: PathLike | Sequence[PathLike]) -> tuple[list[str], list[s
     return images, videos
 
 
-def _expand(entry: PathLike) -> Iterator[tuple[str, bool]]:
+def _expand(entry: PathLike, real_folder: Callable[[str], str]) -> Iterator[tuple[str, bool]]:
     """Yields each file, and whether the entry asked for its kind by name."""
+    folder, name = os.path.split(entry)
+    if os.path.isfile(entry) and not os.path.islink(entry):
+        yield os.path.join(real_folder(folder), name), True
+        return
     path = os.path.realpath(entry)
     if os.path.isfile(path):
         yield path, True

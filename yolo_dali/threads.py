@@ -16,13 +16,14 @@ from typing import Any, TypeVar, cast
 
 import nvidia.dali  # noqa: F401  Its exit handler must be registered first, so that it runs after ours.
 
+from yolo_dali.forks import Origin
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 HUDDLE_CORES = 4
 
 _crews: weakref.WeakSet[Crew] = weakref.WeakSet()
-_leaked_at_fork: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class Stopped(BaseException):
@@ -42,13 +43,13 @@ class Crew:
         self._subcrews: list[Crew] = []
         self._cores, self._few_cores = _cores_near_this_one()
         self._placement = threading.local()
-        self._process = os.getpid()
+        self._origin = Origin()
         self._sleepers = self.condition()
         _crews.add(self)
 
     @property
     def inherited(self) -> bool:
-        return self._process != os.getpid()
+        return self._origin.inherited
 
     def condition(self) -> threading.Condition:
         self._conditions.append(threading.Condition(self.lock))
@@ -152,15 +153,6 @@ def once(function: F) -> F:
     return cast(F, shared)
 
 
-def leak(inherited: object) -> None:
-    """Keeps an object for good. In a forked child, its destructor would wait for absent threads."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
-
-
-def leak_at_fork(owner: object) -> None:
-    _leaked_at_fork.add(owner)
-
-
 def _cores_near_this_one() -> tuple[list[int], list[int]]:
     """All usable cores, and a few from the current one on, so that processes pick different ones."""
     current = ctypes.CDLL(None).sched_getcpu()
@@ -180,6 +172,3 @@ def _close_all() -> None:
         crew.stop()
     for crew in crews:
         crew.close()
-
-
-os.register_at_fork(after_in_child=lambda: leak(list(_leaked_at_fork)))

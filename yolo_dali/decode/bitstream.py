@@ -10,6 +10,8 @@ from yolo_dali.picture import Damaged, NotExact
 
 START_CODE = b"\0\0\1"
 
+Nal = bytes | memoryview
+
 
 class Role(enum.Enum):
     ORDINARY = enum.auto()
@@ -18,6 +20,9 @@ class Role(enum.Enum):
     LEADING = enum.auto()  # Decoded after an entry, and shown before it.
     HIDDEN = enum.auto()  # Decoded, but not shown.
     ORPHAN = enum.auto()  # A leading picture whose references the stream does not hold.
+
+
+ENTRIES = (Role.RESET, Role.OPEN_ENTRY)
 
 
 class Unit(NamedTuple):
@@ -29,11 +34,11 @@ class Unit(NamedTuple):
 
     @property
     def is_entry(self) -> bool:
-        return self.role in (Role.RESET, Role.OPEN_ENTRY)
+        return self.role in ENTRIES
 
 
 class Framer(Protocol):
-    def frame(self, packet: bytes) -> Unit: ...
+    def frame(self, packet: memoryview) -> Unit: ...
 
 
 def framer_for(codec: str, extradata: bytes) -> Framer:
@@ -43,25 +48,27 @@ def framer_for(codec: str, extradata: bytes) -> Framer:
 
 
 class Vp8:
-    def frame(self, packet: bytes) -> Unit:
+    def frame(self, packet: memoryview) -> Unit:
+        data = bytes(packet)
         if packet[0] & 0b1110:
             raise NotExact("the video uses one of VP8's simplified profiles")
         if not packet[0] & 0b10000:
-            return Unit(packet, Role.HIDDEN)
-        return Unit(packet, Role.ORDINARY) if packet[0] & 1 else Unit(packet, Role.RESET, packet[3:10])
+            return Unit(data, Role.HIDDEN)
+        return Unit(data, Role.ORDINARY) if packet[0] & 1 else Unit(data, Role.RESET, data[3:10])
 
 
 class Vp9:
-    def frame(self, packet: bytes) -> Unit:
+    def frame(self, packet: memoryview) -> Unit:
+        data = bytes(packet)
         if packet[0] >> 4 != 0b1000:
             raise Damaged("a VP9 frame header is broken")
         repeats_a_frame, predicted, shown = (packet[0] & bit for bit in (8, 4, 2))
         holds_several = packet[-1] >> 5 == 0b110
         if not (repeats_a_frame or shown or holds_several):
-            return Unit(packet, Role.HIDDEN)
+            return Unit(data, Role.HIDDEN)
         if repeats_a_frame or predicted:
-            return Unit(packet, Role.ORDINARY)
-        return Unit(packet, Role.RESET, packet[1:9])
+            return Unit(data, Role.ORDINARY)
+        return Unit(data, Role.RESET, data[1:9])
 
 
 class _NalFramer:
@@ -73,30 +80,29 @@ class _NalFramer:
 
     def __init__(self, extradata: bytes) -> None:
         self._parameter_sets: dict[tuple[int, int], bytes] = {}
-        self._signature = b""
+        self._signature = self._entry_signature = b""
         self._length_bytes = 0
         try:
             self._remember(list(self._configure(extradata)) if extradata[:1] == b"\1" else self._split(extradata))
         except IndexError:
             raise Damaged("the codec's configuration record is cut short") from None
 
-    def frame(self, packet: bytes) -> Unit:
-        nals = [nal for nal in self._split(packet) if self._in_base_layer(nal)]
-        self._remember(nals)
-        role = self._role([self._type(nal) for nal in nals])
-        signature = b"".join(self._parameter_sets.get((kind, 0), b"") for kind in self.sequence_types)
-        if role in (Role.RESET, Role.OPEN_ENTRY):
-            self._signature = signature
+    def frame(self, packet: memoryview) -> Unit:
+        nals = list(filter(self._in_base_layer, self._split(packet)))
+        role = self._role(self._remember(nals))
+        if role in ENTRIES:
+            self._entry_signature = self._signature
             headers = [nal for _, nal in sorted(self._parameter_sets.items())]
-            return Unit(START_CODE.join([b"", *headers, *nals]), role, signature)
-        if self._signature and signature != self._signature:
+            return Unit(START_CODE.join([b"", *headers, *nals]), role, self._signature)
+        if self._entry_signature and self._signature != self._entry_signature:
             raise NotExact("the stream's parameters change between key frames")
         return Unit(START_CODE.join([b"", *nals]), role)
 
-    def _split(self, packet: bytes) -> list[bytes]:
+    def _split(self, packet: Nal) -> list[Nal]:
         if not self._length_bytes:
-            return [nal for nal in packet.split(START_CODE)[1:] if len(nal) >= self.header_bytes]
-        nals, at = [], 0
+            return [nal for nal in bytes(packet).split(START_CODE)[1:] if len(nal) >= self.header_bytes]
+        nals: list[Nal] = []
+        at = 0
         while at + self._length_bytes <= len(packet):
             start = at + self._length_bytes
             at = start + int.from_bytes(packet[at:start], "big")
@@ -105,24 +111,28 @@ class _NalFramer:
             nals.append(packet[start:at])
         return nals
 
-    def _remember(self, nals: list[bytes]) -> None:
+    def _remember(self, nals: list[Nal]) -> list[int]:
+        """Keeps the parameter sets, and returns every unit's type."""
+        sets, types = self._parameter_sets, []
         for nal in nals:
-            kind = self._type(nal)
+            types.append(kind := self._type(nal))
             if kind in self.sequence_types:
-                self._parameter_sets[kind, 0] = nal.rstrip(b"\0")
+                sets[kind, 0] = bytes(nal).rstrip(b"\0")
+                self._signature = b"".join(sets.get((other, 0), b"") for other in self.sequence_types)
             elif kind == self.picture_set_type:
-                self._parameter_sets[kind, _exp_golomb(nal[self.header_bytes :])] = nal
+                sets[kind, _exp_golomb(bytes(nal[self.header_bytes :]))] = bytes(nal)
+        return types
 
     def _configure(self, record: bytes) -> Iterator[bytes]:
         raise NotImplementedError
 
-    def _type(self, nal: bytes) -> int:
+    def _type(self, nal: Nal) -> int:
         raise NotImplementedError
 
     def _role(self, types: list[int]) -> Role:
         raise NotImplementedError
 
-    def _in_base_layer(self, nal: bytes) -> bool:
+    def _in_base_layer(self, nal: Nal) -> bool:
         return True
 
 
@@ -138,7 +148,7 @@ class H264(_NalFramer):
         yield from sequence_sets
         yield from _sized_items(record, at + 1, record[at])[0]
 
-    def _type(self, nal: bytes) -> int:
+    def _type(self, nal: Nal) -> int:
         return nal[0] & 31
 
     def _role(self, types: list[int]) -> Role:
@@ -160,10 +170,10 @@ class Hevc(_NalFramer):
             nals, at = _sized_items(record, at + 3, int.from_bytes(record[at + 1 : at + 3], "big"))
             yield from filter(self._in_base_layer, nals)
 
-    def _type(self, nal: bytes) -> int:
+    def _type(self, nal: Nal) -> int:
         return nal[0] >> 1 & 63
 
-    def _in_base_layer(self, nal: bytes) -> bool:
+    def _in_base_layer(self, nal: Nal) -> bool:
         return not (nal[0] & 1 or nal[1] >> 3)
 
     def _role(self, types: list[int]) -> Role:

@@ -23,9 +23,10 @@ def open_capture(path: str, threads: int = 0) -> cv2.VideoCapture:
         return cv2.VideoCapture(name, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, threads] if threads else [])
 
 
-def open_container(path: str) -> av.container.InputContainer:
+def open_container(path: str, headers_only: bool = False) -> av.container.InputContainer:
+    """FFmpeg decodes the first frames to learn about a stream, unless it is allowed no decoder."""
     with _plain_name(path) as name:
-        return open_with_pyav(name)
+        return open_with_pyav(name, container_options={"codec_whitelist": "none"} if headers_only else None)
 
 
 def open_with_pyav(name: str, **settings: Any) -> av.container.InputContainer:

@@ -61,7 +61,7 @@ def coded_pictures(card: Card, stream: av.VideoStream, packets: Iterable[av.Pack
             raise Damaged("a packet is incomplete")
         if packet.has_sidedata("new_extradata"):
             raise NotExact("the container swaps the codec's parameters")
-        unit = framer.frame(bytes(packet))
+        unit = framer.frame(memoryview(packet))
         if unit.is_entry and (pixels is None or unit.format_signature != signature):
             pixels, signature = _pixel_format(card, stream, packet), unit.format_signature
         if pixels is None:
@@ -74,7 +74,7 @@ def in_one_format(coded: Iterable[Coded]) -> Iterator[Coded]:
     first = None
     for item in coded:
         first = first or item.pixels
-        if item.pixels != first:
+        if item.pixels is not first and item.pixels != first:
             raise NotExact("the size or the colour tags change within the file")
         yield item
 

@@ -19,34 +19,34 @@ class Decoder:
     from_frame: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Event:
     file: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Opened(Event):
     capture: cv2.VideoCapture | None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Routed(Event):
     decoder: Decoder
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Decoded(Event):
     picture: Picture
     number: int = 0
     seconds: float = 0.0
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Problem(Event):
     cause: str
     unreadable: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Ended(Event):
     """A video is over. What follows for the same file comes from overtaken work."""

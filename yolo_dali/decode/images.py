@@ -18,11 +18,12 @@ from yolo_dali.decode.events import Decoded, Decoder, Event, Problem, Routed
 from yolo_dali.decode.schedule import Task
 from yolo_dali.gpu.card import CARD_FAILURES, Card, cause_of
 from yolo_dali.gpu.scan_check import are_sound
-from yolo_dali.picture import MAX_PIXELS, NotExact, Picture
+from yolo_dali.picture import Picture, over_the_limit
 from yolo_dali.sources import suffix_of
 
 PFM_HEADER = re.compile(rb"P[Ff]\s+(\d+)\s+(\d+)")
 MAX_JPEG_FILE_BYTES = 128 * 2**20
+ON_THE_ENGINE = Decoder("nvjpeg")
 
 
 class ImageFile(NamedTuple):
@@ -30,32 +31,35 @@ class ImageFile(NamedTuple):
     path: str
 
 
-def suits_engine(path: str, card: Card) -> bool:
-    """A guide to the files that follow it, since neighbours tend to be alike."""
-    try:
-        jpeg.parse(_read_if_jpeg(path))
-        return not isinstance(jpeg.exact_jpeg_decoder(card), str)
-    except (*CARD_FAILURES, OSError, cv2.error):
-        return False
-
-
-def decode_images(images: Sequence[ImageFile], card: Card | str, batch_bytes: int, task: Task) -> None:
-    """`card` is the card, or the reason why there is none."""
+def examine(path: str, card: Card | str) -> jpeg.Jpeg | str:
+    """The file parsed for the JPEG engine, or the reason why it needs OpenCV."""
     if isinstance(card, str):
-        for image in images:
-            _decode_with_opencv(image, card, task)
-        return
-    batch: dict[ImageFile, jpeg.Jpeg | str] = {}
+        return card
+    try:
+        parsed = jpeg.parse(_read_if_jpeg(path))
+        decoder = jpeg.exact_jpeg_decoder(card)
+    except (*CARD_FAILURES, OSError, cv2.error) as refusal:
+        return cause_of(refusal)
+    return decoder if isinstance(decoder, str) else parsed
+
+
+def decode_images(
+    images: Sequence[ImageFile], first: jpeg.Jpeg | str, card: Card | str, batch_bytes: int, task: Task
+) -> None:
+    """`first` is what `examine` made of the first image. `card` is the card, or the reason why there is none."""
+    batch: dict[ImageFile, jpeg.Jpeg] = {}
     nbytes = 0
     for image in images:
-        try:
-            batch[image] = parsed = jpeg.parse(_read_if_jpeg(image.path))
-            nbytes += parsed.pixels.nbytes + len(parsed.scan.file)
-        except (NotExact, OSError, cv2.error) as refusal:
-            batch[image] = cause_of(refusal)
-        if nbytes >= batch_bytes or image is images[-1]:
+        examined = first if image is images[0] else examine(image.path, card)
+        if not isinstance(examined, str):
+            batch[image] = examined
+            nbytes += examined.pixels.nbytes + len(examined.scan.file)
+        if batch and (isinstance(examined, str) or nbytes >= batch_bytes or image is images[-1]):
+            assert not isinstance(card, str)
             _decode_batch(batch, card, task)
             batch, nbytes = {}, 0
+        if isinstance(examined, str):
+            _decode_with_opencv(image, examined, task)
 
 
 def _read_if_jpeg(path: str) -> bytes:
@@ -69,27 +73,23 @@ def _read_if_jpeg(path: str) -> bytes:
         os.close(descriptor)
 
 
-def _decode_batch(batch: dict[ImageFile, jpeg.Jpeg | str], card: Card, task: Task) -> None:
-    """Each image comes parsed, or with the reason why it needs OpenCV."""
-    for needs_opencv, group in itertools.groupby(batch.items(), lambda item: isinstance(item[1], str)):
-        images, items = zip(*group, strict=True)
-        events: list[Event] = []
-        for image, outcome in zip(images, items if needs_opencv else _decode_on_card(items, card, task), strict=True):
-            if isinstance(outcome, Picture):
-                events += [Routed(image.file, Decoder("nvjpeg")), Decoded(image.file, outcome)]
-            else:
-                task.emit(*events)
-                events.clear()
-                _decode_with_opencv(image, outcome, task)
-        task.emit(*events)
+def _decode_batch(batch: dict[ImageFile, jpeg.Jpeg], card: Card, task: Task) -> None:
+    events: list[Event] = []
+    for image, outcome in zip(batch, _decode_on_card(list(batch.values()), card, task), strict=True):
+        if isinstance(outcome, Picture):
+            events += [Routed(image.file, ON_THE_ENGINE), Decoded(image.file, outcome)]
+        else:
+            task.emit(*events)
+            events.clear()
+            _decode_with_opencv(image, outcome, task)
+    task.emit(*events)
 
 
 def _decode_on_card(files: Sequence[jpeg.Jpeg], card: Card, task: Task) -> list[Picture | str]:
     """Returns each file's picture, or the reason why it needs OpenCV."""
+    decoder = jpeg.exact_jpeg_decoder(card)
+    assert not isinstance(decoder, str)
     try:
-        decoder = jpeg.exact_jpeg_decoder(card)
-        if isinstance(decoder, str):
-            return [decoder] * len(files)
         task.crew.huddle(True)
         task.reserve(sum(file.pixels.nbytes for file in files))
         with card.working():
@@ -107,8 +107,8 @@ def _decode_with_opencv(image: ImageFile, reason: str, task: Task) -> None:
     task.crew.huddle(False)
     try:
         width, height = _claimed_size(image.path)
-        if width * height > MAX_PIXELS:
-            raise ValueError(f"its header claims {width}x{height} pixels, and the limit is {MAX_PIXELS:,}")
+        if refusal := over_the_limit((height, width)):
+            raise ValueError(refusal)
         task.reserve(3 * width * height)
         pixels = read_image(image.path)
         if pixels is None:

@@ -30,6 +30,8 @@ DECODER_OVERHEAD_BYTES = 24 * 2**20
 DECODER_SURFACES = 24  # Its reference pictures, and those on their way out.
 MAX_PIECE_BYTES = 64 * 2**20
 
+Shown = list[tuple[Packet, Picture | None]]
+
 
 class NvdecVideo:
     """Making one reads the first packet, and raises one of `CARD_FAILURES` if the card cannot take the file."""
@@ -97,18 +99,18 @@ class NvdecVideo:
         return next_number
 
     def _decode(self, packets: Iterable[Packet], first_number: int, task: Task) -> None:
-        next_number = first_number
+        file, next_number = self._video.index, first_number
         task.crew.huddle(True)
         try:
             with self._pool.borrow(self._video.codec, self._pixels) as decoder:
-                for packet, picture in _in_display_order(decoder, packets):
-                    self._schedule.crew.check()
+                for ready in _in_display_order(decoder, packets):
+                    task.crew.check()
                     if self._video.taken_over_at < first_number:
                         return
-                    if picture:
-                        task.reserve(picture.format.nbytes)
-                        task.emit(Decoded(self._video.index, picture, packet.number, packet.seconds))
-                        next_number = packet.number + 1
+                    if frames := [Decoded(file, picture, p.number, p.seconds) for p, picture in ready if picture]:
+                        task.reserve(len(frames) * self._pixels.nbytes)
+                        task.emit(*frames)
+                        next_number = frames[-1].number + 1
                 return
         except CARD_FAILURES as error:
             failure = error.with_traceback(None)
@@ -136,22 +138,24 @@ def _demux(container: av.container.InputContainer, stream: av.VideoStream, crew:
         raise Damaged("the container cannot be read on") from None
 
 
-def _in_display_order(decoder: VideoDecoder, packets: Iterable[Packet]) -> Iterator[tuple[Packet, Picture | None]]:
+def _in_display_order(decoder: VideoDecoder, packets: Iterable[Packet]) -> Iterator[Shown]:
     """Holds the decoder to the order that the timestamps promised, with no frame lost or added."""
     expected: list[tuple[int, Packet]] = []
 
-    def checked(ready: list[tuple[int, Picture | None]]) -> Iterator[tuple[Packet, Picture | None]]:
+    def checked(ready: list[tuple[int, Picture | None]]) -> Shown:
+        shown: Shown = []
         for number, picture in ready:
             if number == UNSHOWN:
                 continue
             if not expected or expected[0][0] != number:
                 raise NotExact(OUT_OF_ORDER)
-            yield heapq.heappop(expected)[1], picture
+            shown.append((heapq.heappop(expected)[1], picture))
+        return shown
 
     for packet in packets:
         if packet.number != UNSHOWN:
             heapq.heappush(expected, (packet.number, packet))
-        yield from checked(decoder.feed(packet.unit.data, packet.number, packet.wanted))
-    yield from checked(decoder.finish())
+        yield checked(decoder.feed(packet.unit.data, packet.number, packet.wanted))
+    yield checked(decoder.finish())
     if expected:
         raise Damaged("NVDEC dropped a frame")

@@ -13,14 +13,14 @@ import cv2
 from yolo_dali.decode.capture import open_capture
 from yolo_dali.decode.decoder_pool import DecoderPool
 from yolo_dali.decode.events import Ended, Opened, Problem
-from yolo_dali.decode.images import ImageFile, decode_images, suits_engine
+from yolo_dali.decode.images import ImageFile, decode_images, examine
 from yolo_dali.decode.nvdec_video import NvdecVideo
 from yolo_dali.decode.opencv_video import read_with_opencv
 from yolo_dali.decode.sampling import Sampling
 from yolo_dali.decode.schedule import Schedule
 from yolo_dali.decode.video_file import VideoFile
 from yolo_dali.gpu.card import CARD_FAILURES, Card, cause_of
-from yolo_dali.picture import MAX_PIXELS
+from yolo_dali.picture import over_the_limit
 from yolo_dali.threads import usable_cores
 
 MAX_IMAGE_THREADS = 32
@@ -66,11 +66,12 @@ class Planner:
         cores, batch_bytes = min(usable_cores(), MAX_IMAGE_THREADS), self._schedule.budget.batch
         start = 0
         while start < len(images):
+            first = examine(images[start].path, self._card)
+            for_card = not isinstance(first, str)  # Neighbours tend to be alike.
             # Feeding the engine is Python's work, where more threads only get in each other's way.
-            for_card = not isinstance(self._card, str) and suits_engine(images[start].path, self._card)
             threads, most = (JPEG_ENGINE_THREADS, IMAGES_PER_CARD_TASK) if for_card else (cores, IMAGES_PER_OPENCV_TASK)
             run = images[start : start + min(most, -(-len(images) // threads))]
-            work = functools.partial(decode_images, run, self._card, batch_bytes)
+            work = functools.partial(decode_images, run, first, self._card, batch_bytes)
             self._schedule.submit(work, batch_bytes if for_card else 0, threads)
             start += len(run)
 
@@ -87,7 +88,8 @@ class Planner:
             self._submit_video(*opened(), capture())
 
     def _open(self, video: Video) -> tuple[VideoFile, NvdecVideo | str]:
-        self._open_videos.add(opened := VideoFile(video.file, video.path, video.sampling))
+        opened = VideoFile(video.file, video.path, video.sampling, headers_only=isinstance(self._pool, str))
+        self._open_videos.add(opened)
         if isinstance(self._pool, str):
             return opened, self._pool
         try:
@@ -98,9 +100,8 @@ class Planner:
     def _submit_video(self, video: VideoFile, on_card: NvdecVideo | str, capture: cv2.VideoCapture | None) -> None:
         schedule, (height, width) = self._schedule, video.stored_hw
         schedule.post(Opened(video.index, capture), *video.opening_problems())
-        if height * width > MAX_PIXELS:
-            cause = f"its header claims {width}x{height} pixels, and the limit is {MAX_PIXELS:,}"
-            schedule.post(Problem(video.index, cause, unreadable=True), Ended(video.index))
+        if refusal := over_the_limit(video.stored_hw):
+            schedule.post(Problem(video.index, refusal, unreadable=True), Ended(video.index))
         elif isinstance(on_card, str):
             cores = usable_cores()
             work = functools.partial(read_with_opencv, video, on_card, 0)

@@ -37,4 +37,4 @@ class Sampling(NamedTuple):
 
 def tidy_seconds(seconds: float) -> float:
     """Rounds to microseconds, so that both decoders report the same time for a frame."""
-    return round(seconds, 6)
+    return round(seconds * 1e6) / 1e6

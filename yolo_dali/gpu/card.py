@@ -36,7 +36,7 @@ class Card:
         self.recycler = Recycler(self.empty)
         os.register_at_fork(after_in_child=_skip_native_exit_handlers)
         with self._current():
-            # torch pools memory per stream. Allocating on one idle stream gives all threads one pool.
+            # torch pools memory per stream. Allocating on one stream gives all threads one pool.
             self._pool = torch.cuda.ExternalStream(Lane().handle, device)
 
     @contextlib.contextmanager
@@ -50,6 +50,14 @@ class Card:
 
     def upload(self, host: torch.Tensor) -> torch.Tensor:
         return host.to(self.device)
+
+    def gather(self, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The flat buffers, back to back in one."""
+        if len(buffers) == 1:
+            return buffers[0]
+        packed = torch.cat(list(buffers))
+        self._pool.synchronize()
+        return packed
 
     def pinned(self, nbytes: int) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)

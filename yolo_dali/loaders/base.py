@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -11,6 +10,7 @@ import torch
 
 from yolo_dali import arguments
 from yolo_dali.decode.events import Decoder
+from yolo_dali.forks import Origin
 from yolo_dali.geometry import Fit
 from yolo_dali.gpu.card import CARD_FAILURES, Card, card_of, cause_of
 from yolo_dali.gpu.draw import RESIZE_MISMATCH, resize_matches_opencv
@@ -53,7 +53,7 @@ class Loader:
         self._why_no_card = NO_GPU if device is None else CPU_BY_CHOICE
         self._fallback = fallback
         self._reasons_logged: set[str] = set()
-        self._process = os.getpid()
+        self._origin = Origin()
 
     def close(self) -> None:
         raise NotImplementedError
@@ -65,7 +65,7 @@ class Loader:
         self.close()
 
     def _refuse_if_inherited(self) -> None:
-        if self._process != os.getpid():
+        if self._origin.inherited:
             raise RuntimeError(
                 "this loader was made before a fork, and its threads and CUDA state do not survive one; "
                 "make the loader in the child, and start children with the 'spawn' method"

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from yolo_dali import arguments
+from yolo_dali.forks import leak_at_fork
 from yolo_dali.geometry import Geometry
 from yolo_dali.live.address import StreamSources, parse_sources
 from yolo_dali.live.camera import Camera
@@ -21,7 +22,7 @@ from yolo_dali.picture import Picture, Pixels
 from yolo_dali.pipeline.frame import Frame
 from yolo_dali.pipeline.region import stack
 from yolo_dali.pipeline.renderer import Renderer
-from yolo_dali.threads import Crew, Stopped, leak_at_fork
+from yolo_dali.threads import Crew, Stopped
 
 UNFIT_FOR_FILE_NAMES = re.compile("[|@#!¡·$€%&()=?¿^*;:,¨´><+]")  # noqa: RUF001
 KEY_POLL_SECONDS = 0.1

@@ -16,13 +16,13 @@ from nvidia.dali.python_function_plugin import current_dali_stream
 from nvidia.dali.tensors import TensorCPU, TensorGPU, TensorListGPU
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
+from yolo_dali.forks import leak
 from yolo_dali.geometry import Geometry
 from yolo_dali.gpu.card import Card
 from yolo_dali.gpu.draw import DrawJob
-from yolo_dali.picture import Picture, Pixels
+from yolo_dali.picture import Picture, PixelFormat, Pixels
 from yolo_dali.pipeline.region import Region, allocate
 from yolo_dali.resize import letterbox_on_host
-from yolo_dali.threads import leak
 
 _pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 
@@ -51,45 +51,43 @@ class HostGraph:
 
 
 class CardGraph:
-    """One launch of the fused kernel per batch. Use it inside `card.working()`."""
+    """One launch of the fused kernel per batch. Use it inside `card.working()`.
 
-    def __init__(self, card: Card, batch_size: int) -> None:
+    A batch travels as one packed sample, because DALI makes several calls to the driver for each.
+    """
+
+    def __init__(self, card: Card) -> None:
         on_gpu = card.device.type == "cuda"  # The parity suite's emulated card is not.
         sample_type = TensorGPU if on_gpu else TensorCPU
-        jobs: list[DrawJob] = []
-        canvases = [card.empty(0)] * batch_size
+        batch: list[tuple[PixelFormat, Geometry, int]] = []
+        canvases: list[torch.Tensor] = []
 
         def render_batch(capsules: list[Any]) -> list[Any]:
-            samples = [sample_type(capsule) for capsule in capsules]
-            card.launch(
-                [job._replace(source_address=sample.data_ptr()) for job, sample in zip(jobs, samples, strict=True)],
-                current_dali_stream() if on_gpu else 0,
-            )
-            return [to_dlpack(canvas) for canvas in canvases[: len(jobs)]]
+            packed, (canvas,) = sample_type(capsules[0]), canvases
+            source, output, jobs = packed.data_ptr(), canvas.data_ptr(), []
+            for pixels, geometry, offset in batch:
+                jobs.append(DrawJob(source, output + offset, pixels, geometry, planar_rgb=True))
+                source += pixels.nbytes
+            card.launch(jobs, current_dali_stream() if on_gpu else 0)
+            return [to_dlpack(canvas)]
 
-        self._card, self._on_gpu, self._jobs, self._canvases = card, on_gpu, jobs, canvases
-        self._pipeline = _build(render_batch, batch_size, card.device)
+        self._card, self._on_gpu, self._batch, self._canvases = card, on_gpu, batch, canvases
+        self._pipeline = _build(render_batch, 1, card.device)
 
     def run(self, pictures: Sequence[Picture], geometries: Sequence[Geometry], stream: int) -> list[Region]:
         """The results are complete once the stream is."""
-        card, canvases = self._card, self._canvases
-        sources = [card.upload(p.planes).view(-1) if p.on_host else p.planes for p in pictures]
+        card = self._card
         results = allocate(card, [(3, *geometry.output_hw) for geometry in geometries])
-        for index, result in enumerate(results):
-            if canvases[index].numel() != result.nbytes:
-                canvases[index] = card.empty(result.nbytes)
-        self._jobs[:] = [
-            DrawJob(0, canvas.data_ptr(), picture.format, geometry, planar_rgb=True)
-            for picture, geometry, canvas in zip(pictures, geometries, canvases, strict=False)
-        ]
+        packed = card.gather([card.upload(p.planes).view(-1) if p.on_host else p.planes for p in pictures])
+        self._batch[:] = zip([p.format for p in pictures], geometries, [r.offset for r in results], strict=True)
+        self._canvases[:] = [card.empty(results[0].buffer.numel())]
         if self._on_gpu:
-            # Plain capsules, because the pictures are complete: torch's own export would synchronise each.
-            batch = TensorListGPU([TensorGPU(to_dlpack(source)) for source in sources])
-            self._pipeline.feed_input("pictures", batch, cuda_stream=stream)
+            # A plain capsule, because the buffer is complete: torch's own export would synchronise.
+            self._pipeline.feed_input("pictures", TensorListGPU(to_dlpack(packed[None])), cuda_stream=stream)
         else:
-            self._pipeline.feed_input("pictures", [source.numpy() for source in sources])
+            self._pipeline.feed_input("pictures", [packed.numpy()])
         (outputs,) = self._pipeline.run()
-        # DALI reuses its output buffers in the next iteration.
+        # DALI reuses its output buffer in the next iteration.
         order = {"cuda_stream": ctypes.c_void_p(stream), "non_blocking": True} if self._on_gpu else {}
         outputs.copy_to_external(ctypes.c_void_p(results[0].address), **order)
         return results
@@ -109,7 +107,7 @@ def _build(operator: Callable[[list[Any]], list[Any]], batch_size: int, device: 
         exec_dynamic=False,
     )
     with pipeline:
-        pictures = fn.external_source(name="pictures", device="gpu" if on_gpu else "cpu", no_copy=not on_gpu)
+        pictures = fn.external_source(name="pictures", device="gpu" if on_gpu else "cpu", no_copy=True)
         pipeline.set_outputs(
             fn.dl_tensor_python_function(pictures, function=operator, batch_processing=True, synchronize_stream=False)
         )

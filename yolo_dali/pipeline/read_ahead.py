@@ -11,11 +11,12 @@ from yolo_dali.decode.events import Decoded, Ended, Event
 from yolo_dali.decode.images import ImageFile
 from yolo_dali.decode.planner import Planner, Video
 from yolo_dali.decode.schedule import Budget, Schedule
+from yolo_dali.forks import leak_at_fork
 from yolo_dali.geometry import Fit, Geometry
 from yolo_dali.gpu.card import CARD_FAILURES, Card, cause_of
 from yolo_dali.pipeline.frame import Frame
 from yolo_dali.pipeline.renderer import Renderer
-from yolo_dali.threads import Crew, Stopped, leak_at_fork
+from yolo_dali.threads import Crew, Stopped
 
 MAX_BATCH_PICTURES = 32
 MAX_BATCH_ARRAYS = 16  # Their originals take pinned memory.
@@ -24,7 +25,7 @@ LINGER_SECONDS = 0.02
 CACHE_WORTH_RELEASING_BYTES = 256 * 2**20
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Rendered(Event):
     number: int
     seconds: float
@@ -68,6 +69,11 @@ class ReadAhead:
 
     def next_event(self) -> Event | None:
         """Waits for the next event. Returns None at the end, and after a stop."""
+        if not self.crew.stopped:
+            try:
+                return self._current.popleft()  # Most events need no lock.
+            except IndexError:
+                pass
         with self.crew.lock:
             try:
                 while not self._current:

@@ -85,7 +85,7 @@ class Renderer:
     def _on_card(
         self, card: Card, lane: Lane, pictures: Sequence[Picture], geometries: Sequence[Geometry]
     ) -> list[Region]:
-        graph, self._card_graph = self._card_graph or CardGraph(card, self._batch_size), None
+        graph, self._card_graph = self._card_graph or CardGraph(card), None
         images = graph.run(pictures, geometries, lane.handle)
         self._card_graph = graph
         return images
