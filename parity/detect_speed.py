@@ -1,31 +1,44 @@
-"""Times docs/examples/detect_batches.py against unmodified detect.py: python -m parity.detect_speed"""
+"""Times docs/examples/detect_batches.py against unmodified detect.py: python -m parity.detect_speed
 
+Neither saves its boxes, and neither is timed while it loads and warms up the model. detect.py's time runs from its
+first frame's log line to its last; ours includes starting the loader.
+"""
+
+import itertools
 import json
+import runpy
+import statistics
+import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import torch
 
 from parity import yolov5_oracle
+from yolo_dali import LoadImages
 from yolo_dali.cli.bench.media import FULL_HD, Media
 
-# Both are timed inside their process, from loading the model to the last box. Imports are left out.
-TIMED = """
-import runpy, sys, time
-script, function, *sys.argv[1:] = sys.argv[1:]
-names = runpy.run_path(script)
-start = time.perf_counter()
-eval(function, {**names, "sys": sys})
-print("SECONDS", time.perf_counter() - start)
-"""
-THEIRS = "run(weights=sys.argv[1], source=sys.argv[2], imgsz=[640, 640], nosave=True, half=True, project='runs')"
+REPEATS = 3
 
 
-def frames_per_second(yolov5, media, frames, script, call):
-    log = yolov5.run(
-        "-c", TIMED, script, call, yolov5.weights(size="s"), media.long_video(FULL_HD, frames), "boxes.csv"
-    )
-    return frames / float(log.partition("SECONDS")[2].split()[0])
+def detect_py_rate(yolov5, weights, video):
+    arguments = ["--weights", weights, "--source", video, "--nosave", "--half", "--project", "runs"]
+    command = yolov5.command(yolov5.script("detect"), *arguments)
+    with subprocess.Popen(**command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        log = [(time.perf_counter(), line) for line in process.stdout]
+    assert process.returncode == 0, "".join(line for _, line in log)
+    times = [at for at, line in log if line.startswith("video 1/1")]
+    return (len(times) - 1) / (times[-1] - times[0])
+
+
+def batched_run(example, model, video):
+    """Returns frames per second, and boxes per frame."""
+    start, frames, boxes = time.perf_counter(), 0, 0
+    with LoadImages(video, fallback=False) as loader:
+        for batch, columns in example["detections"](model, loader):
+            frames, boxes = frames + len(batch), boxes + len(columns[0])
+        return frames / (time.perf_counter() - start), boxes / frames
 
 
 def main():
@@ -33,11 +46,16 @@ def main():
         raise SystemExit("this needs a GPU and YOLOv5: see docs/testing.md")
     with tempfile.TemporaryDirectory() as folder:
         yolov5, media = yolov5_oracle.Yolov5(root, Path(folder)), Media(Path(folder), 1)
-        example = yolov5_oracle.REPOSITORY / "docs/examples/detect_batches.py"
-        theirs = frames_per_second(yolov5, media, 1200, yolov5.script("detect"), THEIRS)
-        ours = frames_per_second(yolov5, media, 24_000, example, "detect(*sys.argv[1:])")
-        boxes = Path(folder, "boxes.csv").read_bytes().count(b"\n") / 24_000
-    print(json.dumps({"detect.py": theirs, "batches": ours, "ratio": ours / theirs, "boxes per frame": boxes}))
+        short, long = (media.long_video(FULL_HD, frames) for frames in (480, 9600))
+        with LoadImages(short, vid_stride=30) as loader:
+            weights = yolov5.weights(size="s", tuned_on=[item[1] for item in itertools.islice(loader, 4)])
+        theirs = detect_py_rate(yolov5, weights, short)
+        example = runpy.run_path(str(yolov5_oracle.REPOSITORY / "docs/examples/detect_batches.py"))
+        model = example["load_model"](weights, torch.device("cuda"))
+        batched_run(example, model, short)
+        rates, boxes = zip(*(batched_run(example, model, long) for _ in range(REPEATS)), strict=True)
+    ours = statistics.median(rates)
+    print(json.dumps({"detect.py": theirs, "batches": rates, "ratio": ours / theirs, "boxes per frame": boxes[0]}))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from PIL import Image
 
 from parity import corpus
 from yolo_dali import IMG_FORMATS
-from yolo_dali.decode import jpeg
+from yolo_dali.decode.jpeg_engine import exact_jpeg_decoder
 
 PILLOW_KINDS = {
     "CMYK JPEG": ("i.jpg", "CMYK", {}),
@@ -27,7 +27,7 @@ PILLOW_KINDS = {
 @pytest.fixture
 def engine(card):
     """The decoder that a plain JPEG must get. Most cards have no JPEG engine."""
-    decoder = jpeg.exact_jpeg_decoder(card)
+    decoder = exact_jpeg_decoder(card)
     return "opencv" if isinstance(decoder, str) and "offers no hardware" in decoder else "nvjpeg"
 
 

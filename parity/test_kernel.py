@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from parity import corpus, emulator, reference
 from parity.compare import assert_same_bytes
 from yolo_dali.decode import jpeg
+from yolo_dali.decode.jpeg_engine import exact_jpeg_decoder
 from yolo_dali.geometry import Fit
 from yolo_dali.gpu import kernel
 from yolo_dali.gpu.draw import draw
@@ -56,7 +57,7 @@ def test_turning_comes_before_resizing(best_card, source_hw, orientation):
 )
 def test_jpeg_planes_at_any_size(best_card, size_hw, chroma, quality):
     file = cv2.imencode(".jpg", noise(size_hw), [*corpus.sampling(chroma), cv2.IMWRITE_JPEG_QUALITY, quality])[1]
-    decoder = jpeg.exact_jpeg_decoder(best_card)
+    decoder = exact_jpeg_decoder(best_card)
     if isinstance(decoder, str) and "offers no" in decoder:
         decoder = emulator.SoftwareJpegDecoder()
     with best_card.working():

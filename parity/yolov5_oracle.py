@@ -75,14 +75,14 @@ class Yolov5:
         path.write_text(text, encoding="utf-8")
         return path
 
-    def weights(self, task="detect", size="n"):
+    def weights(self, task="detect", size="n", tuned_on=None):
         """A seeded random model, tuned to give a few dozen boxes. One grey level of noise moves most of them."""
         path = self.scratch / f"{task}-{size}.pt"
         if not path.exists():
-            self._write_weights(path, task, size)
+            self._write_weights(path, task, size, tuned_on)
         return path
 
-    def _write_weights(self, path, task, size):
+    def _write_weights(self, path, task, size, pictures):
         import numpy as np
         import torch
 
@@ -98,7 +98,7 @@ class Yolov5:
             model = yolo.ClassificationModel(model=model, nc=80)
         model.names = {index: f"class{index}" for index in range(80)}
 
-        pictures = [reference.boxed(next(corpus.noisy((360, 640), seed=seed)), 320) for seed in range(4)]
+        pictures = pictures or [reference.boxed(next(corpus.noisy((360, 640), seed=seed)), 320) for seed in range(4)]
         inputs = torch.from_numpy(np.stack(pictures)).float() / 255
         for layer in model.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):

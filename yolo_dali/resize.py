@@ -14,8 +14,8 @@ from yolo_dali import arguments
 from yolo_dali.geometry import PAD_GREY, Fit, Geometry
 from yolo_dali.gpu.card import card_of
 from yolo_dali.gpu.draw import RESIZE_MISMATCH, draw, resize_matches_opencv
+from yolo_dali.once import once
 from yolo_dali.picture import Layout, PixelFormat, Pixels
-from yolo_dali.threads import once
 
 Image = TypeVar("Image", Pixels, torch.Tensor)
 GREY = (PAD_GREY, PAD_GREY, PAD_GREY)

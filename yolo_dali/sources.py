@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import glob
 import os
+import stat
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -59,8 +60,8 @@ def find_files(source: PathLike | Sequence[PathLike]) -> tuple[list[str], list[s
 
 def _expand(entry: PathLike, real_folder: Callable[[str], str]) -> Iterator[tuple[str, bool]]:
     """Yields each file, and whether the entry asked for its kind by name."""
-    folder, name = os.path.split(entry)
-    if os.path.isfile(entry) and not os.path.islink(entry):
+    if _is_plain_file(entry):
+        folder, name = os.path.split(entry)
         yield os.path.join(real_folder(folder), name), True
         return
     path = os.path.realpath(entry)
@@ -76,3 +77,10 @@ def _expand(entry: PathLike, real_folder: Callable[[str], str]) -> Iterator[tupl
         raise FileNotFoundError(f"{path} does not exist")
     for file in sorted(found):
         yield file, suffix_of(file) == suffix_of(path)
+
+
+def _is_plain_file(path: PathLike) -> bool:
+    try:
+        return stat.S_ISREG(os.lstat(path).st_mode)
+    except OSError:
+        return False

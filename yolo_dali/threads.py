@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
-import ctypes
-import functools
-import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import nvidia.dali  # noqa: F401  Its exit handler must be registered first, so that it runs after ours.
 
+from yolo_dali.cores import Cores
 from yolo_dali.forks import Origin
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
-
-HUDDLE_CORES = 4
 
 _crews: weakref.WeakSet[Crew] = weakref.WeakSet()
 
@@ -33,7 +27,8 @@ class Stopped(BaseException):
 class Crew:
     """Daemon threads that share one lock and one stop signal."""
 
-    def __init__(self) -> None:
+    def __init__(self, cores: Cores | None = None) -> None:
+        self.cores = cores or Cores()
         self.stopped = False
         # Re-entrant, because the garbage collector may call `stop` on a thread that holds it.
         self.lock = threading.RLock()
@@ -41,8 +36,6 @@ class Crew:
         self._conditions: list[threading.Condition] = []
         self._threads: list[threading.Thread] = []
         self._subcrews: list[Crew] = []
-        self._cores, self._few_cores = _cores_near_this_one()
-        self._placement = threading.local()
         self._origin = Origin()
         self._sleepers = self.condition()
         _crews.add(self)
@@ -59,8 +52,7 @@ class Crew:
         """A crew that stops with this one, and can also be closed on its own."""
         with self.lock:
             self.check()
-            self._subcrews.append(crew := Crew())
-            crew._cores, crew._few_cores = self._cores, self._few_cores
+            self._subcrews.append(crew := Crew(self.cores))
             return crew
 
     def spawn(self, work: Callable[..., T], *arguments: Any) -> Callable[[], T]:
@@ -69,7 +61,7 @@ class Crew:
 
         def run() -> None:
             try:
-                self.huddle(False)  # A thread inherits its starter's cores.
+                self.cores.spread()  # A thread inherits its starter's cores.
                 outcome.set_result(work(*arguments))
             except Stopped:
                 outcome.set_result(None)  # Storing the exception would tie its frames' files into a cycle.
@@ -88,21 +80,14 @@ class Crew:
             self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         return result
 
-    def huddle(self, together: bool) -> None:
-        """Keeps the calling thread to a few cores, or lets it use all again.
-
-        Threads that feed the card take turns at the interpreter lock, so more cores cannot help
-        them. Spread out, they wait for idle cores to wake at every turn.
-        """
-        cores = self._few_cores if together else self._cores
-        if getattr(self._placement, "cores", None) is not cores:
-            self._placement.cores = cores
-            with contextlib.suppress(OSError):  # The host may have taken the cores away since.
-                os.sched_setaffinity(0, cores)
-
     def check(self) -> None:
         if self.stopped:
             raise Stopped
+
+    def until_stopped(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            self.check()
+            yield item
 
     def wait(self, condition: threading.Condition, ready: Callable[[], object], seconds: float | None = None) -> None:
         """Call with the lock held. Returns when ready or out of time, and raises when stopped."""
@@ -138,30 +123,6 @@ class Crew:
         for thread in threads:
             if thread is not threading.current_thread():
                 thread.join(None if deadline is None else max(deadline - time.monotonic(), 0))
-
-
-def once(function: F) -> F:
-    """Like `functools.cache`, but threads that ask at the same time share one call."""
-    cached, lock = functools.cache(function), [threading.RLock()]
-    os.register_at_fork(after_in_child=lambda: lock.insert(0, threading.RLock()))
-
-    @functools.wraps(function)
-    def shared(*arguments: Hashable) -> Any:
-        with lock[0]:
-            return cached(*arguments)
-
-    return cast(F, shared)
-
-
-def _cores_near_this_one() -> tuple[list[int], list[int]]:
-    """All usable cores, and a few from the current one on, so that processes pick different ones."""
-    current = ctypes.CDLL(None).sched_getcpu()
-    cores = sorted(os.sched_getaffinity(0), key=lambda core: (core < current, core))
-    return cores, cores[:HUDDLE_CORES]
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 @atexit.register

@@ -27,18 +27,25 @@ def best_boxes(predictions):
     return [column[kept].cpu() for column in (image, corners, score, label)]
 
 
+def load_model(weights, device):
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
+    return torch.load(weights, device, weights_only=False)["model"].float().fuse().eval().to(dtype)
+
+
 @torch.inference_mode()
+def detections(model, loader):
+    """Yields each batch with its boxes: image index, class, score, and corners on the original picture."""
+    for batch in loader.batches(32, next(model.parameters()).dtype):
+        image, corners, score, label = best_boxes(model(batch.images)[0])
+        yield batch, (image, label, score, batch.to_source(corners, image).round())
+
+
 def detect(weights, source, table):
-    loader = LoadImages(source)
-    dtype = torch.float16 if loader.device.type == "cuda" else torch.float32
-    model = torch.load(weights, loader.device, weights_only=False)["model"].float().fuse().eval().to(dtype)
-    with loader, open(table, "w", newline="") as file:
+    with LoadImages(source) as loader, open(table, "w", newline="") as file:
         writer = csv.writer(file)
-        for batch in loader.batches(32, dtype):
-            image, corners, score, label = best_boxes(model(batch.images)[0])
-            boxes = batch.to_source(corners, image).round()
-            for index, *rest in zip(image.tolist(), label.tolist(), score.tolist(), boxes.tolist(), strict=True):
-                writer.writerow([batch.paths[index], batch.frame_numbers[index], *rest[:2], *rest[2]])
+        for batch, boxes in detections(load_model(weights, loader.device), loader):
+            for index, label, score, corners in zip(*(column.tolist() for column in boxes), strict=True):
+                writer.writerow([batch.paths[index], batch.frame_numbers[index], label, score, *corners])
 
 
 if __name__ == "__main__":

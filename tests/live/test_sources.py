@@ -63,6 +63,16 @@ def test_buffered_files_give_every_frame_and_end(streams, wide, tall, tmp_path, 
     assert loader.frames == [90, 90]
 
 
+def test_new_parameters_that_need_more_surfaces_lose_no_frame(card, tmp_path):
+    parts = [
+        corpus.video(tmp_path / f"{refs}.ts", options={"refs": refs}, muxing={"mpegts_flags": "initial_discontinuity"})
+        for refs in ("1", "12")
+    ]
+    (path := tmp_path / "v.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    with LoadStreams(path, 64, buffer=True, fallback=False) as loader:
+        assert_same_bytes(np.stack([item[2][0] for item in loader]), np.stack(reference.frames(path)))
+
+
 def test_a_file_plays_at_its_own_rate(streams, tmp_path):
     footage, start = Footage(tmp_path / "f.mp4", count=30, options={"bf": "2"}), time.monotonic()
     seen = numbers(streams(footage.path), footage)

@@ -16,12 +16,13 @@ from yolo_dali.picture import Pixels
 from yolo_dali.sources import IMG_FORMATS, suffix_of
 
 
-def frames(path: str) -> Iterator[Pixels]:
+def frames(path: str, stride: int = 1) -> Iterator[Pixels]:
     if suffix_of(path) in IMG_FORMATS:
         images: Iterator[Pixels | None] = iter([read_image(path)])
     else:
         capture = open_capture(path)
-        images = (capture.read()[1] for _ in itertools.count())
+        grabs = itertools.islice(iter(capture.grab, False), 0, None, stride)
+        images = (capture.retrieve()[1] for _ in grabs)
     for image in images:
         if image is None:
             return

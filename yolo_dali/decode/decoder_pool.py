@@ -6,9 +6,12 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+from yolo_dali.decode.demux import video_limits
 from yolo_dali.gpu.card import CARD_FAILURES, Card
 from yolo_dali.gpu.engines import VideoDecoder
 from yolo_dali.picture import PixelFormat
+
+RUNS_PER_FURTHER_DECODER = 8
 
 # One decoder per card outlives its loader, so that a program that opens clip after clip stays fast.
 _spares: dict[Card, VideoDecoder] = {}
@@ -18,13 +21,20 @@ class DecoderPool:
     def __init__(self, card: Card) -> None:
         self.card = card
         self._idle: list[VideoDecoder] = []
+        self._runs = 0
         self._lock = threading.Lock()
+
+    def concurrency(self, codec: str) -> int:
+        """It takes two decoders per engine to fill the card, but only a long job repays starting them all."""
+        engines = video_limits(self.card, codec).engines
+        return min(engines + 1 + self._runs // RUNS_PER_FURTHER_DECODER, 2 * engines)
 
     @contextlib.contextmanager
     def borrow(self, codec: str, pixels: PixelFormat) -> Iterator[VideoDecoder]:
         """Lends a decoder that has begun a run."""
         with self.card.working():
             with self._lock:
+                self._runs += 1
                 self._idle.sort(key=lambda idle: idle.setup == (codec, pixels.stored_hw))
                 decoder = self._idle.pop() if self._idle else _spares.pop(self.card, None)
             decoder = decoder or self.card.video_decoder()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -15,9 +14,9 @@ import imagesize
 from yolo_dali.decode import jpeg
 from yolo_dali.decode.capture import read_image
 from yolo_dali.decode.events import Decoded, Decoder, Event, Problem, Routed
+from yolo_dali.decode.jpeg_engine import decode_on_card, exact_jpeg_decoder
 from yolo_dali.decode.schedule import Task
 from yolo_dali.gpu.card import CARD_FAILURES, Card, cause_of
-from yolo_dali.gpu.scan_check import are_sound
 from yolo_dali.picture import Picture, over_the_limit
 from yolo_dali.sources import suffix_of
 
@@ -37,7 +36,7 @@ def examine(path: str, card: Card | str) -> jpeg.Jpeg | str:
         return card
     try:
         parsed = jpeg.parse(_read_if_jpeg(path))
-        decoder = jpeg.exact_jpeg_decoder(card)
+        decoder = exact_jpeg_decoder(card)
     except (*CARD_FAILURES, OSError, cv2.error) as refusal:
         return cause_of(refusal)
     return decoder if isinstance(decoder, str) else parsed
@@ -53,7 +52,7 @@ def decode_images(
         examined = first if image is images[0] else examine(image.path, card)
         if not isinstance(examined, str):
             batch[image] = examined
-            nbytes += examined.pixels.nbytes + len(examined.scan.file)
+            nbytes += examined.nbytes
         if batch and (isinstance(examined, str) or nbytes >= batch_bytes or image is images[-1]):
             assert not isinstance(card, str)
             _decode_batch(batch, card, task)
@@ -74,8 +73,10 @@ def _read_if_jpeg(path: str) -> bytes:
 
 
 def _decode_batch(batch: dict[ImageFile, jpeg.Jpeg], card: Card, task: Task) -> None:
+    task.crew.cores.huddle()
+    task.reserve(sum(file.pixels.nbytes for file in batch.values()))
     events: list[Event] = []
-    for image, outcome in zip(batch, _decode_on_card(list(batch.values()), card, task), strict=True):
+    for image, outcome in zip(batch, decode_on_card(list(batch.values()), card), strict=True):
         if isinstance(outcome, Picture):
             events += [Routed(image.file, ON_THE_ENGINE), Decoded(image.file, outcome)]
         else:
@@ -85,26 +86,8 @@ def _decode_batch(batch: dict[ImageFile, jpeg.Jpeg], card: Card, task: Task) -> 
     task.emit(*events)
 
 
-def _decode_on_card(files: Sequence[jpeg.Jpeg], card: Card, task: Task) -> list[Picture | str]:
-    """Returns each file's picture, or the reason why it needs OpenCV."""
-    decoder = jpeg.exact_jpeg_decoder(card)
-    assert not isinstance(decoder, str)
-    try:
-        task.crew.huddle(True)
-        task.reserve(sum(file.pixels.nbytes for file in files))
-        with card.working():
-            verdicts = are_sound(card, [file.scan for file in files])
-            sound = [(file.scan.file, file.pixels) for file in itertools.compress(files, verdicts)]
-            pictures = iter(decoder.decode(sound) if sound else ())
-        return [next(pictures) if is_sound else jpeg.IRREGULAR for is_sound in verdicts]
-    except CARD_FAILURES as failure:
-        if len(files) == 1:
-            return [cause_of(failure)]
-    return [outcome for file in files for outcome in _decode_on_card([file], card, task)]  # One file fails a batch.
-
-
 def _decode_with_opencv(image: ImageFile, reason: str, task: Task) -> None:
-    task.crew.huddle(False)
+    task.crew.cores.spread()
     try:
         width, height = _claimed_size(image.path)
         if refusal := over_the_limit((height, width)):

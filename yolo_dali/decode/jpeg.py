@@ -10,12 +10,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from yolo_dali.gpu.card import Card
-from yolo_dali.gpu.draw import draws_the_same
-from yolo_dali.gpu.engines import JpegDecoder
 from yolo_dali.gpu.scan_check import Scan
 from yolo_dali.picture import Layout, NotExact, Orientation, PixelFormat
-from yolo_dali.threads import once
 
 SIGNATURE = b"\xff\xd8\xff"
 BASELINE, HUFFMAN_TABLES, SCAN = 0xC0, 0xC4, 0xDA
@@ -36,6 +32,11 @@ IRREGULAR = "the JPEG data is cut off, damaged or irregular"
 class Jpeg(NamedTuple):
     pixels: PixelFormat
     scan: Scan
+
+    @property
+    def nbytes(self) -> int:
+        """What decoding it takes on the card."""
+        return self.pixels.nbytes + len(self.scan.file)
 
 
 class _Segment(NamedTuple):
@@ -125,23 +126,3 @@ def _orientation(exif: list[_Segment]) -> Orientation:
 @functools.cache
 def _marker_file() -> bytes:
     return cv2.imencode(".jpg", Orientation.marker())[1].tobytes()
-
-
-@once
-def exact_jpeg_decoder(card: Card) -> JpegDecoder | str:
-    """The card's JPEG decoder if it matches OpenCV on trial pictures, or else the reason why not."""
-    noise = np.random.default_rng(0).integers(0, 256, (67, 83, 3), dtype=np.uint8)
-    factors = (0x111111, 0x211111, 0x221111)
-    files = [cv2.imencode(".jpg", noise, [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, factor])[1] for factor in factors]
-    files.append(cv2.imencode(".jpg", noise[..., 0])[1])
-    with card.working():
-        try:
-            decoder = card.jpeg_decoder()
-            pictures = decoder.decode([(file.tobytes(), parse(file.tobytes()).pixels) for file in files])
-        except NotExact as refusal:
-            return str(refusal)
-        for file, picture in zip(files, pictures, strict=True):
-            expected = cv2.imdecode(file, cv2.IMREAD_COLOR)
-            if expected is None or not draws_the_same(card, picture.planes, picture.format, expected):
-                return "the card's JPEG engine does not give the same pixels as this OpenCV"
-    return decoder

@@ -13,7 +13,7 @@ import cv2
 from yolo_dali.decode import probes
 from yolo_dali.decode.capture import open_capture
 from yolo_dali.decode.decoder_pool import DecoderPool
-from yolo_dali.decode.demux import coded_pictures, in_one_format, video_limits
+from yolo_dali.decode.demux import coded_pictures, in_one_format
 from yolo_dali.decode.events import Decoded, Decoder, Problem, Routed
 from yolo_dali.decode.opencv_video import read_with_opencv
 from yolo_dali.decode.pieces import OUT_OF_ORDER, UNSHOWN, Packet, numbered, pieces, trimmed
@@ -25,7 +25,6 @@ from yolo_dali.gpu.engines import VideoDecoder
 from yolo_dali.picture import Damaged, NotExact, Orientation, Picture
 from yolo_dali.threads import Crew
 
-EXTRA_DECODERS = 1  # Fills the gaps that the others leave between pieces.
 DECODER_OVERHEAD_BYTES = 24 * 2**20
 DECODER_SURFACES = 24  # Its reference pictures, and those on their way out.
 MAX_PIECE_BYTES = 64 * 2**20
@@ -60,7 +59,7 @@ class NvdecVideo:
         """Submits the whole file. Where the card has to stop, OpenCV goes on."""
         video, schedule = self._video, self._schedule
         schedule.post(Routed(video.index, Decoder("nvdec")))
-        schedule.crew.huddle(True)
+        schedule.crew.cores.huddle()
         frames_submitted = 0
         try:
             for piece in pieces(self._packets):
@@ -74,7 +73,7 @@ class NvdecVideo:
 
     def _submit_piece(self, piece: Iterator[Packet], first_number: int) -> int:
         """Returns the number of the next piece's first frame."""
-        concurrency = video_limits(self._pool.card, self._video.codec).engines + EXTRA_DECODERS
+        concurrency = self._pool.concurrency(self._video.codec)
         next_number = first_number
 
         def counted() -> Iterator[Packet]:
@@ -100,7 +99,7 @@ class NvdecVideo:
 
     def _decode(self, packets: Iterable[Packet], first_number: int, task: Task) -> None:
         file, next_number = self._video.index, first_number
-        task.crew.huddle(True)
+        task.crew.cores.huddle()
         try:
             with self._pool.borrow(self._video.codec, self._pixels) as decoder:
                 for ready in _in_display_order(decoder, packets):
@@ -131,9 +130,7 @@ def _opencv_orientation(path: str) -> Orientation:
 
 def _demux(container: av.container.InputContainer, stream: av.VideoStream, crew: Crew) -> Iterator[av.Packet]:
     try:
-        for packet in container.demux(stream):
-            crew.check()
-            yield packet
+        yield from crew.until_stopped(container.demux(stream))
     except (av.FFmpegError, IndexError):  # PyAV raises IndexError for a stream that appears late.
         raise Damaged("the container cannot be read on") from None
 

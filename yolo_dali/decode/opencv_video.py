@@ -7,13 +7,13 @@ import math
 
 import cv2
 
+from yolo_dali.cores import usable_cores
 from yolo_dali.decode.capture import open_capture
 from yolo_dali.decode.events import Decoded, Decoder, Problem, Routed
 from yolo_dali.decode.sampling import tidy_seconds
 from yolo_dali.decode.schedule import Task
 from yolo_dali.decode.video_file import VideoFile
 from yolo_dali.picture import Picture
-from yolo_dali.threads import usable_cores
 
 MAX_FRAMES_AHEAD = 16
 MAX_FAILED_GRABS = 64
@@ -25,7 +25,7 @@ def read_with_opencv(video: VideoFile, reason: str, first_number: int, task: Tas
 
     It decodes from the start, because OpenCV's seeking can land on another frame.
     """
-    task.crew.huddle(False)
+    task.crew.cores.spread()
     task.emit(Routed(video.index, Decoder("opencv", reason, first_number)))
     wants = video.sampling.resumed_at(first_number).picker()
     capture = open_capture(video.path, min(usable_cores() + SPARE_THREADS, MAX_THREADS))

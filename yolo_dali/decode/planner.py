@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import cv2
 
+from yolo_dali.cores import usable_cores
 from yolo_dali.decode.capture import open_capture
 from yolo_dali.decode.decoder_pool import DecoderPool
 from yolo_dali.decode.events import Ended, Opened, Problem
@@ -21,10 +22,9 @@ from yolo_dali.decode.schedule import Schedule
 from yolo_dali.decode.video_file import VideoFile
 from yolo_dali.gpu.card import CARD_FAILURES, Card, cause_of
 from yolo_dali.picture import over_the_limit
-from yolo_dali.threads import usable_cores
 
 MAX_IMAGE_THREADS = 32
-JPEG_ENGINE_THREADS = 5
+JPEG_ENGINE_THREADS = 4  # Feeding the engine is Python's work, where more only get in each other's way.
 IMAGES_PER_CARD_TASK = 32
 IMAGES_PER_OPENCV_TASK = 4
 VIDEOS_OPENED_AHEAD = 6
@@ -66,13 +66,15 @@ class Planner:
         cores, batch_bytes = min(usable_cores(), MAX_IMAGE_THREADS), self._schedule.budget.batch
         start = 0
         while start < len(images):
-            first = examine(images[start].path, self._card)
-            for_card = not isinstance(first, str)  # Neighbours tend to be alike.
-            # Feeding the engine is Python's work, where more threads only get in each other's way.
-            threads, most = (JPEG_ENGINE_THREADS, IMAGES_PER_CARD_TASK) if for_card else (cores, IMAGES_PER_OPENCV_TASK)
+            first = examine(images[start].path, self._card)  # Its neighbours tend to be like it.
+            if isinstance(first, str):
+                threads, most, nbytes = cores, IMAGES_PER_OPENCV_TASK, 0
+            else:
+                threads, nbytes = JPEG_ENGINE_THREADS, batch_bytes
+                most = min(max(batch_bytes // first.nbytes, 1), IMAGES_PER_CARD_TASK)
             run = images[start : start + min(most, -(-len(images) // threads))]
             work = functools.partial(decode_images, run, first, self._card, batch_bytes)
-            self._schedule.submit(work, batch_bytes if for_card else 0, threads)
+            self._schedule.submit(work, nbytes, threads)
             start += len(run)
 
     def _submit_videos(self, videos: Iterator[Video]) -> None:

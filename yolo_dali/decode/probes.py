@@ -18,8 +18,8 @@ from yolo_dali.decode.capture import open_capture
 from yolo_dali.decode.tags import ColourTags
 from yolo_dali.gpu.card import Card
 from yolo_dali.gpu.draw import draws_the_same
+from yolo_dali.once import once
 from yolo_dali.picture import ColourGains, Layout, Orientation, PixelFormat, Pixels
-from yolo_dali.threads import once
 
 ENCODERS = {
     "h264": ("libx264", {"preset": "ultrafast"}),

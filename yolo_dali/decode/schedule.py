@@ -11,6 +11,7 @@ from yolo_dali.decode.events import Decoded, Event
 from yolo_dali.threads import Crew
 
 MAX_BATCH_BYTES = 96 * 2**20
+UNREAD_PER_RUNNING = 2
 MAX_WAITING_TASKS = 96  # Each may hold an open file.
 
 
@@ -71,7 +72,7 @@ class Schedule:
 
         def may_start() -> bool:
             fits = self._running < concurrency and self._task_bytes + nbytes <= self.budget.tasks
-            return (fits or not self._running) and self._unread < 2 * concurrency
+            return (fits or not self._running) and self._unread < UNREAD_PER_RUNNING * concurrency
 
         with self.crew.lock:
             self.crew.wait(self._vacancy, may_start)

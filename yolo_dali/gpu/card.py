@@ -21,8 +21,8 @@ from yolo_dali.gpu.driver import check
 from yolo_dali.gpu.engines import JpegDecoder, VideoDecoder, VideoLimits
 from yolo_dali.gpu.lane import Lane
 from yolo_dali.gpu.recycler import Recycler
+from yolo_dali.once import once
 from yolo_dali.picture import NotExact
-from yolo_dali.threads import once
 
 # What the card raises when it cannot go on: torch, DALI and the driver all use RuntimeError.
 CARD_FAILURES = (NotExact, RuntimeError, MemoryError)

@@ -13,8 +13,8 @@ import torch
 from yolo_dali.geometry import PAD_GREY, Fit, Geometry, unchanged
 from yolo_dali.gpu import kernel
 from yolo_dali.gpu.card import Card
+from yolo_dali.once import once
 from yolo_dali.picture import Layout, PixelFormat, Pixels
-from yolo_dali.threads import once
 
 RESIZE_MISMATCH = "this OpenCV build resizes with arithmetic that the GPU kernel does not reproduce"
 JOB = struct.Struct("2P 2d 16i 4B 4x")

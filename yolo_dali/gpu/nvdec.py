@@ -6,6 +6,7 @@ Without it, a damaged picture would pass as exact.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from ctypes import byref, c_uint, c_ulonglong, c_void_p
 from typing import Any
@@ -16,8 +17,11 @@ from yolo_dali.gpu.lane import Lane
 from yolo_dali.gpu.recycler import Recycler
 from yolo_dali.picture import Damaged, NotExact, Picture, PixelFormat
 
-FRAMES_IN_FLIGHT = 2  # Keeps the engine busy while the previous frame is copied out.
+FRAMES_IN_FLIGHT = 4  # Keeps the engine busy while earlier frames are copied out.
 FRAMES_PER_WAIT = 8
+
+# The driver starts sessions one at a time anyway. Asked for several at once, it finishes them all last.
+_starting = threading.Lock()
 
 
 def video_limits(codec: str) -> VideoLimits:
@@ -132,7 +136,8 @@ class Nvdec:
                 output_height=height,
                 output_surfaces=1,
             )
-            cuvid.call("cuvidCreateDecoder", byref(self._session), byref(settings))
+            with _starting:
+                cuvid.call("cuvidCreateDecoder", byref(self._session), byref(settings))
             self._session_shape, self._surfaces = shape, surfaces
         return self._surfaces
 

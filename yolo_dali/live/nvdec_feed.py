@@ -24,7 +24,7 @@ def play_with_nvdec(feed: Feed, card: Card, container: av.container.InputContain
     video_limits(card, codec := codec_of(stream))
     if codec not in LIVE_CODECS:
         raise NotExact(f"NVDEC cannot tell a half-received {codec} frame from a whole one")
-    packets = _until_stopped(feed, container.demux(stream))
+    packets = feed.crew.until_stopped(container.demux(stream))
     with card.working():
         decoder = card.video_decoder(live=True)
         try:
@@ -49,12 +49,6 @@ def play_with_nvdec(feed: Feed, card: Card, container: av.container.InputContain
             decoder.close()
 
 
-def _until_stopped(feed: Feed, packets: Iterable[av.Packet]) -> Iterator[av.Packet]:
-    for packet in packets:
-        feed.crew.check()
-        yield packet
-
-
 def _next_key_packet(packets: Iterator[av.Packet], give_up_at: float) -> av.Packet | None:
     for packet in packets:
         if packet.is_keyframe:
@@ -65,12 +59,16 @@ def _next_key_packet(packets: Iterator[av.Packet], give_up_at: float) -> av.Pack
 
 
 def _play(feed: Feed, decoder: VideoDecoder, stream: av.VideoStream, coded: Iterable[Coded]) -> None:
-    current = None
+    current, signature = None, b""
     for unit, pixels, pts, discarded in coded:
         if unit.role is Role.ORPHAN:
             continue
-        if pixels != current:
-            decoder.begin(codec_of(stream), current := pixels)
+        # New parameters may need a new hardware session, which cannot start within a run.
+        if pixels != current or (unit.role is Role.RESET and unit.format_signature != signature):
+            if current:
+                _deliver(feed, decoder.finish())
+            current, signature = pixels, unit.format_signature
+            decoder.begin(codec_of(stream), pixels)
         if pts is not None and stream.time_base:
             feed.pace(float(pts * stream.time_base))
         _deliver(feed, decoder.feed(unit.data, number=0, wanted=not discarded))

@@ -137,7 +137,10 @@ class ReadAhead:
         fit, letterbox, arrays = self._wants
         pictures = [event.picture for event in decoded]
         geometries = [fit.place(picture.format.shown_hw) for picture in pictures]
-        self.crew.huddle(not any(picture.on_host for picture in pictures))
+        if any(picture.on_host for picture in pictures):
+            self.crew.cores.spread()
+        else:
+            self.crew.cores.huddle()
         images: Sequence[Any] = [None] * len(pictures)
         if letterbox:
             images = (renderer.arrays if arrays else renderer.regions)(pictures, geometries)

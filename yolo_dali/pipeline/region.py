@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from yolo_dali.gpu.card import Card
@@ -43,7 +44,9 @@ def stack(regions: Sequence[Region], card: Card | None) -> torch.Tensor:
     for region in regions:
         joins = bool(runs) and runs[-1][0] is region.buffer and runs[-1][2] == region.offset
         runs.append((region.buffer, runs.pop()[1] if joins else region.offset, region.offset + region.nbytes))
-    if card:
-        for buffer, _, _ in runs:
-            card.lend(buffer)
-    return torch.cat([buffer[start:end] for buffer, start, end in runs]).view(-1, *regions[0].shape)
+    parts = [buffer[start:end] for buffer, start, end in runs]
+    if card is None:  # torch would copy on threads that then spin, and take cores from the decoders.
+        return torch.from_numpy(np.concatenate([part.numpy() for part in parts])).view(-1, *regions[0].shape)
+    for buffer, _, _ in runs:
+        card.lend(buffer)
+    return torch.cat(parts).view(-1, *regions[0].shape)

@@ -67,6 +67,12 @@ class Result:
 
 
 @dataclass
+class _Peaks:
+    gpu_mib: float = 0.0  # The most that the card's use grew.
+    host_mib: float = 0.0  # The whole process at its largest: growth would hide what the allocator had kept.
+
+
+@dataclass
 class Bench:
     device: torch.device
     repeats: int
@@ -88,9 +94,8 @@ class Bench:
                 strict=True,
             )
         medians = statistics.median(cpu_ms), statistics.median(first_ms)
-        return Result(
-            workload, contender, statistics.median(rates), min(rates), max(rates), *medians, peaks[0], peaks[1]
-        )
+        rate = statistics.median(rates)
+        return Result(workload, contender, rate, min(rates), max(rates), *medians, peaks.gpu_mib, peaks.host_mib)
 
     def _time(self, run: Run, limit_seconds: float, sampled: bool) -> tuple[float, float, float]:
         begun = start = time.perf_counter()
@@ -118,20 +123,16 @@ class Bench:
             card.release_cache()
 
     @contextlib.contextmanager
-    def _peak_memory(self) -> Iterator[list[float]]:
-        """The most that GPU and host memory grow, in MiB."""
+    def _peak_memory(self) -> Iterator[_Peaks]:
         card, process, done = card_of(self.device), psutil.Process(), threading.Event()
-
-        def used() -> tuple[int, int]:
-            return -card.free_bytes() if card else 0, process.memory_info().rss
+        peaks, free_before = _Peaks(), card.free_bytes() if card else 0
 
         def watch() -> None:
             while not done.wait(0.05):
-                peaks[:] = [
-                    max(peak, (now - base) / 2**20) for peak, now, base in zip(peaks, used(), before, strict=True)
-                ]
+                peaks.host_mib = max(peaks.host_mib, process.memory_info().rss / 2**20)
+                if card:
+                    peaks.gpu_mib = max(peaks.gpu_mib, (free_before - card.free_bytes()) / 2**20)
 
-        peaks, before = [0.0, 0.0], used()
         watcher = threading.Thread(target=watch)
         watcher.start()
         try:

@@ -23,7 +23,8 @@ from yolo_dali.gpu.card import card_of
 from yolo_dali.picture import Pixels
 from yolo_dali.sources import suffix_of
 
-LONG_FRAMES = 12_000
+LONG_FRAMES = 18_000
+MEMORY_FRAMES = 4800
 BATCHES, TUPLES = f"{OURS} batches(32)", f"{OURS} NumPy tuples"
 COLD_START = """
 import sys, time
@@ -48,7 +49,7 @@ def full_hd(bench: Bench, media: Media) -> Iterator[Result]:
 
 
 def ultra_hd(bench: Bench, media: Media) -> Iterator[Result]:
-    return _race(bench, "4K H.264", [media.long_video(ULTRA_HD, 3600)], with_video_peers=False)
+    return _race(bench, "4K H.264", [media.long_video(ULTRA_HD, 4800)], with_video_peers=False)
 
 
 def short_clips(bench: Bench, media: Media) -> Iterator[Result]:
@@ -62,14 +63,21 @@ def photos(bench: Bench, media: Media) -> Iterator[Result]:
 def sampling(bench: Bench, media: Media) -> Iterator[Result]:
     """Counts the source's frames, not the wanted ones, so that the rates compare per source second."""
     files = [media.long_video(FULL_HD, LONG_FRAMES)]
+    steps = {None: 1, 0.5: samples.FPS // 2, 10: 10 * samples.FPS}
 
     def source_frames(interval: float | None) -> contenders.Counts:
-        step = round(interval * samples.FPS) if interval else 1
         for count in contenders.our_batches(files, bench.device, interval=interval):
-            yield count * step if count > 0 else count
+            yield count * steps[interval] if count > 0 else count
 
-    for interval in (None, 0.5, 10):
-        yield bench.measure("1080p source frames", f"{OURS} interval={interval}", partial(source_frames, interval))
+    twice_a_second = np.stack([plain_opencv.model_input(image) for image in plain_opencv.frames(files[0], steps[0.5])])
+    for interval, step in steps.items():
+        result = bench.measure("1080p source frames", f"{OURS} interval={interval}", partial(source_frames, interval))
+        if interval:
+            with LoadImages(files, device=bench.device, interval=interval) as loader:
+                actual = torch.cat([batch.images.cpu() for batch in loader.batches(contenders.BATCH)]).numpy()
+            expected = twice_a_second[:: step // steps[0.5]]
+            result.differing_bytes, result.compared_bytes = differing_bytes(actual, expected), expected.size
+        yield result
 
 
 def single_files(bench: Bench, media: Media) -> Iterator[Result]:
@@ -94,10 +102,11 @@ def memory(bench: Bench, media: Media) -> Iterator[Result]:
 
     def paused(file: str) -> contenders.Counts:
         for index, count in enumerate(contenders.our_batches([file], bench.device)):
-            time.sleep(1.5 if index == 1 else 0)
+            if index == media.scaled(MEMORY_FRAMES // 2 // contenders.BATCH):
+                time.sleep(1.5)
             yield count
 
-    for frames in (LONG_FRAMES // 5, 2 * LONG_FRAMES):
+    for frames in (MEMORY_FRAMES, 10 * MEMORY_FRAMES):
         run = partial(paused, media.long_video(FULL_HD, frames))
         yield Bench(bench.device, 1).measure("peak memory", f"{OURS}, {media.scaled(frames)} frames", run)
 
