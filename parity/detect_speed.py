@@ -1,7 +1,7 @@
 """Times docs/examples/detect_batches.py against unmodified detect.py: python -m parity.detect_speed
 
 Neither saves its boxes, and neither is timed while it loads and warms up the model. detect.py's time runs from its
-first frame's log line to its last; ours includes starting the loader.
+first frame's log line to its last; ours includes starting and closing the loader.
 """
 
 import itertools
@@ -35,10 +35,9 @@ def detect_py_rate(yolov5, weights, video):
 def batched_run(example, model, video):
     """Returns frames per second, and boxes per frame."""
     start, frames, boxes = time.perf_counter(), 0, 0
-    with LoadImages(video, fallback=False) as loader:
-        for batch, columns in example["detections"](model, loader):
-            frames, boxes = frames + len(batch), boxes + len(columns[0])
-        return frames / (time.perf_counter() - start), boxes / frames
+    for batch, rows in example["detections"](model, video):
+        frames, boxes = frames + len(batch), boxes + len(rows)
+    return frames / (time.perf_counter() - start), boxes / frames
 
 
 def main():
@@ -46,12 +45,12 @@ def main():
         raise SystemExit("this needs a GPU and YOLOv5: see docs/testing.md")
     with tempfile.TemporaryDirectory() as folder:
         yolov5, media = yolov5_oracle.Yolov5(root, Path(folder)), Media(Path(folder), 1)
-        short, long = (media.long_video(FULL_HD, frames) for frames in (480, 9600))
+        short, long = (media.long_video(FULL_HD, frames) for frames in (480, 12_000))
         with LoadImages(short, vid_stride=30) as loader:
             weights = yolov5.weights(size="s", tuned_on=[item[1] for item in itertools.islice(loader, 4)])
         theirs = detect_py_rate(yolov5, weights, short)
         example = runpy.run_path(str(yolov5_oracle.REPOSITORY / "docs/examples/detect_batches.py"))
-        model = example["load_model"](weights, torch.device("cuda"))
+        model = example["Model"](weights)
         batched_run(example, model, short)
         rates, boxes = zip(*(batched_run(example, model, long) for _ in range(REPEATS)), strict=True)
     ours = statistics.median(rates)

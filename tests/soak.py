@@ -1,4 +1,4 @@
-"""Long runs that look for leaks: python -m tests.soak files | folder | cameras [SECONDS]
+"""Long runs that look for leaks: python -m tests.soak files [TIMES] | folder | cameras [SECONDS]
 
 Each prints its resources as it goes, and exits with 1 if the last round holds more than the early ones.
 """
@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import logging
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -24,20 +25,32 @@ ROUNDS = 10
 SLACK = {"host MiB": 64, "GPU MiB": 64, "threads": 4, "descriptors": 4}
 
 
+def gpu_mib():
+    """This process's, or the whole card's where a container hides the process's id from the driver."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    by_process = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
+    free, total = torch.cuda.mem_get_info()
+    return int(by_process.get(str(os.getpid()), (total - free) >> 20))
+
+
 def resources():
     process = psutil.Process()
-    free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)  # The whole card's.
-    used = (process.memory_info().rss >> 20, (total - free) >> 20, process.num_threads(), process.num_fds())
+    used = (
+        process.memory_info().rss >> 20,
+        gpu_mib() if torch.cuda.is_available() else 0,
+        process.num_threads(),
+        process.num_fds(),
+    )
     return dict(zip(SLACK, used, strict=True))
 
 
-def files(folder):
-    """400 clips, 200 bad images and 200 abandoned loaders."""
+def files(folder, times="1"):
+    """400 clips, 200 bad images and 200 abandoned loaders, so many times over."""
     clips = [corpus.video(folder / f"{n}.mp4", (360, 640), 60, options={"g": "30"}, seed=n) for n in range(4)]
     photo = corpus.image(folder / "good.jpg", (480, 640)).read_bytes()
     for index in range(20):
         (folder / f"bad{index}.jpg").write_bytes(photo[: 30 * index])
-    for _ in range(ROUNDS):
+    for _ in range(int(times) * ROUNDS):
         with LoadImages([*clips * 10, *folder.glob("*.jpg")], 320, on_error="skip") as loader:
             assert (sum(1 for _ in loader), len(loader.skipped)) == (2401, 20)
         for _ in range(20):

@@ -97,7 +97,9 @@ def test_batched_detection_finds_yolov5s_boxes(folder, yolov5, tmp_path):
     (batch,) = LoadImages(source).batches(32, dtype)
     model = torch.load(yolov5.weights(), batch.images.device, weights_only=False)["model"].float().fuse().to(dtype)
     with torch.inference_mode():
-        predictions = model(batch.images)[0].float()
+        # cuDNN's arithmetic depends on the batch's size, and on a GPU the example's batches are always full.
+        padding = (32 - len(batch)) * torch.cuda.is_available()
+        predictions = model(torch.nn.functional.pad(batch.images, (0,) * 7 + (padding,)))[0].float()
         theirs = [
             (number, int(box[5]), *general.scale_boxes((384, 640), box[None, :4], (360, 640)).round()[0].tolist())
             for number in range(len(batch))

@@ -35,7 +35,9 @@ def submit_all(schedule, lengths, concurrency):
 def test_events_come_in_order_within_the_budget(lengths, total_bytes, concurrency, batch):
     schedule = Schedule(crew := Crew(), Budget(total_bytes))
     crew.spawn(submit_all, schedule, lengths, concurrency)
-    taken = [(event.file, event.number) for events in iter(lambda: schedule.take(batch, 0), []) for event in events]
+    taken = [
+        (event.file, event.number) for events in iter(lambda: schedule.take(batch, 900, 0), []) for event in events
+    ]
     crew.close()
     assert taken == [(file, number) for file, length in enumerate(lengths) for number in range(length)]
     assert schedule.peak_bytes <= schedule.budget.pictures + PICTURE.format.nbytes
@@ -45,7 +47,7 @@ def test_a_failed_task_is_raised_to_the_reader():
     schedule = Schedule(crew := Crew(), Budget(1000))
     schedule.submit(lambda task: 1 / 0, 0, 1)
     with pytest.raises(ZeroDivisionError):
-        schedule.take(1, 0)
+        schedule.take(1, 1, 0)
     crew.close()
 
 

@@ -11,7 +11,7 @@ from yolo_dali.gpu.card import CARD_FAILURES, Card
 from yolo_dali.gpu.engines import VideoDecoder
 from yolo_dali.picture import PixelFormat
 
-RUNS_PER_FURTHER_DECODER = 8
+RUNS_PER_FURTHER_DECODER = 4
 
 # One decoder per card outlives its loader, so that a program that opens clip after clip stays fast.
 _spares: dict[Card, VideoDecoder] = {}

@@ -25,7 +25,7 @@ from yolo_dali.picture import over_the_limit
 
 MAX_IMAGE_THREADS = 32
 JPEG_ENGINE_THREADS = 4  # Feeding the engine is Python's work, where more only get in each other's way.
-IMAGES_PER_CARD_TASK = 32
+IMAGES_PER_CARD_TASK = 28
 IMAGES_PER_OPENCV_TASK = 4
 VIDEOS_OPENED_AHEAD = 6
 CORES_PER_OPENCV_VIDEO = 4  # FFmpeg decodes each on threads of its own.

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from yolo_dali.decode.events import Decoded, Event
 from yolo_dali.threads import Crew
 
-MAX_BATCH_BYTES = 96 * 2**20
-UNREAD_PER_RUNNING = 2
+MAX_BATCH_BYTES = 192 * 2**20
 MAX_WAITING_TASKS = 96  # Each may hold an open file.
 
 
@@ -72,7 +71,7 @@ class Schedule:
 
         def may_start() -> bool:
             fits = self._running < concurrency and self._task_bytes + nbytes <= self.budget.tasks
-            return (fits or not self._running) and self._unread < UNREAD_PER_RUNNING * concurrency
+            return (fits or not self._running) and self._unread < 2 * concurrency
 
         with self.crew.lock:
             self.crew.wait(self._vacancy, may_start)
@@ -97,13 +96,13 @@ class Schedule:
             self._failure = self._failure or failure
             self._news.notify()
 
-    def take(self, max_pictures: int, linger_seconds: float) -> list[Event]:
+    def take(self, max_pictures: int, max_bytes: int, linger_seconds: float) -> list[Event]:
         """Returns the next events, or none at the end. It lingers to fill a batch that has begun."""
         events: list[Event] = []
         pictures = nbytes = 0
         deadline = None
         with self.crew.lock:
-            while pictures < max_pictures and (not pictures or nbytes < self.budget.batch):
+            while pictures < max_pictures and (not pictures or nbytes < max_bytes):
                 if not self._has_news():
                     self._room.notify_all()
                     self.crew.wait(self._news, self._has_news, deadline and deadline - time.monotonic())

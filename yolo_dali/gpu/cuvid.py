@@ -82,9 +82,9 @@ class DecodeStatus(Structure):
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def _library(brief: bool) -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(LIBRARY)
+        return (ctypes.PyDLL if brief else ctypes.CDLL)(LIBRARY)
     except OSError:
         raise NotExact(
             f"the driver's video library, {LIBRARY}, is missing; in a container, "
@@ -92,6 +92,7 @@ def _library() -> ctypes.CDLL:
         ) from None
 
 
-def call(name: str, *arguments: object) -> None:
-    if status := getattr(_library(), name)(*arguments):
+def call(name: str, *arguments: object, brief: bool = False) -> None:
+    """A `brief` call keeps the interpreter lock: handing it over would take longer than the call."""
+    if status := getattr(_library(brief), name)(*arguments):
         raise NotExact(f"NVDEC failed: {name} returned CUDA error {status}")

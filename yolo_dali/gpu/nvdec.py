@@ -20,7 +20,7 @@ from yolo_dali.picture import Damaged, NotExact, Picture, PixelFormat
 FRAMES_IN_FLIGHT = 4  # Keeps the engine busy while earlier frames are copied out.
 FRAMES_PER_WAIT = 8
 
-# The driver starts sessions one at a time anyway. Asked for several at once, it finishes them all last.
+# The driver starts sessions one at a time. Asked for several at once, it holds all back until the last is done.
 _starting = threading.Lock()
 
 
@@ -87,7 +87,8 @@ class Nvdec:
 
     def _parse(self, packet: cuvid.Packet) -> None:
         try:
-            cuvid.call("cuvidParseVideoData", self._parser, byref(packet))
+            # Parsing is brief. The waiting is done in our callbacks, which let go of the lock for it.
+            cuvid.call("cuvidParseVideoData", self._parser, byref(packet), brief=True)
         finally:
             if self._failure:
                 raise self._failure
@@ -160,18 +161,18 @@ class Nvdec:
         settings = byref(self._map_settings)
         cuvid.call("cuvidMapVideoFrame64", self._session, surface, byref(address), byref(pitch), settings)
         try:
-            self._check_through(surface)
+            self._check_through(surface, is_decoded=True)
             picture = self._recycler.picture(self._pixels)
             self._lane.copy_rows(picture.planes.data_ptr(), address.value, pitch.value, (height * 3 // 2, width))
         finally:
-            cuvid.call("cuvidUnmapVideoFrame64", self._session, address)
+            cuvid.call("cuvidUnmapVideoFrame64", self._session, address, brief=True)
         return picture
 
-    def _check_through(self, surface: int) -> None:
+    def _check_through(self, surface: int, is_decoded: bool = False) -> None:
         """Checks this picture and all decoded before it, since it may be predicted from any."""
         while surface in self._unchecked:
             report = cuvid.DecodeStatus()
-            cuvid.call("cuvidGetDecodeStatus", self._session, self._unchecked.pop(0), byref(report))
+            cuvid.call("cuvidGetDecodeStatus", self._session, self._unchecked.pop(0), byref(report), brief=is_decoded)
             if report.status in (cuvid.STATUS_ERROR, cuvid.STATUS_CONCEALED):
                 raise Damaged("NVDEC found damaged data")
 

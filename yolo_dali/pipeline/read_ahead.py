@@ -18,8 +18,8 @@ from yolo_dali.pipeline.frame import Frame
 from yolo_dali.pipeline.renderer import Renderer
 from yolo_dali.threads import Crew, Stopped
 
-MAX_BATCH_PICTURES = 32
-MAX_BATCH_ARRAYS = 16  # Their originals take pinned memory.
+MAX_BATCH_PICTURES = 64
+MAX_BATCH_ARRAYS = 24  # Their originals take pinned memory.
 BATCHES_AHEAD = 2
 LINGER_SECONDS = 0.02
 CACHE_WORTH_RELEASING_BYTES = 256 * 2**20
@@ -64,6 +64,7 @@ class ReadAhead:
         letterbox_bytes = 3 * wants.fit.target_hw[0] * wants.fit.target_hw[1]
         most = MAX_BATCH_ARRAYS if wants.arrays else MAX_BATCH_PICTURES
         self._batch_size = max(min(budget.batch // letterbox_bytes, most), 1)
+        self._batch_bytes = budget.batch // 2 if wants.arrays else budget.batch  # BGR takes twice what planes do.
         leak_at_fork(self)
         self.crew.spawn(self._run, images, videos, decode_on)
 
@@ -108,7 +109,7 @@ class ReadAhead:
         try:
             schedule.crew.spawn(planner.run, images, videos)
             last_ended, linger_seconds = -1, 0.0  # The first picture does not wait for company.
-            while taken := schedule.take(self._batch_size, linger_seconds):
+            while taken := schedule.take(self._batch_size, self._batch_bytes, linger_seconds):
                 events = []
                 for event in taken:
                     if event.file > last_ended:

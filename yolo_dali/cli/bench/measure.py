@@ -36,6 +36,7 @@ class Result:
     first_frame_ms: float | None = None
     gpu_mib: float | None = None
     host_mib: float | None = None
+    process_mib: float | None = None
     differing_bytes: int | None = None
     compared_bytes: int | None = None
     times_yolov5: float | None = None
@@ -68,8 +69,11 @@ class Result:
 
 @dataclass
 class _Peaks:
-    gpu_mib: float = 0.0  # The most that the card's use grew.
-    host_mib: float = 0.0  # The whole process at its largest: growth would hide what the allocator had kept.
+    """The most that GPU and host memory grew, and what the process held on the host before."""
+
+    host_before_mib: float
+    gpu_mib: float = 0.0
+    host_mib: float = 0.0
 
 
 @dataclass
@@ -95,7 +99,8 @@ class Bench:
             )
         medians = statistics.median(cpu_ms), statistics.median(first_ms)
         rate = statistics.median(rates)
-        return Result(workload, contender, rate, min(rates), max(rates), *medians, peaks.gpu_mib, peaks.host_mib)
+        memory = peaks.gpu_mib, peaks.host_mib, peaks.host_before_mib + peaks.host_mib
+        return Result(workload, contender, rate, min(rates), max(rates), *medians, *memory)
 
     def _time(self, run: Run, limit_seconds: float, sampled: bool) -> tuple[float, float, float]:
         begun = start = time.perf_counter()
@@ -125,11 +130,11 @@ class Bench:
     @contextlib.contextmanager
     def _peak_memory(self) -> Iterator[_Peaks]:
         card, process, done = card_of(self.device), psutil.Process(), threading.Event()
-        peaks, free_before = _Peaks(), card.free_bytes() if card else 0
+        peaks, free_before = _Peaks(process.memory_info().rss / 2**20), card.free_bytes() if card else 0
 
         def watch() -> None:
             while not done.wait(0.05):
-                peaks.host_mib = max(peaks.host_mib, process.memory_info().rss / 2**20)
+                peaks.host_mib = max(peaks.host_mib, process.memory_info().rss / 2**20 - peaks.host_before_mib)
                 if card:
                     peaks.gpu_mib = max(peaks.gpu_mib, (free_before - card.free_bytes()) / 2**20)
 

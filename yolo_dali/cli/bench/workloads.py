@@ -24,7 +24,7 @@ from yolo_dali.picture import Pixels
 from yolo_dali.sources import suffix_of
 
 LONG_FRAMES = 18_000
-MEMORY_FRAMES = 4800
+MEMORY_FRAMES = 3600
 BATCHES, TUPLES = f"{OURS} batches(32)", f"{OURS} NumPy tuples"
 COLD_START = """
 import sys, time
@@ -49,7 +49,7 @@ def full_hd(bench: Bench, media: Media) -> Iterator[Result]:
 
 
 def ultra_hd(bench: Bench, media: Media) -> Iterator[Result]:
-    return _race(bench, "4K H.264", [media.long_video(ULTRA_HD, 4800)], with_video_peers=False)
+    return _race(bench, "4K H.264", [media.long_video(ULTRA_HD, 3600)], with_video_peers=False)
 
 
 def short_clips(bench: Bench, media: Media) -> Iterator[Result]:
@@ -102,13 +102,16 @@ def memory(bench: Bench, media: Media) -> Iterator[Result]:
 
     def paused(file: str) -> contenders.Counts:
         for index, count in enumerate(contenders.our_batches([file], bench.device)):
-            if index == media.scaled(MEMORY_FRAMES // 2 // contenders.BATCH):
+            if index == media.scaled(MEMORY_FRAMES // 3 // contenders.BATCH):
                 time.sleep(1.5)
             yield count
 
-    for frames in (MEMORY_FRAMES, 10 * MEMORY_FRAMES):
-        run = partial(paused, media.long_video(FULL_HD, frames))
-        yield Bench(bench.device, 1).measure("peak memory", f"{OURS}, {media.scaled(frames)} frames", run)
+    files = {frames: media.long_video(FULL_HD, frames) for frames in (MEMORY_FRAMES, 10 * MEMORY_FRAMES)}
+    for frames, file in files.items():
+        contender = f"{OURS}, {media.scaled(frames)} frames"
+        result = Bench(bench.device, 1).measure("peak memory", contender, partial(paused, file))
+        result.notes = {"process MiB": round(result.process_mib or 0)}
+        yield result
 
 
 def operator(bench: Bench, media: Media) -> Iterator[Result]:
@@ -161,12 +164,12 @@ def _compare(result: Result, actual: torch.Tensor, originals: Iterable[Pixels]) 
 
 
 ALL: dict[str, Callable[[Bench, Media], Iterator[Result]]] = {
+    "memory": memory,  # First, while the process is still small.
     "1080p": full_hd,
     "4k": ultra_hd,
     "clips": short_clips,
     "jpeg": photos,
     "interval": sampling,
     "single": single_files,
-    "memory": memory,
     "operator": operator,
 }
