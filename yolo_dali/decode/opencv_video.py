@@ -15,7 +15,7 @@ from yolo_dali.decode.schedule import Task
 from yolo_dali.decode.video_file import VideoFile
 from yolo_dali.picture import Picture
 
-MAX_FRAMES_AHEAD = 16
+FRAMES_AHEAD_PER_CORE, MAX_FRAMES_AHEAD = 2, 16  # Each that waits needs fresh memory, which costs page faults.
 MAX_FAILED_GRABS = 64
 SPARE_THREADS, MAX_THREADS = 3, 16  # Spare threads keep FFmpeg decoding while this one converts.
 
@@ -28,7 +28,9 @@ def read_with_opencv(video: VideoFile, reason: str, first_number: int, task: Tas
     task.crew.cores.spread()
     task.emit(Routed(video.index, Decoder("opencv", reason, first_number)))
     wants = video.sampling.resumed_at(first_number).picker()
-    capture = open_capture(video.path, min(usable_cores() + SPARE_THREADS, MAX_THREADS))
+    cores = usable_cores()
+    frames_ahead = min(FRAMES_AHEAD_PER_CORE * cores, MAX_FRAMES_AHEAD)
+    capture = open_capture(video.path, min(cores + SPARE_THREADS, MAX_THREADS))
     frames = failures = 0
     try:
         for number in itertools.count():
@@ -47,7 +49,7 @@ def read_with_opencv(video: VideoFile, reason: str, first_number: int, task: Tas
             if failures:
                 task.emit(Problem(video.index, f"damaged at frame {frames}"))
             if wanted:
-                task.reserve(3 * math.prod(video.stored_hw), MAX_FRAMES_AHEAD)
+                task.reserve(3 * math.prod(video.stored_hw), frames_ahead)
                 retrieved, image = capture.retrieve()
                 if not retrieved:
                     break

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from yolo_dali.cores import usable_cores
 from yolo_dali.decode.events import Decoded, Ended, Event
 from yolo_dali.decode.images import ImageFile
 from yolo_dali.decode.planner import Planner, Video
@@ -20,6 +21,7 @@ from yolo_dali.threads import Crew, Stopped
 
 MAX_BATCH_PICTURES = 64
 MAX_BATCH_ARRAYS = 24  # Their originals take pinned memory.
+HOST_BATCH_BYTES_PER_CORE = 5 * 2**20  # Beyond this, page faults cost more than batching saves.
 BATCHES_AHEAD = 2
 LINGER_SECONDS = 0.02
 CACHE_WORTH_RELEASING_BYTES = 256 * 2**20
@@ -65,6 +67,8 @@ class ReadAhead:
         most = MAX_BATCH_ARRAYS if wants.arrays else MAX_BATCH_PICTURES
         self._batch_size = max(min(budget.batch // letterbox_bytes, most), 1)
         self._batch_bytes = budget.batch // 2 if wants.arrays else budget.batch  # BGR takes twice what planes do.
+        if card is None:
+            self._batch_bytes = min(self._batch_bytes, HOST_BATCH_BYTES_PER_CORE * usable_cores())
         leak_at_fork(self)
         self.crew.spawn(self._run, images, videos, decode_on)
 
