@@ -4,6 +4,8 @@ Each prints its resources as it goes, and exits with 1 if the last round holds m
 """
 
 import contextlib
+import ctypes
+import gc
 import itertools
 import logging
 import os
@@ -35,6 +37,9 @@ def gpu_mib():
 
 def resources():
     process = psutil.Process()
+    # Garbage that waits for a full collection is no leak, nor is freed memory that glibc's arenas keep.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     used = (
         process.memory_info().rss >> 20,
         gpu_mib() if torch.cuda.is_available() else 0,

@@ -9,16 +9,22 @@ import threading
 
 HUDDLE_CORES = 4
 
+_current_core = ctypes.CDLL(None).sched_getcpu
+
 
 class Cores:
     """Those that the thread which makes this may use."""
 
     def __init__(self) -> None:
         # Counting from the current core lets processes pick different ones.
-        current = ctypes.CDLL(None).sched_getcpu()
+        current = _current_core()
         self._all = sorted(os.sched_getaffinity(0), key=lambda core: (core < current, core))
         self._few = self._all[:HUDDLE_CORES]
         self._placement = threading.local()
+
+    @property
+    def count(self) -> int:
+        return len(self._all)
 
     def huddle(self) -> None:
         """Keeps the calling thread to a few cores.
@@ -39,4 +45,5 @@ class Cores:
 
 
 def usable_cores() -> int:
+    """For the caller's threads. Ours may be huddled, so they ask their crew."""
     return len(os.sched_getaffinity(0))

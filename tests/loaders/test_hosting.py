@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -139,3 +140,22 @@ def test_importing_starts_no_cuda(long_clip):
         print(yolo_dali.LoadImages(sys.argv[1]).device)
     """
     assert run_cleanly(code, long_clip).split() == ["CUDA_ERROR_NOT_INITIALIZED", "cpu"]
+
+
+def test_close_frees_the_pipelines_buffers_without_the_garbage_collector(card, long_clip, monkeypatch):
+    buffers, allocate = weakref.WeakValueDictionary(), card.empty
+
+    def recorded(nbytes):
+        buffer = allocate(nbytes)
+        buffers[id(buffer)] = buffer
+        return buffer
+
+    monkeypatch.setattr(card, "empty", recorded)
+    gc.disable()
+    try:
+        with LoadImages(long_clip, 64, fallback=False) as loader:
+            next(loader)
+            assert buffers
+        assert not buffers
+    finally:
+        gc.enable()

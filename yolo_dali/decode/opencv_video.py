@@ -7,7 +7,6 @@ import math
 
 import cv2
 
-from yolo_dali.cores import usable_cores
 from yolo_dali.decode.capture import open_capture
 from yolo_dali.decode.events import Decoded, Decoder, Problem, Routed
 from yolo_dali.decode.sampling import tidy_seconds
@@ -28,7 +27,7 @@ def read_with_opencv(video: VideoFile, reason: str, first_number: int, task: Tas
     task.crew.cores.spread()
     task.emit(Routed(video.index, Decoder("opencv", reason, first_number)))
     wants = video.sampling.resumed_at(first_number).picker()
-    cores = usable_cores()
+    cores = task.crew.cores.count
     frames_ahead = min(FRAMES_AHEAD_PER_CORE * cores, MAX_FRAMES_AHEAD)
     capture = open_capture(video.path, min(cores + SPARE_THREADS, MAX_THREADS))
     frames = failures = 0

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import cv2
 
-from yolo_dali.cores import usable_cores
 from yolo_dali.decode.capture import open_capture
 from yolo_dali.decode.decoder_pool import DecoderPool
 from yolo_dali.decode.events import Ended, Opened, Problem
@@ -63,7 +62,7 @@ class Planner:
             self._pool.close()
 
     def _submit_images(self, images: Sequence[ImageFile]) -> None:
-        cores, batch_bytes = min(usable_cores(), MAX_IMAGE_THREADS), self._schedule.budget.batch
+        cores, batch_bytes = min(self._schedule.crew.cores.count, MAX_IMAGE_THREADS), self._schedule.budget.batch
         start = 0
         while start < len(images):
             first = examine(images[start].path, self._card)  # Its neighbours tend to be like it.
@@ -105,7 +104,7 @@ class Planner:
         if refusal := over_the_limit(video.stored_hw):
             schedule.post(Problem(video.index, refusal, unreadable=True), Ended(video.index))
         elif isinstance(on_card, str):
-            cores = usable_cores()
+            cores = schedule.crew.cores.count
             work = functools.partial(read_with_opencv, video, on_card, 0)
             schedule.submit(work, 3 * height * width * min(cores, 16), max(cores // CORES_PER_OPENCV_VIDEO, 2))
         else:

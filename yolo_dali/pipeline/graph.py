@@ -72,6 +72,8 @@ class CardGraph:
             return [to_dlpack(canvas)]
 
         self._card, self._on_gpu, self._batch, self._canvases = card, on_gpu, batch, canvases
+        # DALI keeps the operator in a cycle, where the canvas would wait for the garbage collector.
+        weakref.finalize(self, canvases.clear).atexit = False
         self._pipeline = _build(render_batch, 1, card.device)
 
     def run(self, pictures: Sequence[Picture], geometries: Sequence[Geometry], stream: int) -> list[Region]:

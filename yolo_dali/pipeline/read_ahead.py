@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from yolo_dali.cores import usable_cores
 from yolo_dali.decode.events import Decoded, Ended, Event
 from yolo_dali.decode.images import ImageFile
 from yolo_dali.decode.planner import Planner, Video
@@ -68,7 +67,7 @@ class ReadAhead:
         self._batch_size = max(min(budget.batch // letterbox_bytes, most), 1)
         self._batch_bytes = budget.batch // 2 if wants.arrays else budget.batch  # BGR takes twice what planes do.
         if card is None:
-            self._batch_bytes = min(self._batch_bytes, HOST_BATCH_BYTES_PER_CORE * usable_cores())
+            self._batch_bytes = min(self._batch_bytes, HOST_BATCH_BYTES_PER_CORE * self.crew.cores.count)
         leak_at_fork(self)
         self.crew.spawn(self._run, images, videos, decode_on)
 
