@@ -51,7 +51,7 @@ class HostGraph:
 
 
 class CardGraph:
-    """One launch of the fused kernel per batch. Use it inside `card.working()`.
+    """Runs the fused kernel on a batch. Use it inside `card.working()`.
 
     A batch travels as one packed sample, because DALI makes several calls to the driver for each.
     """
