@@ -37,7 +37,7 @@ def letterbox(
     A tensor comes back as a tensor on its device. One on a GPU must be uint8 with three channels.
     """
     target_hw = arguments.size_hw("new_shape", new_shape)
-    fit = Fit(target_hw, arguments.whole("stride", stride), auto, scaleFill, scaleup)
+    fit = Fit(target_hw, arguments.whole("stride", stride), bool(auto), bool(scaleFill), bool(scaleup))
     if im.ndim not in (2, 3) or 0 in im.shape:
         raise ValueError(f"im must be a (height, width, channels) image, got shape {tuple(im.shape)}")
     geometry = fit.place((im.shape[0], im.shape[1]))

@@ -27,8 +27,8 @@ def test_a_slow_consumer_gets_the_latest_frame(streams, keep, wide):
     for _ in range(3):
         target = loader.cameras[0].decoded + 25
         eventually(lambda target=target: loader.cameras[0].decoded >= target)
-        number = wide.number_of(next(loader)[2][0])
-        assert (number - (target - 1)) % 90 < 15  # This camera starts at frame 0.
+        (original,), newest = next(loader)[2], loader.cameras[0].decoded - 1  # This camera starts at frame 0.
+        assert wide.number_of(original) in {number % 90 for number in range(target - 1, newest + 1)}
     assert loader.cameras[0].dropped >= 70
 
 
