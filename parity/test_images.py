@@ -7,7 +7,7 @@ from PIL import Image
 
 from parity import corpus
 from yolo_dali import IMG_FORMATS
-from yolo_dali.decode.jpeg_engine import exact_jpeg_decoder
+from yolo_dali.decode.jpeg_engine import exact_jpeg_engine
 
 PILLOW_KINDS = {
     "CMYK JPEG": ("i.jpg", "CMYK", {}),
@@ -27,8 +27,8 @@ PILLOW_KINDS = {
 @pytest.fixture
 def engine(card):
     """The decoder that a plain JPEG must get. Most cards have no JPEG engine."""
-    decoder = exact_jpeg_decoder(card)
-    return "opencv" if isinstance(decoder, str) and "offers no hardware" in decoder else "nvjpeg"
+    found = exact_jpeg_engine(card)
+    return "opencv" if isinstance(found, str) and "offers no hardware" in found else "nvjpeg"
 
 
 @pytest.mark.parametrize("suffix", IMG_FORMATS)

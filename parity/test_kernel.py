@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from parity import corpus, emulator, reference
 from parity.compare import assert_same_bytes
 from yolo_dali.decode import jpeg
-from yolo_dali.decode.jpeg_engine import exact_jpeg_decoder
+from yolo_dali.decode.jpeg_engine import exact_jpeg_engine
 from yolo_dali.geometry import Fit
 from yolo_dali.gpu import kernel
 from yolo_dali.gpu.draw import draw
@@ -57,9 +57,8 @@ def test_turning_comes_before_resizing(best_card, source_hw, orientation):
 )
 def test_jpeg_planes_at_any_size(best_card, size_hw, chroma, quality):
     file = cv2.imencode(".jpg", noise(size_hw), [*corpus.sampling(chroma), cv2.IMWRITE_JPEG_QUALITY, quality])[1]
-    decoder = exact_jpeg_decoder(best_card)
-    if isinstance(decoder, str) and "offers no" in decoder:
-        decoder = emulator.SoftwareJpegDecoder()
+    engine = exact_jpeg_engine(best_card)
+    decoder = emulator.SoftwareJpegDecoder() if isinstance(engine, str) and "offers no" in engine else engine.decoder
     with best_card.working():
         (picture,) = decoder.decode([(file.tobytes(), jpeg.parse(file.tobytes()).pixels)])
         actual = draw(best_card, picture.planes.to(best_card.device), picture.format).cpu()

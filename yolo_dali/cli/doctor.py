@@ -16,7 +16,7 @@ from yolo_dali import arguments
 from yolo_dali.cli.table import print_table
 from yolo_dali.decode import probes
 from yolo_dali.decode.demux import PROFILES, video_limits
-from yolo_dali.decode.jpeg_engine import exact_jpeg_decoder
+from yolo_dali.decode.jpeg_engine import exact_jpeg_engine
 from yolo_dali.decode.tags import ColourTags
 from yolo_dali.decode.video_file import REMEDY
 from yolo_dali.gpu.card import CARD_FAILURES, Card, card_of, cause_of
@@ -80,8 +80,8 @@ def _opencv_rows() -> Iterator[Row]:
 
 def _card_rows(card: Card) -> Iterator[Row]:
     yield "GPU", f"{card.name}, {card.free_bytes() / 2**30:.1f} GiB free"
-    decoder = exact_jpeg_decoder(card)
-    yield "JPEG engine", f"{decoder}; OpenCV decodes JPEG" if isinstance(decoder, str) else "exact"
+    engine = exact_jpeg_engine(card)
+    yield "JPEG engine", f"{engine}; OpenCV decodes JPEG" if isinstance(engine, str) else "exact"
     yield "Resize", "exact" if resize_matches_opencv(card) else f"{RESIZE_MISMATCH}; {OTHER_OPENCV}"
     for name, tags in TRIAL_TAGS.items():
         conversion = probes.conversion_for(card, tags)

@@ -14,7 +14,7 @@ import imagesize
 from yolo_dali.decode import jpeg
 from yolo_dali.decode.capture import read_image
 from yolo_dali.decode.events import Decoded, Decoder, Event, Problem, Routed
-from yolo_dali.decode.jpeg_engine import decode_on_card, exact_jpeg_decoder
+from yolo_dali.decode.jpeg_engine import JpegEngine, exact_jpeg_engine
 from yolo_dali.decode.schedule import Task
 from yolo_dali.gpu.card import CARD_FAILURES, Card, cause_of
 from yolo_dali.picture import Picture, over_the_limit
@@ -30,20 +30,25 @@ class ImageFile(NamedTuple):
     path: str
 
 
-def examine(path: str, card: Card | str) -> jpeg.Jpeg | str:
+class ForEngine(NamedTuple):
+    file: jpeg.Jpeg
+    engine: JpegEngine
+
+
+def examine(path: str, card: Card | str) -> ForEngine | str:
     """The file parsed for the JPEG engine, or the reason why it needs OpenCV."""
     if isinstance(card, str):
         return card
     try:
         parsed = jpeg.parse(_read_if_jpeg(path))
-        decoder = exact_jpeg_decoder(card)
+        engine = exact_jpeg_engine(card)
     except (*CARD_FAILURES, OSError, cv2.error) as refusal:
         return cause_of(refusal)
-    return decoder if isinstance(decoder, str) else parsed
+    return engine if isinstance(engine, str) else ForEngine(parsed, engine)
 
 
 def decode_images(
-    images: Sequence[ImageFile], first: jpeg.Jpeg | str, card: Card | str, batch_bytes: int, task: Task
+    images: Sequence[ImageFile], first: ForEngine | str, card: Card | str, batch_bytes: int, task: Task
 ) -> None:
     """`first` is what `examine` made of the first image. `card` is the card, or the reason why there is none."""
     batch: dict[ImageFile, jpeg.Jpeg] = {}
@@ -51,11 +56,10 @@ def decode_images(
     for image in images:
         examined = first if image is images[0] else examine(image.path, card)
         if not isinstance(examined, str):
-            batch[image] = examined
-            nbytes += examined.nbytes
+            batch[image], engine = examined
+            nbytes += examined.file.nbytes
         if batch and (isinstance(examined, str) or nbytes >= batch_bytes or image is images[-1]):
-            assert not isinstance(card, str)
-            _decode_batch(batch, card, task)
+            _decode_batch(batch, engine, task)
             batch, nbytes = {}, 0
         if isinstance(examined, str):
             _decode_with_opencv(image, examined, task)
@@ -72,11 +76,11 @@ def _read_if_jpeg(path: str) -> bytes:
         os.close(descriptor)
 
 
-def _decode_batch(batch: dict[ImageFile, jpeg.Jpeg], card: Card, task: Task) -> None:
+def _decode_batch(batch: dict[ImageFile, jpeg.Jpeg], engine: JpegEngine, task: Task) -> None:
     task.crew.cores.huddle()
     task.reserve(sum(file.pixels.nbytes for file in batch.values()))
     events: list[Event] = []
-    for image, outcome in zip(batch, decode_on_card(list(batch.values()), card), strict=True):
+    for image, outcome in zip(batch, engine.decode(list(batch.values())), strict=True):
         if isinstance(outcome, Picture):
             events += [Routed(image.file, ON_THE_ENGINE), Decoded(image.file, outcome)]
         else:

@@ -70,7 +70,7 @@ class Planner:
                 threads, most, nbytes = cores, IMAGES_PER_OPENCV_TASK, 0
             else:
                 threads, nbytes = JPEG_ENGINE_THREADS, batch_bytes
-                most = min(max(batch_bytes // first.nbytes, 1), IMAGES_PER_CARD_TASK)
+                most = min(max(batch_bytes // first.file.nbytes, 1), IMAGES_PER_CARD_TASK)
             run = images[start : start + min(most, -(-len(images) // threads))]
             work = functools.partial(decode_images, run, first, self._card, batch_bytes)
             self._schedule.submit(work, nbytes, threads)

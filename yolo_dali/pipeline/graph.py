@@ -6,7 +6,7 @@ import ctypes
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -50,6 +50,13 @@ class HostGraph:
         return [np.array(outputs[index]) for index in range(len(pictures))]
 
 
+class _Order(NamedTuple):
+    """What the card's operator is to draw: each picture's format, its geometry, and its offset on the canvas."""
+
+    canvas: torch.Tensor
+    placements: list[tuple[PixelFormat, Geometry, int]]
+
+
 class CardGraph:
     """Runs the fused kernel on a batch. Use it inside `card.working()`.
 
@@ -59,21 +66,18 @@ class CardGraph:
     def __init__(self, card: Card) -> None:
         on_gpu = card.device.type == "cuda"  # The parity suite's emulated card is not.
         sample_type = TensorGPU if on_gpu else TensorCPU
-        batch: list[tuple[PixelFormat, Geometry, int]] = []
-        canvases: list[torch.Tensor] = []
+        orders: list[_Order] = []
 
         def render_batch(capsules: list[Any]) -> list[Any]:
-            packed, (canvas,) = sample_type(capsules[0]), canvases
+            packed, (canvas, placements) = sample_type(capsules[0]), orders.pop()
             source, output, jobs = packed.data_ptr(), canvas.data_ptr(), []
-            for pixels, geometry, offset in batch:
+            for pixels, geometry, offset in placements:
                 jobs.append(DrawJob(source, output + offset, pixels, geometry, planar_rgb=True))
                 source += pixels.nbytes
             card.launch(jobs, current_dali_stream() if on_gpu else 0)
             return [to_dlpack(canvas)]
 
-        self._card, self._on_gpu, self._batch, self._canvases = card, on_gpu, batch, canvases
-        # DALI keeps the operator in a cycle, where the canvas would wait for the garbage collector.
-        weakref.finalize(self, canvases.clear).atexit = False
+        self._card, self._on_gpu, self._orders = card, on_gpu, orders
         self._pipeline = _build(render_batch, 1, card.device)
 
     def run(self, pictures: Sequence[Picture], geometries: Sequence[Geometry], stream: int) -> list[Region]:
@@ -81,8 +85,9 @@ class CardGraph:
         card = self._card
         results = allocate(card, [(3, *geometry.output_hw) for geometry in geometries])
         packed = card.gather([card.upload(p.planes).view(-1) if p.on_host else p.planes for p in pictures])
-        self._batch[:] = zip([p.format for p in pictures], geometries, [r.offset for r in results], strict=True)
-        self._canvases[:] = [card.empty(results[0].buffer.numel())]
+        self._canvas = card.empty(results[0].buffer.numel())  # DALI may still read it after the operator returns.
+        placements = zip([p.format for p in pictures], geometries, [r.offset for r in results], strict=True)
+        self._orders.append(_Order(self._canvas, list(placements)))
         if self._on_gpu:
             # A plain capsule, because the buffer is complete: torch's own export would synchronise.
             self._pipeline.feed_input("pictures", TensorListGPU(to_dlpack(packed[None])), cuda_stream=stream)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -73,25 +74,28 @@ class ReadAhead:
 
     def next_event(self) -> Event | None:
         """Waits for the next event. Returns None at the end, and after a stop."""
-        if not self.crew.stopped:
+        while not self.crew.stopped:
             try:
                 return self._current.popleft()  # Most events need no lock.
             except IndexError:
                 pass
+            if not self._refill():
+                break
+        return None
+
+    def _refill(self) -> bool:
+        """Waits for the next batch. Returns whether there was one."""
         with self.crew.lock:
-            try:
-                while not self._current:
-                    self.crew.wait(self._change, lambda: self._batches or self._done)
-                    if not self._batches:
-                        return None
-                    batch = self._batches.popleft()
-                    self._change.notify_all()
-                    if isinstance(batch, Exception):
-                        raise batch
-                    self._current.extend(batch)
-            except Stopped:
-                return None
-            return self._current.popleft()
+            with contextlib.suppress(Stopped):
+                self.crew.wait(self._change, lambda: self._batches or self._done)
+            if self.crew.stopped or not self._batches:
+                return False
+            batch = self._batches.popleft()
+            self._change.notify_all()
+            if isinstance(batch, Exception):
+                raise batch
+            self._current.extend(batch)
+            return True
 
     def _run(self, images: Sequence[ImageFile], videos: Sequence[Video], decode_on: Card | str) -> None:
         try:
