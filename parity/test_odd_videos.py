@@ -105,6 +105,25 @@ def test_a_change_in_mid_file(check, tmp_path, first_count, second, decoder):
     check(tmp_path / "v.ts", decoder, img_size=64)
 
 
+@pytest.mark.parametrize("memory_budget", [None, 1])
+@pytest.mark.parametrize("first_count", [1, 3, 30])
+def test_an_mp4_that_changes_size_while_ffmpeg_probes_it(check, tmp_path, first_count, memory_budget):
+    first = corpus.video(tmp_path / "a.ts", count=first_count)
+    second = corpus.video(tmp_path / "b.ts", (96, 128), 30, times=range(40, 70))
+    (tmp_path / "v.ts").write_bytes(first.read_bytes() + second.read_bytes())
+    check(corpus.remux(tmp_path / "v.ts", tmp_path / "v.mp4"), "opencv", img_size=64, memory_budget=memory_budget)
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc"])
+@pytest.mark.parametrize(("claimed_hw", "decoder"), [((480, 640), "nvdec"), ((0, 0), "nvdec"), ((156, 204), None)])
+def test_an_mp4_whose_header_has_another_size(check, tmp_path, codec, claimed_hw, decoder):
+    path = corpus.video(tmp_path / "v.mp4", (160, 208), codec=codec)
+    data = bytearray(path.read_bytes())
+    struct.pack_into(">HH", data, data.index(struct.pack(">HH", 208, 160), data.rindex(b"stsd")), *claimed_hw[::-1])
+    path.write_bytes(data)
+    check(path, decoder, img_size=64)
+
+
 @pytest.mark.colour
 def test_interlaced_video_warns_where_opencv_garbles_it(card, tmp_path, caplog):
     path = corpus.video(tmp_path / "v.mp4", tags={"flags": av.codec.context.Flags.interlaced_dct})

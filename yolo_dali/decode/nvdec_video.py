@@ -28,6 +28,7 @@ from yolo_dali.threads import Crew
 DECODER_OVERHEAD_BYTES = 24 * 2**20
 DECODER_SURFACES = 24  # Its reference pictures, and those on their way out.
 MAX_PIECE_BYTES = 64 * 2**20
+PACKETS_PER_BURST = 16
 
 Shown = list[tuple[Packet, Picture | None]]
 
@@ -44,7 +45,7 @@ class NvdecVideo:
         if first is None:
             raise NotExact("the file holds no packets")
         self._pixels = first.pixels
-        if self._pixels.stored_hw != video.stored_hw:
+        if video.is_probed and self._pixels.stored_hw != video.stored_hw:
             raise NotExact("the container and the stream disagree on the picture's size")
         if self._pixels.orientation and self._pixels.orientation != _opencv_orientation(video.path):
             raise NotExact("the stream has a rotation that its container does not")
@@ -129,10 +130,19 @@ def _opencv_orientation(path: str) -> Orientation:
 
 
 def _demux(container: av.container.InputContainer, stream: av.VideoStream, crew: Crew) -> Iterator[av.Packet]:
-    try:
-        yield from crew.until_stopped(container.demux(stream))
-    except (av.FFmpegError, IndexError):  # PyAV raises IndexError for a stream that appears late.
-        raise Damaged("the container cannot be read on") from None
+    """Each read hands the interpreter lock over. In bursts, the work on the packets runs undisturbed."""
+    unread = container.demux(stream)
+    while True:
+        crew.check()
+        burst: list[av.Packet] = []
+        try:
+            burst.extend(itertools.islice(unread, PACKETS_PER_BURST))
+        except (av.FFmpegError, IndexError):  # PyAV raises IndexError for a stream that appears late.
+            yield from burst
+            raise Damaged("the container cannot be read on") from None
+        if not burst:
+            return
+        yield from burst
 
 
 def _in_display_order(decoder: VideoDecoder, packets: Iterable[Packet]) -> Iterator[Shown]:
@@ -152,7 +162,8 @@ def _in_display_order(decoder: VideoDecoder, packets: Iterable[Packet]) -> Itera
     for packet in packets:
         if packet.number != UNSHOWN:
             heapq.heappush(expected, (packet.number, packet))
-        yield checked(decoder.feed(packet.unit.data, packet.number, packet.wanted))
+        if ready := decoder.feed(packet.unit.data, packet.number, packet.wanted):
+            yield checked(ready)
     yield checked(decoder.finish())
     if expected:
         raise Damaged("NVDEC dropped a frame")

@@ -89,7 +89,7 @@ class Planner:
             self._submit_video(*opened(), capture())
 
     def _open(self, video: Video) -> tuple[VideoFile, NvdecVideo | str]:
-        opened = VideoFile(video.file, video.path, video.sampling, headers_only=isinstance(self._pool, str))
+        opened = VideoFile(video.file, video.path, video.sampling, for_card=not isinstance(self._pool, str))
         self._open_videos.add(opened)
         if isinstance(self._pool, str):
             return opened, self._pool

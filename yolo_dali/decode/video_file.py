@@ -20,14 +20,19 @@ MAX_SHORTFALL_SECONDS = 0.25
 
 
 class VideoFile:
-    def __init__(self, index: int, path: str, sampling: Sampling, headers_only: bool) -> None:
+    def __init__(self, index: int, path: str, sampling: Sampling, for_card: bool) -> None:
         self.index, self.path, self.sampling = index, path, sampling
         self.taken_over_at = math.inf  # The card's work from this frame on is void.
         self.stream: av.VideoStream | None = None
         self.codec, self.container_name, self.unreadable_because = "unknown", "", ""
         self.interlaced, self.claimed_frames, self.stored_hw = False, 0, (0, 0)
+        self.is_probed = False
         try:
-            self.container = open_container(path, headers_only)
+            self.container = open_container(path, headers_only=True)
+            # An MP4's index has all that the card needs. Other containers take FFmpeg's trial decoding.
+            if for_card and "mp4" not in self.container.format.name:
+                self.container.close()
+                self.container, self.is_probed = open_container(path), True
             self.container_name = self.container.format.name
             self.stream = stream = self.container.streams.video[0]  # OpenCV takes the first, not the best.
         except av.FFmpegError as error:

@@ -1,8 +1,12 @@
-"""Error handling for the CUDA driver and NVRTC bindings."""
+"""Calls to the CUDA driver and NVRTC, and their errors."""
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from typing import Any
+
+from cuda.bindings import driver as cuda
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -11,3 +15,14 @@ def check(result: tuple[Any, ...]) -> Any:
     if status:
         raise RuntimeError(f"CUDA call failed: {status.name}")
     return values[0] if values else None
+
+
+@functools.cache
+def _library() -> ctypes.PyDLL:
+    return ctypes.PyDLL("libcuda.so.1")
+
+
+def call_briefly(name: str, *arguments: object) -> None:
+    """Keeps the interpreter lock, which the bindings hand over. For calls that only queue work."""
+    if status := getattr(_library(), name)(*arguments):
+        check((cuda.CUresult(status),))

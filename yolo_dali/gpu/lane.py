@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from ctypes import c_void_p
+
 from cuda.bindings import driver as cuda
 
-from yolo_dali.gpu.driver import check
+from yolo_dali.gpu.driver import call_briefly, check
 
 
 class Lane:
@@ -14,6 +16,7 @@ class Lane:
         self._done = check(cuda.cuEventCreate(flags))
         self._rows = cuda.CUDA_MEMCPY2D()
         self._rows.srcMemoryType = self._rows.dstMemoryType = cuda.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        self._copy_arguments = c_void_p(self._rows.getPtr()), c_void_p(self.handle)
 
     def copy(self, destination: int, source: int, nbytes: int) -> None:
         check(cuda.cuMemcpyAsync(destination, source, nbytes, self.handle))
@@ -27,11 +30,11 @@ class Lane:
         rows.dstDevice, rows.srcDevice, rows.srcPitch = destination, source, source_pitch
         rows.Height, rows.WidthInBytes = size_hw
         rows.dstPitch = size_hw[1]
-        check(cuda.cuMemcpy2DAsync(rows, self.handle))
+        call_briefly("cuMemcpy2DAsync_v2", *self._copy_arguments)
 
     def wait(self) -> None:
         """Sleeps until the stream is idle. Synchronising the stream itself would spin."""
-        check(cuda.cuEventRecord(self._done, self.handle))
+        call_briefly("cuEventRecord", c_void_p(int(self._done)), c_void_p(self.handle))
         check(cuda.cuEventSynchronize(self._done))
 
     def close(self) -> None:

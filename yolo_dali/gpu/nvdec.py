@@ -42,7 +42,8 @@ class Nvdec:
         self._parser, self._session = c_void_p(), c_void_p()
         self._session_shape: tuple[int, ...] = ()
         self._surfaces = 0
-        self._map_settings = cuvid.MapSettings(progressive=1, stream=lane.handle)
+        self._map_settings = byref(cuvid.MapSettings(progressive=1, stream=lane.handle))
+        self._address, self._pitch, self._report = c_ulonglong(), c_uint(), cuvid.DecodeStatus()
         self._ready: list[tuple[int, Picture | None]] = []
         self._failure: Exception | None = None
 
@@ -157,9 +158,8 @@ class Nvdec:
 
     def _copy_out(self, surface: int) -> Picture:
         height, width = self._pixels.stored_hw
-        address, pitch = c_ulonglong(), c_uint()
-        settings = byref(self._map_settings)
-        cuvid.call("cuvidMapVideoFrame64", self._session, surface, byref(address), byref(pitch), settings)
+        address, pitch = self._address, self._pitch
+        cuvid.call("cuvidMapVideoFrame64", self._session, surface, byref(address), byref(pitch), self._map_settings)
         try:
             self._check_through(surface, is_decoded=True)
             picture = self._recycler.picture(self._pixels)
@@ -170,8 +170,8 @@ class Nvdec:
 
     def _check_through(self, surface: int, is_decoded: bool = False) -> None:
         """Checks this picture and all decoded before it, since it may be predicted from any."""
+        report = self._report
         while surface in self._unchecked:
-            report = cuvid.DecodeStatus()
             cuvid.call("cuvidGetDecodeStatus", self._session, self._unchecked.pop(0), byref(report), brief=is_decoded)
             if report.status in (cuvid.STATUS_ERROR, cuvid.STATUS_CONCEALED):
                 raise Damaged("NVDEC found damaged data")

@@ -6,7 +6,6 @@ thousands of frames a second, those handovers are what limits the loader.
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -15,7 +14,7 @@ import torch
 
 from yolo_dali.picture import Picture, PixelFormat
 
-MAX_IDLE_BUFFERS = 96
+MAX_IDLE_BUFFERS = 1024  # The pieces of a video tend to end together, and all their pictures come back at once.
 
 
 class Recycler:
@@ -25,9 +24,10 @@ class Recycler:
 
     def picture(self, pixels: PixelFormat) -> Picture:
         """A picture whose buffer is yet to be written."""
-        buffer = None
-        with contextlib.suppress(IndexError):
+        try:
             buffer = self._idle.pop()
+        except IndexError:
+            buffer = None
         if buffer is None or buffer.numel() != pixels.nbytes:
             buffer = self._allocate(pixels.nbytes)
         return Picture(pixels, buffer, weakref.ref(self._idle))

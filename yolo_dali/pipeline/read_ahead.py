@@ -23,7 +23,7 @@ MAX_BATCH_PICTURES = 64
 MAX_BATCH_ARRAYS = 24  # Their originals take pinned memory.
 HOST_BATCH_BYTES_PER_CORE = 5 * 2**20  # Beyond this, page faults cost more than batching saves.
 BATCHES_AHEAD = 2
-LINGER_SECONDS = 0.02
+LINGER_SECONDS = 0.05
 CACHE_WORTH_RELEASING_BYTES = 256 * 2**20
 
 
