@@ -132,6 +132,9 @@ class EmulatedCard:
     pinned = empty
     gather = staticmethod(torch.cat)
 
+    def pinned_array(self, nbytes):
+        return self.empty(nbytes).numpy()
+
     def upload(self, host):
         return host.clone()
 

@@ -60,6 +60,22 @@ def test_keeping_frames_does_not_exhaust_pinned_memory(long_clip, card, monkeypa
     assert download._blocks.array(card, 3 * 160 * 208) is not None
 
 
+def test_pinned_memory_passes_to_a_new_size_of_picture(card, monkeypatch):
+    monkeypatch.setattr(download, "MAX_PINNED_BYTES", 2**22)
+    blocks = download.PinnedBlocks()
+    with card.working():
+        kept, *dropped = (blocks.array(card, 2**20) for _ in range(4))
+        kept[:] = 5
+        del dropped
+        assert blocks.array(card, 2**21) is None
+        for _ in range(download.RECENT_REQUESTS):
+            blocks.array(card, 2**21)
+        larger = blocks.array(card, 2**21)
+    larger[:] = 6
+    assert blocks.total_bytes == 2**22
+    assert (kept == 5).all()
+
+
 def test_torch_output_with_a_lazy_original(folder, device):
     loader = LoadImages(folder / "b.mp4", device=device, output="torch")
     _, im, im0, _, _ = next(loader)

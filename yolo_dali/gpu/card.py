@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from cuda.bindings import driver as cuda
 from nvidia.dali.backend import ReleaseUnusedMemory
@@ -22,7 +24,7 @@ from yolo_dali.gpu.engines import JpegDecoder, VideoDecoder, VideoLimits
 from yolo_dali.gpu.lane import Lane
 from yolo_dali.gpu.recycler import Recycler
 from yolo_dali.once import once
-from yolo_dali.picture import NotExact
+from yolo_dali.picture import NotExact, Pixels
 
 # What the card raises when it cannot go on: torch, DALI and the driver all use RuntimeError.
 CARD_FAILURES = (NotExact, RuntimeError, MemoryError)
@@ -62,6 +64,13 @@ class Card:
     def pinned(self, nbytes: int) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
 
+    def pinned_array(self, nbytes: int) -> Pixels:
+        """Unlike torch's pinned memory, this goes back to the system when it is dropped."""
+        address = check(cuda.cuMemHostAlloc(nbytes, cuda.CU_MEMHOSTALLOC_PORTABLE))
+        memory = (ctypes.c_ubyte * nbytes).from_address(address)
+        weakref.finalize(memory, self._unpin, address).atexit = False
+        return np.asarray(memory)
+
     def lend(self, buffer: torch.Tensor) -> None:
         """Keeps a buffer from reuse until the caller's current stream has finished with it."""
         buffer.record_stream(torch.cuda.current_stream(self.device))
@@ -96,6 +105,10 @@ class Card:
 
     def jpeg_decoder(self) -> JpegDecoder:
         return nvjpeg.Nvjpeg(self.recycler)
+
+    def _unpin(self, address: int) -> None:
+        with self._current():
+            check(cuda.cuMemFreeHost(address))
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:

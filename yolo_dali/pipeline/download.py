@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +15,7 @@ from yolo_dali.picture import Pixels
 from yolo_dali.pipeline.region import Region
 
 MAX_PINNED_BYTES = 2**30
+RECENT_REQUESTS = 64
 
 
 class PinnedBlocks:
@@ -23,22 +24,32 @@ class PinnedBlocks:
     def __init__(self) -> None:
         self.total_bytes = 0
         self._idle: dict[int, list[Pixels]] = defaultdict(list)
+        self._recent_sizes: deque[int] = deque(maxlen=RECENT_REQUESTS)
         self._lock = threading.Lock()
 
     def array(self, card: Card, nbytes: int) -> Pixels | None:
         """A flat array whose block is reused once it and all its views are gone. None at the limit."""
         block_bytes = 1 << (nbytes - 1).bit_length()
         with self._lock:
+            self._recent_sizes.append(block_bytes)
             idle = self._idle[block_bytes]
             if not idle:
-                if self.total_bytes + block_bytes > MAX_PINNED_BYTES:
+                if not self._make_room(block_bytes):
                     return None
-                idle.append(card.pinned(block_bytes).numpy())
+                idle.append(card.pinned_array(block_bytes))
                 self.total_bytes += block_bytes
             block = idle.pop()
         array = np.frombuffer(block.data, np.uint8, nbytes)
         weakref.finalize(array, idle.append, block).atexit = False
         return array
+
+    def _make_room(self, nbytes: int) -> bool:
+        """Frees blocks of sizes that are no longer asked for. Freeing others would only have them pinned again."""
+        for block_bytes, idle in self._idle.items():
+            while idle and self.total_bytes + nbytes > MAX_PINNED_BYTES and block_bytes not in self._recent_sizes:
+                idle.pop()
+                self.total_bytes -= block_bytes
+        return self.total_bytes + nbytes <= MAX_PINNED_BYTES
 
 
 _blocks = PinnedBlocks()
