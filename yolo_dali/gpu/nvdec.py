@@ -125,7 +125,6 @@ class Nvdec:
         if shape != self._session_shape or surfaces > self._surfaces:
             if self._surface_holds:  # Pictures that are still to be shown would go with the session.
                 raise NotExact("the stream's parameters change within a run of packets")
-            self._drop_session()
             settings = cuvid.DecoderSettings(
                 coded_width=info.coded_width,
                 coded_height=info.coded_height,
@@ -139,6 +138,7 @@ class Nvdec:
                 output_surfaces=1,
             )
             with _starting:
+                self._drop_session()  # Not sooner, or the piece that is awaited first would lose its turn.
                 cuvid.call("cuvidCreateDecoder", byref(self._session), byref(settings))
             self._session_shape, self._surfaces = shape, surfaces
         return self._surfaces
