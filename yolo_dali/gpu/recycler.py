@@ -29,6 +29,7 @@ class Recycler:
         except IndexError:
             buffer = None
         if buffer is None or buffer.numel() != pixels.nbytes:
+            self._idle.clear()  # Those of an earlier size would otherwise be held beside the new ones.
             buffer = self._allocate(pixels.nbytes)
         return Picture(pixels, buffer, weakref.ref(self._idle))
 

@@ -44,7 +44,7 @@ class Result:
 
     HEADINGS: ClassVar[tuple[str, ...]] = (
         "workload", "contender", "frames/s", "spread", "x YOLOv5", "CPU ms", "first ms", "GPU MiB", "host MiB",
-        "differing", "",
+        "process MiB", "differing", "",
     )  # fmt: skip
 
     @property
@@ -62,7 +62,7 @@ class Result:
             f"{self.slowest:.0f}-{self.fastest:.0f}",
             show(self.times_yolov5, 1),
             show(self.cpu_ms_per_frame, 2),
-            *map(show, (self.first_frame_ms, self.gpu_mib, self.host_mib, self.differing_bytes)),
+            *map(show, (self.first_frame_ms, self.gpu_mib, self.host_mib, self.process_mib, self.differing_bytes)),
             ", ".join(f"{name} {value:.5g}" for name, value in self.notes.items()),
         ]
 

@@ -109,9 +109,7 @@ def memory(bench: Bench, media: Media) -> Iterator[Result]:
     files = {frames: media.long_video(FULL_HD, frames) for frames in (MEMORY_FRAMES, 10 * MEMORY_FRAMES)}
     for frames, file in files.items():
         contender = f"{OURS}, {media.scaled(frames)} frames"
-        result = Bench(bench.device, 1).measure("peak memory", contender, partial(paused, file))
-        result.notes = {"process MiB": round(result.process_mib or 0)}
-        yield result
+        yield Bench(bench.device, 1).measure("peak memory", contender, partial(paused, file))
 
 
 def operator(bench: Bench, media: Media) -> Iterator[Result]:
