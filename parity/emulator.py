@@ -141,6 +141,9 @@ class EmulatedCard:
     def lend(self, buffer):
         pass
 
+    def mark_default_stream(self):
+        return lambda: True
+
     def release_cache(self):
         pass
 

@@ -14,7 +14,6 @@ import torch
 from parity import corpus, reference
 from parity.compare import assert_same_bytes, assert_same_steps
 from yolo_dali import FallbackError, Frame, LoadImages
-from yolo_dali.pipeline import download
 
 
 @pytest.fixture(scope="module")
@@ -47,33 +46,6 @@ def test_what_is_yielded_belongs_to_the_caller(long_clip, device, output):
     for (im, im0), expected in zip(kept, reference.frames(long_clip)[::2], strict=True):
         assert_same_bytes(im0, expected)
         assert_same_bytes(im, reference.boxed(expected, 64))
-
-
-def test_keeping_frames_does_not_exhaust_pinned_memory(long_clip, card, monkeypatch):
-    monkeypatch.setattr(download, "MAX_PINNED_BYTES", 2**23)
-    monkeypatch.setattr(download, "_blocks", download.PinnedBlocks())
-    with LoadImages(long_clip, 64) as loader:
-        kept = [item[2][::2] for item in loader]  # A view must keep its block too.
-    assert 2**22 < download._blocks.total_bytes <= 2**23
-    assert_same_bytes(np.stack(kept), np.stack(reference.frames(long_clip))[:, ::2])
-    del kept
-    assert download._blocks.array(card, 3 * 160 * 208) is not None
-
-
-def test_pinned_memory_passes_to_a_new_size_of_picture(card, monkeypatch):
-    monkeypatch.setattr(download, "MAX_PINNED_BYTES", 2**22)
-    blocks = download.PinnedBlocks()
-    with card.working():
-        kept, *dropped = (blocks.array(card, 2**20) for _ in range(4))
-        kept[:] = 5
-        del dropped
-        assert blocks.array(card, 2**21) is None
-        for _ in range(download.RECENT_REQUESTS):
-            blocks.array(card, 2**21)
-        larger = blocks.array(card, 2**21)
-    larger[:] = 6
-    assert blocks.total_bytes == 2**22
-    assert (kept == 5).all()
 
 
 def test_torch_output_with_a_lazy_original(folder, device):

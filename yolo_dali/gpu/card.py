@@ -10,7 +10,7 @@ import contextlib
 import ctypes
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -74,6 +74,19 @@ class Card:
     def lend(self, buffer: torch.Tensor) -> None:
         """Keeps a buffer from reuse until the caller's current stream has finished with it."""
         buffer.record_stream(torch.cuda.current_stream(self.device))
+
+    def mark_default_stream(self) -> Callable[[], bool]:
+        """Returns a test of whether the work that is now queued on the default stream has run."""
+        if not cuda.cuStreamQuery(0)[0]:
+            return lambda: True
+        event = check(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+        def has_run() -> bool:
+            return not cuda.cuEventQuery(event)[0]
+
+        weakref.finalize(has_run, cuda.cuEventDestroy, event).atexit = False
+        check(cuda.cuEventRecord(event, 0))
+        return has_run
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]

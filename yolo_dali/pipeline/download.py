@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -24,11 +24,13 @@ class PinnedBlocks:
     def __init__(self) -> None:
         self.total_bytes = 0
         self._idle: dict[int, list[Pixels]] = defaultdict(list)
+        self._dropped: deque[Pixels] = deque()
+        self._resting: deque[tuple[Callable[[], bool], list[Pixels]]] = deque()
         self._recent_sizes: deque[int] = deque(maxlen=RECENT_REQUESTS)
         self._lock = threading.Lock()
 
     def array(self, card: Card, nbytes: int) -> Pixels | None:
-        """A flat array whose block is reused once it and all its views are gone. None at the limit."""
+        """A flat array whose block can be reclaimed once it and all its views are gone. None at the limit."""
         block_bytes = 1 << (nbytes - 1).bit_length()
         with self._lock:
             self._recent_sizes.append(block_bytes)
@@ -40,8 +42,17 @@ class PinnedBlocks:
                 self.total_bytes += block_bytes
             block = idle.pop()
         array = np.frombuffer(block.data, np.uint8, nbytes)
-        weakref.finalize(array, idle.append, block).atexit = False
+        weakref.finalize(array, self._dropped.append, block).atexit = False
         return array
+
+    def reclaim(self, card: Card) -> None:
+        """A caller's `non_blocking` upload may outlive its array, so a dropped block rests until that has run."""
+        with self._lock:
+            if dropped := [self._dropped.popleft() for _ in range(len(self._dropped))]:
+                self._resting.append((card.mark_default_stream(), dropped))
+            while self._resting and self._resting[0][0]():
+                for block in self._resting.popleft()[1]:
+                    self._idle[block.size].append(block)
 
     def _make_room(self, nbytes: int) -> bool:
         """Frees blocks of sizes that are no longer asked for. Freeing others would only have them pinned again."""
@@ -57,6 +68,7 @@ _blocks = PinnedBlocks()
 
 def download(card: Card, lane: Lane, regions: Sequence[Region]) -> list[Pixels]:
     """The arrays are complete once the lane is. They are ordinary ones when callers keep all the pinned."""
+    _blocks.reclaim(card)
     arrays = []
     for region in regions:
         flat = _blocks.array(card, region.nbytes)

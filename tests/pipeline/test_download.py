@@ -1,0 +1,65 @@
+"""The pinned memory behind NumPy results."""
+
+import numpy as np
+import pytest
+import torch
+
+from parity import reference
+from parity.compare import assert_same_bytes
+from yolo_dali import LoadImages
+from yolo_dali.pipeline import download
+
+
+def test_keeping_frames_does_not_exhaust_pinned_memory(long_clip, card, monkeypatch):
+    monkeypatch.setattr(download, "MAX_PINNED_BYTES", 2**23)
+    monkeypatch.setattr(download, "_blocks", download.PinnedBlocks())
+    with LoadImages(long_clip, 64) as loader:
+        kept = [item[2][::2] for item in loader]  # A view must keep its block too.
+    assert 2**22 < download._blocks.total_bytes <= 2**23
+    assert_same_bytes(np.stack(kept), np.stack(reference.frames(long_clip))[:, ::2])
+    del kept
+    with card.working():
+        download._blocks.reclaim(card)
+        assert download._blocks.array(card, 3 * 160 * 208) is not None
+
+
+def test_pinned_memory_passes_to_a_new_size_of_picture(card, monkeypatch):
+    monkeypatch.setattr(download, "MAX_PINNED_BYTES", 2**22)
+    blocks = download.PinnedBlocks()
+    with card.working():
+        kept, *dropped = (blocks.array(card, 2**20) for _ in range(4))
+        kept[:] = 5
+        del dropped
+        blocks.reclaim(card)
+        assert blocks.array(card, 2**21) is None
+        for _ in range(download.RECENT_REQUESTS):
+            blocks.array(card, 2**21)
+        blocks.reclaim(card)
+        larger = blocks.array(card, 2**21)
+    larger[:] = 6
+    assert blocks.total_bytes == 2**22
+    assert (kept == 5).all()
+
+
+def test_a_dropped_block_waits_for_the_callers_stream(card, monkeypatch):
+    finished = []
+    monkeypatch.setattr(card, "mark_default_stream", lambda: lambda: bool(finished))
+    monkeypatch.setattr(download, "MAX_PINNED_BYTES", 2**10)
+    blocks = download.PinnedBlocks()
+    with card.working():
+        address = blocks.array(card, 2**10).ctypes.data
+        blocks.reclaim(card)
+        assert blocks.array(card, 2**10) is None
+        finished.append(True)
+        blocks.reclaim(card)
+        assert blocks.array(card, 2**10).ctypes.data == address
+
+
+@pytest.mark.gpu
+def test_a_non_blocking_upload_may_outlive_its_array(long_clip):
+    expected = np.stack([reference.boxed(frame, 64) for frame in reference.frames(long_clip)])
+    uploads = torch.empty(expected.shape, dtype=torch.uint8, device="cuda")
+    for upload, (_, im, *_) in zip(uploads, LoadImages(long_clip, 64), strict=True):
+        torch.cuda._sleep(10_000_000)  # The stream lags, so memory that is reused too soon would show.
+        upload.copy_(torch.from_numpy(im), non_blocking=True)
+    assert_same_bytes(uploads.cpu().numpy(), expected)
