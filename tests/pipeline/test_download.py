@@ -32,10 +32,8 @@ def test_pinned_memory_passes_to_a_new_size_of_picture(card, monkeypatch):
         del dropped
         blocks.reclaim(card)
         assert blocks.array(card, 2**21) is None
-        for _ in range(download.RECENT_REQUESTS):
-            blocks.array(card, 2**21)
-        blocks.reclaim(card)
-        larger = blocks.array(card, 2**21)
+        attempts = (blocks.array(card, 2**21) for _ in range(download.RECENT_REQUESTS))
+        larger = next(array for array in attempts if array is not None)
     larger[:] = 6
     assert blocks.total_bytes == 2**22
     assert (kept == 5).all()
