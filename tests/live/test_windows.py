@@ -44,13 +44,21 @@ def test_a_headless_opencv(wide, monkeypatch):
 def test_screenshots(windows):
     code = """
         import cv2, numpy as np, yolo_dali
+        from PIL import ImageGrab
         from parity import reference
         from parity.compare import assert_same_bytes
+        from tests.support import eventually
         picture = np.random.default_rng(0).integers(0, 256, (480, 640, 3), dtype=np.uint8)
-        cv2.namedWindow("noise", cv2.WINDOW_AUTOSIZE | cv2.WINDOW_GUI_NORMAL)
-        cv2.imshow("noise", picture)
-        cv2.moveWindow("noise", 0, 0)
-        cv2.waitKey(1000)
+
+        def shows_in_a_new_window():  # Qt sometimes opens a window and never paints it.
+            cv2.destroyAllWindows()
+            cv2.namedWindow("noise", cv2.WINDOW_AUTOSIZE | cv2.WINDOW_GUI_NORMAL)
+            cv2.imshow("noise", picture)
+            cv2.moveWindow("noise", 0, 0)
+            cv2.waitKey(500)
+            return np.array_equal(np.array(ImageGrab.grab())[20:121, 10:310, ::-1], picture[20:121, 10:310])
+
+        eventually(shows_in_a_new_window)
         for output in ("numpy", "torch"):
             with yolo_dali.LoadScreenshots("screen 0 10 20 300 101", 128, output=output) as loader:
                 name, im, im0, cap, s = next(iter(loader))
