@@ -1,5 +1,7 @@
 """The pinned memory behind NumPy results."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -8,31 +10,33 @@ from parity import reference
 from parity.compare import assert_same_bytes
 from yolo_dali import LoadImages
 from yolo_dali.pipeline import download
+from yolo_dali.pipeline.region import Region
 
 
 def test_keeping_frames_does_not_exhaust_pinned_memory(long_clip, card, monkeypatch):
     monkeypatch.setattr(download, "MAX_PINNED_BYTES", 2**23)
-    monkeypatch.setattr(download, "_blocks", download.PinnedBlocks())
+    blocks = download.PinnedBlocks(card)
+    monkeypatch.setattr(download, "blocks_of", lambda card: blocks)
     with LoadImages(long_clip, 64) as loader:
         kept = [item[2][::2] for item in loader]  # A view must keep its block too.
-    assert 2**22 < download._blocks.total_bytes <= 2**23
+    assert 2**22 < blocks.total_bytes <= 2**23
     assert_same_bytes(np.stack(kept), np.stack(reference.frames(long_clip))[:, ::2])
     del kept
     with card.working():
-        download._blocks.reclaim(card)
-        assert download._blocks.array(card, 3 * 160 * 208) is not None
+        blocks.reclaim()
+        assert blocks.array(3 * 160 * 208) is not None
 
 
 def test_pinned_memory_passes_to_a_new_size_of_picture(card, monkeypatch):
     monkeypatch.setattr(download, "MAX_PINNED_BYTES", 2**22)
-    blocks = download.PinnedBlocks()
+    blocks = download.PinnedBlocks(card)
     with card.working():
-        kept, *dropped = (blocks.array(card, 2**20) for _ in range(4))
+        kept, *dropped = (blocks.array(2**20) for _ in range(4))
         kept[:] = 5
         del dropped
-        blocks.reclaim(card)
-        assert blocks.array(card, 2**21) is None
-        attempts = (blocks.array(card, 2**21) for _ in range(download.RECENT_REQUESTS))
+        blocks.reclaim()
+        assert blocks.array(2**21) is None
+        attempts = (blocks.array(2**21) for _ in range(download.RECENT_REQUESTS))
         larger = next(array for array in attempts if array is not None)
     larger[:] = 6
     assert blocks.total_bytes == 2**22
@@ -43,14 +47,29 @@ def test_a_dropped_block_waits_for_the_callers_stream(card, monkeypatch):
     finished = []
     monkeypatch.setattr(card, "mark_default_stream", lambda: lambda: bool(finished))
     monkeypatch.setattr(download, "MAX_PINNED_BYTES", 2**10)
-    blocks = download.PinnedBlocks()
+    blocks = download.PinnedBlocks(card)
     with card.working():
-        address = blocks.array(card, 2**10).ctypes.data
-        blocks.reclaim(card)
-        assert blocks.array(card, 2**10) is None
+        address = blocks.array(2**10).ctypes.data
+        blocks.reclaim()
+        assert blocks.array(2**10) is None
         finished.append(True)
-        blocks.reclaim(card)
-        assert blocks.array(card, 2**10).ctypes.data == address
+        blocks.reclaim()
+        assert blocks.array(2**10).ctypes.data == address
+
+
+def test_an_idle_card_does_not_reuse_what_a_busy_card_may_be_reading():
+    def card_whose_stream_is(idle):
+        return mock.Mock(
+            pinned_array=lambda nbytes: np.zeros(nbytes, np.uint8), mark_default_stream=lambda: lambda: idle
+        )
+
+    def address_of_a_dropped_result(card):
+        (array,) = download.download(card, mock.Mock(), [Region.whole(torch.zeros(64, dtype=torch.uint8))])
+        return array.ctypes.data
+
+    busy, idle = card_whose_stream_is(idle=False), card_whose_stream_is(idle=True)
+    in_use, first, second = map(address_of_a_dropped_result, (busy, idle, idle))
+    assert first == second != in_use
 
 
 @pytest.mark.gpu

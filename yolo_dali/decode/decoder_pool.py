@@ -25,9 +25,9 @@ class DecoderPool:
         self._lock = threading.Lock()
 
     def concurrency(self, codec: str) -> int:
-        """It takes two decoders per engine to fill the card, but only a long job repays starting them all."""
-        engines = video_limits(self.card, codec).engines
-        return min(engines + 1 + self._runs // RUNS_PER_FURTHER_DECODER, 2 * engines)
+        """Only a long job repays starting all the decoders that the card can use."""
+        limits = video_limits(self.card, codec)
+        return min(limits.engines + 1 + self._runs // RUNS_PER_FURTHER_DECODER, limits.decoders)
 
     @contextlib.contextmanager
     def borrow(self, codec: str, pixels: PixelFormat) -> Iterator[VideoDecoder]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 
@@ -10,13 +11,20 @@ import cv2
 from yolo_dali.decode.capture import open_capture
 from yolo_dali.decode.events import Decoded, Decoder, Problem, Routed
 from yolo_dali.decode.sampling import tidy_seconds
-from yolo_dali.decode.schedule import Task
+from yolo_dali.decode.schedule import Schedule, Task
 from yolo_dali.decode.video_file import VideoFile
 from yolo_dali.picture import Picture
 
 FRAMES_AHEAD_PER_CORE, MAX_FRAMES_AHEAD = 2, 16  # Each that waits needs fresh memory, which costs page faults.
 MAX_FAILED_GRABS = 64
 SPARE_THREADS, MAX_THREADS = 3, 16  # Spare threads keep FFmpeg decoding while this one converts.
+CORES_PER_VIDEO = 4
+
+
+def submit_to_opencv(video: VideoFile, reason: str, schedule: Schedule) -> None:
+    cores = schedule.crew.cores.count
+    work = functools.partial(read_with_opencv, video, reason, 0)
+    schedule.submit(work, _bgr_bytes(video) * min(cores, MAX_THREADS), max(cores // CORES_PER_VIDEO, 2))
 
 
 def read_with_opencv(video: VideoFile, reason: str, first_number: int, task: Task) -> None:
@@ -48,7 +56,7 @@ def read_with_opencv(video: VideoFile, reason: str, first_number: int, task: Tas
             if failures:
                 task.emit(Problem(video.index, f"damaged at frame {frames}"))
             if wanted:
-                task.reserve(3 * math.prod(video.stored_hw), frames_ahead)
+                task.reserve(_bgr_bytes(video), frames_ahead)
                 retrieved, image = capture.retrieve()
                 if not retrieved:
                     break
@@ -60,3 +68,7 @@ def read_with_opencv(video: VideoFile, reason: str, first_number: int, task: Tas
     finally:
         capture.release()
     task.emit(*video.ending(frames, stopped_early=more_follows))
+
+
+def _bgr_bytes(video: VideoFile) -> int:
+    return 3 * math.prod(video.stored_hw)

@@ -15,7 +15,7 @@ from yolo_dali.decode.decoder_pool import DecoderPool
 from yolo_dali.decode.events import Ended, Opened, Problem
 from yolo_dali.decode.images import ImageFile, decode_images, examine
 from yolo_dali.decode.nvdec_video import NvdecVideo
-from yolo_dali.decode.opencv_video import read_with_opencv
+from yolo_dali.decode.opencv_video import submit_to_opencv
 from yolo_dali.decode.sampling import Sampling
 from yolo_dali.decode.schedule import Schedule
 from yolo_dali.decode.video_file import VideoFile
@@ -27,7 +27,6 @@ JPEG_ENGINE_THREADS = 4  # Feeding the engine is Python's work, where more only 
 IMAGES_PER_CARD_TASK = 28
 IMAGES_PER_OPENCV_TASK = 4
 VIDEOS_OPENED_AHEAD = 6
-CORES_PER_OPENCV_VIDEO = 4  # FFmpeg decodes each on threads of its own.
 
 
 class Video(NamedTuple):
@@ -99,14 +98,12 @@ class Planner:
             return opened, cause_of(failure)
 
     def _submit_video(self, video: VideoFile, on_card: NvdecVideo | str, capture: cv2.VideoCapture | None) -> None:
-        schedule, (height, width) = self._schedule, video.stored_hw
+        schedule = self._schedule
         schedule.post(Opened(video.index, capture), *video.opening_problems())
         if refusal := over_the_limit(video.stored_hw):
             schedule.post(Problem(video.index, refusal, unreadable=True), Ended(video.index))
         elif isinstance(on_card, str):
-            cores = schedule.crew.cores.count
-            work = functools.partial(read_with_opencv, video, on_card, 0)
-            schedule.submit(work, 3 * height * width * min(cores, 16), max(cores // CORES_PER_OPENCV_VIDEO, 2))
+            submit_to_opencv(video, on_card, schedule)
         else:
             on_card.submit()
         video.close()

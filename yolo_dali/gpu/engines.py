@@ -7,6 +7,9 @@ from typing import NamedTuple, Protocol
 
 from yolo_dali.picture import Picture, PixelFormat
 
+DAMAGE_REPORTED_FOR = ("h264", "hevc")
+DECODERS_PER_ENGINE = 2
+
 
 class VideoLimits(NamedTuple):
     """The coded sizes that the card takes for one codec."""
@@ -14,6 +17,11 @@ class VideoLimits(NamedTuple):
     engines: int
     min_hw: tuple[int, int]
     max_hw: tuple[int, int]
+
+    @property
+    def decoders(self) -> int:
+        """How many it takes to keep every engine busy."""
+        return DECODERS_PER_ENGINE * self.engines
 
     @property
     def sizes(self) -> str:

@@ -12,7 +12,7 @@ from ctypes import byref, c_uint, c_ulonglong, c_void_p
 from typing import Any
 
 from yolo_dali.gpu import cuvid
-from yolo_dali.gpu.engines import VideoLimits
+from yolo_dali.gpu.engines import DAMAGE_REPORTED_FOR, VideoLimits
 from yolo_dali.gpu.lane import Lane
 from yolo_dali.gpu.recycler import Recycler
 from yolo_dali.picture import Damaged, NotExact, Picture, PixelFormat
@@ -51,9 +51,8 @@ class Nvdec:
         self.end()
         self.setup = (codec, pixels.stored_hw)
         self._pixels = pixels
-        # VP8 and VP9 neither reorder frames nor report a status.
-        self._is_h26x = codec in ("h264", "hevc")
-        self._delay = FRAMES_IN_FLIGHT if self._is_h26x and not self._live else 0
+        self._reports_damage = codec in DAMAGE_REPORTED_FOR  # The others do not reorder frames either.
+        self._delay = FRAMES_IN_FLIGHT if self._reports_damage and not self._live else 0
         # The parser sorts the timestamps that it is given, so frames are followed by surface instead.
         self._surface_holds: dict[int, tuple[int, bool]] = {}
         self._unchecked: list[int] = []
@@ -146,7 +145,7 @@ class Nvdec:
     def _on_decode(self, info: cuvid.PictureInfo) -> int:
         self._check_through(info.surface)  # Reusing a surface would overwrite its status.
         cuvid.call("cuvidDecodePicture", self._session, byref(info))
-        if self._is_h26x:
+        if self._reports_damage:
             self._surface_holds[info.surface] = self._feeding
             self._unchecked.append(info.surface)
         return 1

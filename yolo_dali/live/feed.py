@@ -9,6 +9,7 @@ from yolo_dali.live.mailbox import Slot
 from yolo_dali.threads import Crew
 
 MAX_CLOCK_JUMP_SECONDS = 2.0
+NO_KEY_FRAME = "no key frame arrived in time"
 
 
 @dataclass

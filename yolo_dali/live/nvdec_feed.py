@@ -11,18 +11,16 @@ import av
 from yolo_dali.decode.bitstream import Role
 from yolo_dali.decode.demux import Coded, codec_of, coded_pictures, in_one_format, video_limits
 from yolo_dali.gpu.card import Card
-from yolo_dali.gpu.engines import VideoDecoder
-from yolo_dali.live.feed import Feed
+from yolo_dali.gpu.engines import DAMAGE_REPORTED_FOR, VideoDecoder
+from yolo_dali.live.feed import NO_KEY_FRAME, Feed
 from yolo_dali.picture import Damaged, NotExact, Picture
-
-LIVE_CODECS = ("h264", "hevc")  # NVDEC reports damage, as from a lost packet, only for these.
 
 
 def play_with_nvdec(feed: Feed, card: Card, container: av.container.InputContainer) -> None:
     """Returns when the packets stop. Raises one of `CARD_FAILURES` if OpenCV has to take over."""
     stream = container.streams.video[0]
     video_limits(card, codec := codec_of(stream))
-    if codec not in LIVE_CODECS:
+    if codec not in DAMAGE_REPORTED_FOR:
         raise NotExact(f"NVDEC cannot tell a half-received {codec} frame from a whole one")
     packets = feed.crew.until_stopped(container.demux(stream))
     with card.working():
@@ -54,7 +52,7 @@ def _next_key_packet(packets: Iterator[av.Packet], give_up_at: float) -> av.Pack
         if packet.is_keyframe:
             return packet
         if time.monotonic() > give_up_at:
-            raise ConnectionError("no key frame arrived in time")
+            raise ConnectionError(NO_KEY_FRAME)
     return None
 
 

@@ -10,7 +10,7 @@ import cv2
 
 from yolo_dali.decode.capture import open_capture
 from yolo_dali.live.address import Kind
-from yolo_dali.live.feed import Feed
+from yolo_dali.live.feed import NO_KEY_FRAME, Feed
 from yolo_dali.picture import Picture
 
 DECODER_THREADS = 2  # Each further thread delays every frame by one more.
@@ -57,7 +57,7 @@ def play_with_opencv(feed: Feed, capture: cv2.VideoCapture, held_frames: int, aw
             return  # The read timed out, and this frame is what was left in the decoder.
         if await_key_frame and capture.get(cv2.CAP_PROP_FRAME_TYPE) != ord("I"):
             if time.monotonic() > give_up_at:
-                raise ConnectionError("no key frame arrived in time")
+                raise ConnectionError(NO_KEY_FRAME)
             continue
         await_key_frame = False
         feed.pace(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)

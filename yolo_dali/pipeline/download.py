@@ -11,6 +11,7 @@ import numpy as np
 
 from yolo_dali.gpu.card import Card
 from yolo_dali.gpu.lane import Lane
+from yolo_dali.once import once
 from yolo_dali.picture import Pixels
 from yolo_dali.pipeline.region import Region
 
@@ -19,17 +20,18 @@ RECENT_REQUESTS = 64
 
 
 class PinnedBlocks:
-    """Host memory that the card fills at no cost to the CPU. Pinning is slow, so blocks are kept for reuse."""
+    """Host memory that one card fills at no cost to the CPU. Pinning is slow, so blocks are kept for reuse."""
 
-    def __init__(self) -> None:
+    def __init__(self, card: Card) -> None:
         self.total_bytes = 0
+        self._card = card
         self._idle: dict[int, list[Pixels]] = defaultdict(list)
         self._dropped: deque[Pixels] = deque()
         self._resting: deque[tuple[Callable[[], bool], list[Pixels]]] = deque()
         self._recent_sizes: deque[int] = deque(maxlen=RECENT_REQUESTS)
         self._lock = threading.Lock()
 
-    def array(self, card: Card, nbytes: int) -> Pixels | None:
+    def array(self, nbytes: int) -> Pixels | None:
         """A flat array whose block can be reclaimed once it and all its views are gone. None at the limit."""
         block_bytes = 1 << (nbytes - 1).bit_length()
         with self._lock:
@@ -38,18 +40,18 @@ class PinnedBlocks:
             if not idle:
                 if not self._make_room(block_bytes):
                     return None
-                idle.append(card.pinned_array(block_bytes))
+                idle.append(self._card.pinned_array(block_bytes))
                 self.total_bytes += block_bytes
             block = idle.pop()
         array = np.frombuffer(block.data, np.uint8, nbytes)
         weakref.finalize(array, self._dropped.append, block).atexit = False
         return array
 
-    def reclaim(self, card: Card) -> None:
+    def reclaim(self) -> None:
         """A caller's `non_blocking` upload may outlive its array, so a dropped block rests until that has run."""
         with self._lock:
             if dropped := [self._dropped.popleft() for _ in range(len(self._dropped))]:
-                self._resting.append((card.mark_default_stream(), dropped))
+                self._resting.append((self._card.mark_default_stream(), dropped))
             while self._resting and self._resting[0][0]():
                 for block in self._resting.popleft()[1]:
                     self._idle[block.size].append(block)
@@ -63,15 +65,19 @@ class PinnedBlocks:
         return self.total_bytes + nbytes <= MAX_PINNED_BYTES
 
 
-_blocks = PinnedBlocks()
+@once
+def blocks_of(card: Card) -> PinnedBlocks:
+    """Each card has its own, because only its stream tells when a dropped block is safe to reuse."""
+    return PinnedBlocks(card)
 
 
 def download(card: Card, lane: Lane, regions: Sequence[Region]) -> list[Pixels]:
     """The arrays are complete once the lane is. They are ordinary ones when callers keep all the pinned."""
-    _blocks.reclaim(card)
+    blocks = blocks_of(card)
+    blocks.reclaim()
     arrays = []
     for region in regions:
-        flat = _blocks.array(card, region.nbytes)
+        flat = blocks.array(region.nbytes)
         flat = np.empty(region.nbytes, np.uint8) if flat is None else flat
         lane.copy(flat.ctypes.data, region.address, region.nbytes)
         arrays.append(flat.reshape(region.shape))

@@ -65,12 +65,12 @@ def opencv_pool(files: Sequence[str]) -> Counts:
 
 
 def nvdec_ceiling(file: str, card: Card) -> Counts:
-    """Two decoders per engine on the file's first packets, over and over. No frame is copied out."""
+    """All the decoders that the card can use, on the file's first packets, over and over. No frame is copied out."""
     with open_container(file) as container:
         stream = container.streams.video[0]
         codec = codec_of(stream)
         coded = list(itertools.islice(coded_pictures(card, stream, container.demux(stream)), CEILING_PACKETS))
-    decoders = 2 * video_limits(card, codec).engines
+    decoders = video_limits(card, codec).decoders
     started = threading.Barrier(decoders, timeout=60)
 
     def work(_: object, report: Callable[[int], bool]) -> None:
