@@ -7,10 +7,10 @@ import heapq
 import itertools
 from collections.abc import Iterable, Iterator
 
-import av
 import cv2
 
 from yolo_dali.decode import probes
+from yolo_dali.decode.bursts import read_packets
 from yolo_dali.decode.capture import open_capture
 from yolo_dali.decode.decoder_pool import DecoderPool
 from yolo_dali.decode.demux import coded_pictures, in_one_format
@@ -23,12 +23,10 @@ from yolo_dali.decode.video_file import VideoFile
 from yolo_dali.gpu.card import CARD_FAILURES, cause_of
 from yolo_dali.gpu.engines import VideoDecoder
 from yolo_dali.picture import Damaged, NotExact, Orientation, Picture
-from yolo_dali.threads import Crew
 
 DECODER_OVERHEAD_BYTES = 24 * 2**20
 DECODER_SURFACES = 24  # Its reference pictures, and those on their way out.
 MAX_PIECE_BYTES = 64 * 2**20
-PACKETS_PER_BURST = 16
 
 Shown = list[tuple[Packet, Picture | None]]
 
@@ -40,7 +38,7 @@ class NvdecVideo:
         if not (video.stream and video.stream.time_base):
             raise NotExact("the file cannot be opened")
         self._video, self._schedule, self._pool = video, schedule, pool
-        coded = coded_pictures(pool.card, video.stream, _demux(video.container, video.stream, schedule.crew))
+        coded = coded_pictures(pool.card, video.stream, read_packets(video, schedule.crew, schedule.budget.batch))
         first = next(coded, None)
         if first is None:
             raise NotExact("the file holds no packets")
@@ -127,22 +125,6 @@ class NvdecVideo:
 
 def _opencv_orientation(path: str) -> Orientation:
     return probes.orientation_for(int(open_capture(path, threads=1).get(cv2.CAP_PROP_ORIENTATION_META)) % 360)
-
-
-def _demux(container: av.container.InputContainer, stream: av.VideoStream, crew: Crew) -> Iterator[av.Packet]:
-    """Each read hands the interpreter lock over. In bursts, the work on the packets runs undisturbed."""
-    unread = container.demux(stream)
-    while True:
-        crew.check()
-        burst: list[av.Packet] = []
-        try:
-            burst.extend(itertools.islice(unread, PACKETS_PER_BURST))
-        except (av.FFmpegError, IndexError):  # PyAV raises IndexError for a stream that appears late.
-            yield from burst
-            raise Damaged("the container cannot be read on") from None
-        if not burst:
-            return
-        yield from burst
 
 
 def _in_display_order(decoder: VideoDecoder, packets: Iterable[Packet]) -> Iterator[Shown]:

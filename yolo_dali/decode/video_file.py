@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import threading
 
 import av
 import cv2
@@ -27,6 +28,7 @@ class VideoFile:
         self.codec, self.container_name, self.unreadable_because = "unknown", "", ""
         self.interlaced, self.claimed_frames, self.stored_hw = False, 0, (0, 0)
         self.is_probed = False
+        self.reading = threading.Lock()  # Closing the container under a read would crash.
         try:
             self.container = open_container(path, headers_only=True)
             # An MP4's index has all that the card needs. Other containers take FFmpeg's trial decoding.
@@ -46,9 +48,10 @@ class VideoFile:
 
     def close(self) -> None:
         """PyAV's objects form cycles, so without this they would wait for the garbage collector."""
-        if self.container_name:
-            self.container.close()
-        self.stream = None
+        with self.reading:
+            if self.container_name:
+                self.container.close()
+            self.stream = None
 
     def opening_problems(self) -> list[Event]:
         if self.interlaced and probes.garbles_interlaced():
