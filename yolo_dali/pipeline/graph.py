@@ -79,6 +79,8 @@ class CardGraph:
 
         self._card, self._on_gpu, self._orders = card, on_gpu, orders
         self._pipeline = _build(render_batch, 1, card.device)
+        self._canvas: torch.Tensor | None = None
+        self.peak_bytes = 0  # DALI keeps its last input, and a buffer for its largest output.
 
     def run(self, pictures: Sequence[Picture], geometries: Sequence[Geometry], stream: int) -> list[Region]:
         """The results are complete once the stream is."""
@@ -86,6 +88,7 @@ class CardGraph:
         results = allocate(card, [(3, *geometry.output_hw) for geometry in geometries])
         packed = card.gather([card.upload(p.planes).view(-1) if p.on_host else p.planes for p in pictures])
         self._canvas = card.empty(results[0].buffer.numel())  # DALI may still read it after the operator returns.
+        self.peak_bytes = max(self.peak_bytes, packed.numel(), self._canvas.numel())
         placements = zip([p.format for p in pictures], geometries, [r.offset for r in results], strict=True)
         self._orders.append(_Order(self._canvas, list(placements)))
         if self._on_gpu:
@@ -98,6 +101,10 @@ class CardGraph:
         order = {"cuda_stream": ctypes.c_void_p(stream), "non_blocking": True} if self._on_gpu else {}
         outputs.copy_to_external(ctypes.c_void_p(results[0].address), **order)
         return results
+
+    def drop_canvas(self) -> None:
+        """Call it once the last run's stream is idle."""
+        self._canvas = None
 
 
 def _build(operator: Callable[[list[Any]], list[Any]], batch_size: int, device: torch.device) -> Pipeline:

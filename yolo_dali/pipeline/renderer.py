@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,6 +17,13 @@ from yolo_dali.picture import Picture, Pixels
 from yolo_dali.pipeline.download import download
 from yolo_dali.pipeline.graph import CardGraph, HostGraph
 from yolo_dali.pipeline.region import Region, allocate
+
+MAX_SPARE_BYTES = 32 * 2**20
+
+# One small pipeline per card outlives its loader, so that a program that opens photo after photo stays fast.
+# Its lane goes with it, because DALI may still refer to that.
+_spares: dict[Card, tuple[CardGraph, Lane]] = {}
+os.register_at_fork(after_in_child=_spares.clear)
 
 
 class Renderer:
@@ -67,13 +75,21 @@ class Renderer:
         return [p.data if isinstance(p.data, np.ndarray) else next(arrays) for p in pictures]
 
     def close(self) -> None:
+        is_kept = self._keep_as_spare()
         self._host_graph = self._card_graph = None
         lane, self._lane = self._lane, None
-        if self._card and lane:
+        if self._card and lane and not is_kept:
             with self._card.working():
                 lane.close()
         if self._card:
             self._card.recycler.clear()
+
+    def _keep_as_spare(self) -> bool:
+        if not (self._card and self._card_graph and self._lane) or self._card_graph.peak_bytes > MAX_SPARE_BYTES:
+            return False
+        self._card_graph.drop_canvas()
+        spare = (self._card_graph, self._lane)
+        return _spares.setdefault(self._card, spare) is spare
 
     def _on_host(self, pictures: Sequence[Picture], geometries: Sequence[Geometry]) -> list[Pixels]:
         # A DALI pipeline is unusable after an error, so it is put back only after a success.
@@ -93,11 +109,12 @@ class Renderer:
     @contextlib.contextmanager
     def _working(self, card: Card) -> Iterator[Lane]:
         with card.working():
-            lane = self._lane = self._lane or card.lane()
+            if self._lane is None:
+                self._card_graph, self._lane = _spares.pop(card, None) or (None, card.lane())
             try:
-                yield lane
+                yield self._lane
             finally:
-                lane.wait()
+                self._lane.wait()
 
 
 def _any_on_card(pictures: Sequence[Picture]) -> bool:
