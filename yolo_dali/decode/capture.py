@@ -11,6 +11,7 @@ from typing import Any
 import av
 import cv2
 
+from yolo_dali.decode.capture_options import transport_options
 from yolo_dali.picture import Pixels
 
 # Before version 19, PyAV refuses a file whose metadata is not UTF-8 unless it is told otherwise.
@@ -25,8 +26,9 @@ def open_capture(path: str, threads: int = 0) -> cv2.VideoCapture:
 
 def open_container(path: str, headers_only: bool = False) -> av.container.InputContainer:
     """FFmpeg decodes the first frames to learn about a stream, unless it is allowed no decoder."""
+    options = transport_options(live=False) | ({"codec_whitelist": "none"} if headers_only else {})
     with _plain_name(path) as name:
-        return open_with_pyav(name, container_options={"codec_whitelist": "none"} if headers_only else None)
+        return open_with_pyav(name, container_options=options)
 
 
 def open_with_pyav(name: str, **settings: Any) -> av.container.InputContainer:
