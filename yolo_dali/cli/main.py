@@ -8,17 +8,21 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from yolo_dali import __version__
+from yolo_dali.printable import printable
+
 COMMANDS = ("demo", "check", "run", "doctor", "bench")
 BAD_INPUT = (AssertionError, OSError, ValueError)
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+        self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="yolo-dali", description="YOLOv5's loaders on the GPU, with the same bytes as OpenCV.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     modules = {name: import_module(f"yolo_dali.cli.{name}") for name in COMMANDS}
     for name, module in modules.items():
@@ -27,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         outcome = modules[options.command].execute(options)
     except BAD_INPUT as error:
-        print(f"yolo-dali {options.command}: {' '.join(str(error).split())}", file=sys.stderr)
+        print(f"yolo-dali {options.command}: {printable(' '.join(str(error).split()))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
