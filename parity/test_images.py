@@ -1,12 +1,15 @@
 """Still images of every kind."""
 
+import struct
+
 import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
 from parity import corpus
-from yolo_dali import IMG_FORMATS
+from parity.compare import assert_same_bytes
+from yolo_dali import IMG_FORMATS, LoadImages
 from yolo_dali.decode.jpeg_engine import exact_jpeg_engine
 
 PILLOW_KINDS = {
@@ -103,6 +106,34 @@ def test_16_bit(check, tmp_path, suffix):
 
 def test_a_jpeg_named_png(check, engine, tmp_path):
     check(corpus.image(tmp_path / "i.jpg").rename(tmp_path / "i.png"), engine)
+
+
+def test_a_named_jpeg_of_another_suffix(card, engine, tmp_path):
+    path = corpus.image(tmp_path / "i.jpg").rename(tmp_path / "i.jfif")
+    loader = LoadImages(path)
+    ((_, _, original, capture, _),) = loader
+    assert_same_bytes(original, cv2.imread(str(path)))
+    assert (loader.mode, capture, loader.decoders[str(path)].name) == ("image", None, engine)
+
+
+def os2_bmp(path):
+    rows = np.pad(next(corpus.noisy((97, 131))).reshape(97, -1), ((0, 0), (0, 3))).tobytes()
+    path.write_bytes(struct.pack("<2sIIIIHHHH", b"BM", 26 + len(rows), 0, 26, 12, 131, 97, 1, 24) + rows)
+
+
+def webp_with_scaling_hints(path):
+    data = bytearray(cv2.imencode(".webp", next(corpus.noisy((97, 131))), [cv2.IMWRITE_WEBP_QUALITY, 80])[1])
+    data[27] |= 0xC0
+    data[29] |= 0xC0
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("write", "name"), [(os2_bmp, "i.bmp"), (os2_bmp, "i.jpg"), (webp_with_scaling_hints, "i.webp")]
+)
+def test_a_small_image_whose_header_is_easily_misread_as_huge(check, tmp_path, write, name):
+    write(tmp_path / name)
+    check(tmp_path / name, "opencv")
 
 
 @pytest.mark.parametrize("ending", [b"", b"\xff\xd9"], ids=["bare", "with an end marker"])

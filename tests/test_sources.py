@@ -1,7 +1,10 @@
 import os
 
+import av
 import pytest
 
+from parity import corpus
+from tests.support import run_cleanly
 from yolo_dali.sources import find_files
 
 
@@ -30,9 +33,47 @@ def test_brackets_in_a_folder_name(tree):
     assert names(tree / "cam[1]", tree) == names(f"{tree}/cam[1]/*.jpg", tree) == [["cam[1]/c.jpg"], []]
 
 
-def test_webm_only_when_it_is_named(tree):
+def test_a_video_that_yolov5_passes_over_is_read_only_when_it_is_named(tree, caplog):
     assert names(tree / "w.webm", tree) == names(f"{tree}/*.webm", tree) == [[], ["w.webm"]]
-    assert names(f"{tree}/*", tree)[1] == ["b.mp4"]
+    assert names([tree, tree / "w.webm"], tree)[1] == ["b.mp4", "w.webm"]
+    assert not caplog.records
+    assert names(f"{tree}/*", tree)[1] == names(tree, tree)[1] == ["b.mp4"]
+    assert caplog.text.count("w.webm: not one of YOLOv5's suffixes; name the file") == 2
+
+
+def test_a_folder_is_no_pattern_for_its_own_suffix(tmp_path):
+    (tmp_path / "x.flv").mkdir()
+    for name in ("a.flv", "b.mp4"):
+        (tmp_path / "x.flv" / name).touch()
+    assert names(tmp_path / "x.flv", tmp_path) == [[], ["x.flv/b.mp4"]]
+
+
+def test_named_files_go_by_content_and_follow_those_that_yolov5_reads(tree, caplog):
+    corpus.image(tree / "made.jpg").rename(tree / "0.jfif")
+    corpus.image(tree / "made.png").rename(tree / os.fsdecode(b"1\xff"))
+    corpus.video(tree / "made.mkv").rename(tree / "2.recording")
+    corpus.video(tree / "made.gif", codec="gif", pix_fmt="rgb8").rename(tree / "3.animation")
+    listed = [tree / name for name in ("0.jfif", os.fsdecode(b"1\xff"), "2.recording", "3.animation", "a.JPG", "b.mp4")]
+    assert names(listed, tree) == [["a.JPG", "0.jfif", os.fsdecode(b"1\xff")], ["b.mp4", "2.recording", "3.animation"]]
+    assert names(f"{tree}/*.jfif", tree) == [["0.jfif"], []]
+    assert not caplog.records
+
+
+def test_other_files_beside_the_media_get_one_warning_and_no_number(tree, caplog):
+    (tree / "labels.txt").write_text("0 0.481719 0.634028 0.690625 0.713278\n" * 200)
+    (tree / "README").write_text("Filmed in May.\n")
+    (tree / "model.bin").write_bytes(bytes(range(250)) * 16)
+    with av.open(str(tree / "song.mp3"), "w") as song:
+        song.add_stream("mp3", 8000)
+        cover = corpus.cover_art(song)
+        song.start_encoding()
+        song.mux(cover())
+    others = [tree / name for name in ("labels.txt", "README", "model.bin", "song.mp3", "notes.doc")]
+    assert names([*others, tree / "a.JPG", tree / "b.mp4"], tree) == [["a.JPG"], ["b.mp4"]]
+    (warning,) = caplog.messages
+    assert warning.endswith(f"README, {tree}/labels.txt, {tree}/model.bin and 2 more: neither an image nor a video")
+    with pytest.raises(AssertionError, match="No images or videos found"):
+        find_files(tree / "README")
 
 
 def test_lists_are_sorted_and_keep_duplicates(tree):
@@ -68,6 +109,13 @@ def test_a_list_in_another_encoding(tree, encoding):
     (tree / "list.txt").write_bytes("é.jpg\n".encode(encoding))
     with pytest.raises(ValueError, match=r"list\.txt is not UTF-8"):
         find_files(tree / "list.txt")
+
+
+def test_a_list_under_an_ascii_locale(tree):
+    (tree / "é.jpg").touch()
+    (tree / "list.txt").write_bytes("é.jpg\n".encode())
+    code = "import os, yolo_dali.sources as s; print(os.fsencode(s.find_files('list.txt')[0][0])[-6:])"
+    assert run_cleanly(code, cwd=tree, LC_ALL="C", PYTHONUTF8="0") == f"{'é.jpg'.encode()}\n"
 
 
 def test_errors_have_yolov5s_types(tree):

@@ -4,21 +4,39 @@ from __future__ import annotations
 
 import functools
 import glob
+import logging
 import os
 import stat
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+from yolo_dali.content import Kind, kind_by_content
 
 IMG_FORMATS = ("bmp", "dng", "jpeg", "jpg", "mpo", "png", "tif", "tiff", "webp", "pfm")
 VID_FORMATS = ("asf", "avi", "gif", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ts", "wmv")
 # YOLOv5 passes over these in a folder, and finding them there would renumber its files.
-VID_FORMATS_WHEN_NAMED = ("webm",)
+VID_FORMATS_WHEN_NAMED = (
+    "264", "265", "3gp", "apng", "dav", "flv", "h264", "h265", "hevc", "m2ts", "mjpeg", "mjpg", "mts", "mxf", "ogv",
+    "vob", "webm", "y4m",
+)  # fmt: skip
+MAX_NAMES_LOGGED = 3
 
 PathLike = str | os.PathLike[str]
+
+log = logging.getLogger("yolo_dali")
 
 
 def suffix_of(path: PathLike) -> str:
     return os.fspath(path).rpartition(".")[2].lower()
+
+
+def kind_of(path: str) -> Kind | None:
+    """What a file that is named outright is read as. The content decides where the suffix does not."""
+    if suffix_of(path) in IMG_FORMATS:
+        return "image"
+    return "video" if suffix_of(path) in VID_FORMATS + VID_FORMATS_WHEN_NAMED else kind_by_content(path)
 
 
 def read_list(path: PathLike) -> list[str]:
@@ -29,12 +47,53 @@ def read_list(path: PathLike) -> list[str]:
         text = None
     if text is None or "\0" in text:
         raise ValueError(f"{os.fspath(path)} is not UTF-8 text; save the list with the encoding UTF-8")
-    lines = (line.strip() for line in text.split("\n"))
+    # A name's bytes are UTF-8 on the disk too, whatever the locale says.
+    lines = (os.fsdecode(line.strip().encode()) for line in text.split("\n"))
     return [line[1:-1] if len(line) > 2 and line[0] == line[-1] == '"' else line for line in lines if line]
 
 
 def find_files(source: PathLike | Sequence[PathLike]) -> tuple[list[str], list[str]]:
-    """Returns the images and the videos, as absolute paths in YOLOv5's order."""
+    """Returns the images and the videos, as absolute paths in YOLOv5's order.
+
+    Those that YOLOv5 does not read come last in their kind, since a video's place decides which frames a stride takes.
+    """
+    found: dict[Kind, list[str]] = {"image": [], "video": []}
+    named, unnamed = [], []
+    real_folder = functools.cache(os.path.realpath)  # Resolving each file from the root would slow a long list.
+    for entry in _entries(source):
+        for path, is_named in _expand(entry, real_folder):
+            suffix = suffix_of(path)
+            if suffix in IMG_FORMATS or suffix in VID_FORMATS:
+                found["image" if suffix in IMG_FORMATS else "video"].append(path)
+            elif is_named:
+                named.append(path)
+            elif suffix in VID_FORMATS_WHEN_NAMED:
+                unnamed.append(path)
+    passed_over: dict[str, list[str]] = defaultdict(list)
+    for path in named:
+        try:
+            kind = kind_of(path) if os.path.isfile(path) else None
+            (found[kind] if kind else passed_over["neither an image nor a video"]).append(path)
+        except OSError as error:
+            passed_over[str(error.strerror).lower()].append(path)
+    images, videos = found["image"], list[str]()
+    for path in found["video"]:
+        # FFmpeg would wait on a pipe for ever, and nothing could interrupt it.
+        (passed_over["not a regular file"] if _is_pipe_or_device(path) else videos).append(path)
+    for path in sorted(set(unnamed).difference(named)):
+        passed_over["not one of YOLOv5's suffixes; name the file, or its suffix in a pattern"].append(path)
+    for reason, paths in passed_over.items():
+        more = f" and {len(paths) - MAX_NAMES_LOGGED} more" if len(paths) > MAX_NAMES_LOGGED else ""
+        log.warning("Passing over %s%s: %s", ", ".join(paths[:MAX_NAMES_LOGGED]), more, reason)
+    if not images and not videos:
+        raise AssertionError(
+            f"No images or videos found in {source}. Supported formats are:\n"
+            f"images: {IMG_FORMATS}\nvideos: {VID_FORMATS}"
+        )
+    return images, videos
+
+
+def _entries(source: PathLike | Sequence[PathLike]) -> list[Any]:
     if isinstance(source, (list, tuple)):
         entries = list(source)
     elif isinstance(source, (str, os.PathLike)):
@@ -42,20 +101,7 @@ def find_files(source: PathLike | Sequence[PathLike]) -> tuple[list[str], list[s
         entries = list(read_list(source)) if is_list else [source]
     else:
         raise TypeError(f"path must be a path or a list of paths, got {source!r}")
-    images, videos = [], []
-    real_folder = functools.cache(os.path.realpath)  # Resolving each file from the root would slow a long list.
-    for entry in sorted(entries) if len(set(map(type, entries))) == 1 else sorted(entries, key=os.fspath):
-        for path, is_named in _expand(entry, real_folder):
-            if suffix_of(path) in IMG_FORMATS:
-                images.append(path)
-            elif suffix_of(path) in VID_FORMATS + VID_FORMATS_WHEN_NAMED * is_named:
-                videos.append(path)
-    if not images and not videos:
-        raise AssertionError(
-            f"No images or videos found in {source}. Supported formats are:\n"
-            f"images: {IMG_FORMATS}\nvideos: {VID_FORMATS}"
-        )
-    return images, videos
+    return sorted(entries) if len(set(map(type, entries))) == 1 else sorted(entries, key=os.fspath)
 
 
 def _expand(entry: PathLike, real_folder: Callable[[str], str]) -> Iterator[tuple[str, bool]]:
@@ -69,14 +115,19 @@ def _expand(entry: PathLike, real_folder: Callable[[str], str]) -> Iterator[tupl
         yield path, True
         return
     if os.path.isdir(path):
-        found = [os.path.join(path, name) for name in os.listdir(path) if "." in name and name[0] != "."]
+        for name in sorted(os.listdir(path)):
+            if "." in name and name[0] != ".":
+                yield os.path.join(path, name), False
     elif "*" in path:
         # As in YOLOv5, brackets are a character class; where that finds nothing, they are part of a name.
-        found = glob.glob(path, recursive=True) or glob.glob(path.replace("[", "[[]"), recursive=True)
+        for file in sorted(glob.glob(path, recursive=True) or glob.glob(path.replace("[", "[[]"), recursive=True)):
+            yield file, suffix_of(file) == suffix_of(path)
     else:
-        raise FileNotFoundError(f"{path} does not exist")
-    for file in sorted(found):
-        yield file, suffix_of(file) == suffix_of(path)
+        raise FileNotFoundError(f"{path} is not a regular file" if os.path.exists(path) else f"{path} does not exist")
+
+
+def _is_pipe_or_device(path: str) -> bool:
+    return not os.path.isfile(path) and not os.path.isdir(path) and os.path.exists(path)
 
 
 def _is_plain_file(path: PathLike) -> bool:

@@ -13,11 +13,11 @@ import numpy as np
 
 from yolo_dali.decode.capture import open_capture, read_image
 from yolo_dali.picture import Pixels
-from yolo_dali.sources import IMG_FORMATS, suffix_of
+from yolo_dali.sources import kind_of
 
 
 def frames(path: str, stride: int = 1) -> Iterator[Pixels]:
-    if suffix_of(path) in IMG_FORMATS:
+    if kind_of(path) == "image":
         images: Iterator[Pixels | None] = iter([read_image(path)])
     else:
         capture = open_capture(path)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import stat
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
+import av
 import cv2
 import imagesize
 
 from yolo_dali.decode import jpeg
-from yolo_dali.decode.capture import read_image
+from yolo_dali.decode.capture import open_with_pyav, read_image
 from yolo_dali.decode.events import Decoded, Decoder, Event, Problem, Routed
 from yolo_dali.decode.jpeg_engine import JpegEngine, exact_jpeg_engine
 from yolo_dali.decode.schedule import Task
@@ -22,6 +24,7 @@ from yolo_dali.sources import suffix_of
 
 PFM_HEADER = re.compile(rb"P[Ff]\s+(\d+)\s+(\d+)")
 MAX_JPEG_FILE_BYTES = 128 * 2**20
+WITHOUT_WAITING = os.O_RDONLY | os.O_NONBLOCK  # Opening a pipe waits for a writer, and nothing interrupts that.
 ON_THE_ENGINE = Decoder("nvjpeg")
 
 
@@ -67,7 +70,7 @@ def decode_images(
 
 def _read_if_jpeg(path: str) -> bytes:
     """Each system call hands the interpreter lock over, so this makes few."""
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, WITHOUT_WAITING)
     try:
         size = min(os.fstat(descriptor).st_size, MAX_JPEG_FILE_BYTES)
         may_be_jpeg = suffix_of(path) == "jpg" or os.pread(descriptor, len(jpeg.SIGNATURE), 0) == jpeg.SIGNATURE
@@ -112,11 +115,29 @@ def _decode_with_opencv(image: ImageFile, reason: str, task: Task) -> None:
 
 def _claimed_size(path: str) -> tuple[int, int]:
     """The width and height in the header, or zeros where it cannot be made out."""
-    with open(path, "rb") as file:
-        if header := PFM_HEADER.match(file.read(64)):
-            return int(header[1]), int(header[2])
-        file.seek(0)
-        with contextlib.suppress(ValueError):
-            width, height = imagesize.get(file, exif_rotation=False)
-            return max(width, 0), max(height, 0)
+    with open(path, "rb", opener=lambda name, _: os.open(name, WITHOUT_WAITING)) as file:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise ValueError("it is not a regular file")
+        width, height = _size_in_header(file)
+        # imagesize misreads rare headers, such as OS/2's, so its word alone refuses nothing.
+        return (over_the_limit((height, width)) and _size_by_decoding(file)) or (width, height)
+
+
+def _size_in_header(file: BinaryIO) -> tuple[int, int]:
+    if header := PFM_HEADER.match(file.read(64)):
+        return int(header[1]), int(header[2])
+    file.seek(0)
+    with contextlib.suppress(ValueError):
+        width, height = imagesize.get(file, exif_rotation=False)
+        return max(width, 0), max(height, 0)
     return 0, 0
+
+
+def _size_by_decoding(file: BinaryIO) -> tuple[int, int] | None:
+    """FFmpeg has our limit too, and stops at the header of a picture that is past it."""
+    unnamed = f"/dev/fd/{file.fileno()}"  # FFmpeg would believe a suffix.
+    with contextlib.suppress(av.FFmpegError, IndexError), open_with_pyav(unnamed) as container:
+        picture = container.streams.video[0].codec_context
+        if picture and picture.width:
+            return picture.width, picture.height
+    return None
