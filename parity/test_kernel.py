@@ -71,8 +71,39 @@ def test_nvrtc_compiles_it(source, capability):
     assert kernel.compile_for(source, capability).startswith(b"\x7fELF")
 
 
-def test_a_card_newer_than_nvrtc_gets_ptx():
-    assert b".entry run" in kernel.compile_for(kernel.RENDER, 990)
+@pytest.mark.parametrize(("capability", "target"), [(990, b".target sm_1"), (81, b".target sm_80")])
+def test_a_card_that_nvrtc_does_not_know_gets_ptx_for_an_older_one(capability, target):
+    module = kernel.compile_for(kernel.RENDER, capability)
+    assert b".entry run" in module
+    assert target in module
+
+
+def test_torchs_nvrtc_is_loaded_though_a_newer_one_is_installed(tmp_path, monkeypatch):
+    old, new = tmp_path / "nvidia/cuda_nvrtc/lib/libnvrtc.so.12", tmp_path / "nvidia/cu13/lib/libnvrtc.so.13"
+    for library in (old, new):
+        library.parent.mkdir(parents=True)
+        library.touch()
+    kernel.nvrtc_version()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.version, "cuda", "12.6")
+    with pytest.raises(OSError, match=f"{old}: file too short"):
+        kernel.nvrtc_version.__wrapped__()
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver_cuda", "reason"),
+    [(30, (99, 0), "the card (compute capability 3.0) is too old"), (90, (11, 8), "a driver for CUDA 11 cannot load")],
+)
+def test_a_card_or_driver_too_old_for_nvrtc_falls_back(
+    best_card, check, tmp_path, monkeypatch, capability, driver_cuda, reason
+):
+    old = emulator.EmulatedCard()
+    old.launch = lambda jobs: kernel.compile_for(jobs[0].source, capability)
+    monkeypatch.setattr("yolo_dali.gpu.driver.cuda_version", lambda: driver_cuda)
+    monkeypatch.setattr("yolo_dali.loaders.base.card_of", lambda device: old)
+    (used,) = check(corpus.video(tmp_path / "v.mp4"), "opencv", device="cpu").decoders.values()
+    assert reason in used.reason
+    assert "yolo-dali doctor" in used.reason
 
 
 def test_one_wrong_rounding_constant_is_caught(best_card, tmp_path, monkeypatch):

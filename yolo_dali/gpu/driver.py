@@ -22,6 +22,16 @@ def _library() -> ctypes.PyDLL:
     return ctypes.PyDLL("libcuda.so.1")
 
 
+def cuda_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver is made for, or None where there is no driver. It starts no CUDA."""
+    version = ctypes.c_int()
+    try:
+        _library().cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
+
+
 def call_briefly(name: str, *arguments: object) -> None:
     """Keeps the interpreter lock, which the bindings hand over. For calls that only queue work."""
     if status := getattr(_library(), name)(*arguments):

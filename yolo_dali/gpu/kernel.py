@@ -6,17 +6,24 @@ The parity suite also builds them with the host compiler, so they use no CUDA in
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from cuda.bindings import nvrtc
 
+from yolo_dali.gpu import driver
 from yolo_dali.gpu.driver import check
+from yolo_dali.once import once
+from yolo_dali.picture import NotExact
 
 RENDER, SCAN = (Path(__file__).with_name(name) for name in ("render.cu", "scan.cu"))
 JOBS_PER_LAUNCH = 32  # A kernel's argument may take 4 KiB.
 THREADS_PER_BLOCK = 128
+REMEDY = "`yolo-dali doctor` names the torch to install"
 
 
 class Job(Protocol):
@@ -36,14 +43,37 @@ def launches(jobs: Sequence[Job]) -> Iterator[tuple[int, int, bytes]]:
         yield -(-max(job.threads for job in group) // THREADS_PER_BLOCK), len(group), argument
 
 
+@once
+def nvrtc_version() -> tuple[int, int]:
+    """Loads the NVRTC of torch's CUDA, since a driver that runs torch can load its output.
+
+    The bindings take one that is already loaded, and otherwise the newest, which an earlier torch may have left behind.
+    """
+    major = str(torch.version.cuda).partition(".")[0]
+    if found := [path for folder in sys.path for path in Path(folder, "nvidia").glob(f"*/lib/libnvrtc.so.{major}")]:
+        # NVRTC 13.0 cannot find the builtins that lie beside it.
+        for library in (*found[0].parent.glob(f"libnvrtc-builtins.so.{major}.*"), found[0]):
+            ctypes.CDLL(str(library))
+    status, *version = nvrtc.nvrtcVersion()
+    return check((status, tuple(version)))
+
+
 def compile_for(source: Path, capability: int) -> bytes:
     """Returns a module for a compute capability such as 75.
 
-    A card newer than this NVRTC gets PTX, which its driver compiles.
+    A card that this NVRTC does not know gets PTX for an older one, which its driver compiles.
     """
+    (major, minor), driver_cuda = nvrtc_version(), driver.cuda_version()
+    if driver_cuda and driver_cuda[0] < major:
+        raise NotExact(f"a driver for CUDA {driver_cuda[0]} cannot load what NVRTC {major}.{minor} compiles; {REMEDY}")
     known = check(nvrtc.nvrtcGetSupportedArchs())
+    if capability < min(known):
+        raise NotExact(
+            f"the card (compute capability {capability / 10}) is too old for NVRTC {major}.{minor}, "
+            f"which starts at {min(known) / 10}; {REMEDY}"
+        )
     native = capability in known
-    target = f"sm_{capability}" if native else f"compute_{max(known)}"
+    target = f"sm_{capability}" if native else f"compute_{max(older for older in known if older < capability)}"
     options = [f"-arch={target}", "--fmad=false", f"-DJOBS_PER_LAUNCH={JOBS_PER_LAUNCH}"]
     program = check(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
     try:
