@@ -5,22 +5,25 @@ from __future__ import annotations
 import argparse
 import platform
 from collections.abc import Iterator
-from importlib import metadata, util
+from importlib import util
 
 import av
 import cv2
 import nvidia.dali
 import torch
 
-from yolo_dali import arguments
+from yolo_dali import __version__, arguments
+from yolo_dali.cli import torch_build
 from yolo_dali.cli.table import print_table
 from yolo_dali.decode import probes
 from yolo_dali.decode.demux import PROFILES, video_limits
 from yolo_dali.decode.jpeg_engine import exact_jpeg_engine
 from yolo_dali.decode.tags import ColourTags
 from yolo_dali.decode.video_file import REMEDY
+from yolo_dali.gpu import kernel
 from yolo_dali.gpu.card import CARD_FAILURES, Card, card_of, cause_of
 from yolo_dali.gpu.draw import RESIZE_MISMATCH, resize_matches_opencv
+from yolo_dali.picture import NotExact
 
 TRIAL_TAGS = {
     "untagged": ColourTags("h264", "yuv420p", 2, 0, 2, 2),
@@ -41,30 +44,29 @@ def execute(options: argparse.Namespace) -> int:
     rows = [*versions().items(), *_opencv_rows()]
     for extra, module in EXTRAS.items():
         rows.append((f"{extra} extra", "installed" if util.find_spec(module) else f'missing: pip install ".[{extra}]"'))
-    card, usable = card_of(arguments.device(options.device)), False
-    if card:
-        try:
+    driver = torch_build.installed_driver()
+    rows.append(("Driver", str(driver or "none found")))
+    misfit = torch_build.misfit(torch.version.cuda, driver) if driver else ""
+    # Asking for a GPU that the driver hides from torch must still get the diagnosis.
+    device, usable = arguments.device(options.device if torch.cuda.is_available() or not misfit else None), False
+    try:
+        if card := card_of(device):
             rows.extend(_card_rows(card))  # Keeps the rows that came before a failure.
             usable = resize_matches_opencv(card) and bool(probes.conversion_for(card, TRIAL_TAGS["untagged"]))
-        except CARD_FAILURES as failure:
-            rows.append(("GPU decoding", f"not usable: {cause_of(failure)}"))
-    elif torch.version.cuda is None:
-        rows.append(("GPU", "none: this torch is a CPU build; install a CUDA build of torch"))
-    else:
-        remedy = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES; start a container with `--gpus all`"
-        rows.append(("GPU", f"none: {remedy}"))
+        else:
+            rows.append(("GPU", f"none: {misfit or _why_no_gpu(driver)}"))
+    except CARD_FAILURES as failure:
+        rows.append(("GPU decoding", f"not usable: {cause_of(failure)}"))
+    if driver and misfit and not usable:
+        rows.append(("Remedy", torch_build.remedy(driver)))
     print_table(rows)
     print("\nVideo is decoded on the GPU." if usable else "\nOpenCV decodes everything: exact, but no faster.")
     return 0 if usable else 1
 
 
 def versions() -> dict[str, str]:
-    try:
-        own = metadata.version("yolo_dali")
-    except metadata.PackageNotFoundError:
-        own = "not installed"
     return {
-        "yolo_dali": own,
+        "yolo_dali": __version__,
         "Python": f"{platform.python_version()} on {platform.machine()}",
         "torch": str(torch.__version__),
         "DALI": f"{nvidia.dali.__version__} for CUDA {int(nvidia.dali.__cuda_version__) // 1000}",
@@ -73,16 +75,33 @@ def versions() -> dict[str, str]:
     }
 
 
+def _why_no_gpu(driver: torch_build.Driver | None) -> str:
+    if torch.cuda.is_available():
+        return "the CPU was asked for"
+    if driver:
+        return "the driver shows torch no card; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+    also = "" if torch.version.cuda else ", and a CUDA build of torch in place of this CPU build"
+    return f"install NVIDIA's driver (in a container, start it with `--gpus all`){also}"
+
+
 def _opencv_rows() -> Iterator[Row]:
-    yield "Rotation tags", "applied by OpenCV" if probes.orientation_for(90) else "ignored by OpenCV, and so by us"
-    yield "Interlaced video", f"garbled by OpenCV: {REMEDY}" if probes.garbles_interlaced() else "read by OpenCV"
+    try:
+        yield "Rotation tags", "applied by OpenCV" if probes.orientation_for(90) else "ignored by OpenCV, and so by us"
+    except NotExact as refusal:
+        yield "Rotation tags", f"unknown: {refusal}"
+    verdicts = {True: f"garbled by OpenCV: {REMEDY}", False: "read by OpenCV", None: "unknown"}
+    yield "Interlaced video", verdicts[probes.garbles_interlaced()]
+    for codec in PROFILES:
+        if reason := probes.missing_encoder(codec):
+            yield f"Probe for {codec}", f"{reason}; OpenCV decodes it"
 
 
 def _card_rows(card: Card) -> Iterator[Row]:
     yield "GPU", f"{card.name}, {card.free_bytes() / 2**30:.1f} GiB free"
+    yield "NVRTC", "{}.{}".format(*kernel.nvrtc_version())
+    yield "Resize", "exact" if resize_matches_opencv(card) else f"{RESIZE_MISMATCH}; {OTHER_OPENCV}"
     engine = exact_jpeg_engine(card)
     yield "JPEG engine", f"{engine}; OpenCV decodes JPEG" if isinstance(engine, str) else "exact"
-    yield "Resize", "exact" if resize_matches_opencv(card) else f"{RESIZE_MISMATCH}; {OTHER_OPENCV}"
     for name, tags in TRIAL_TAGS.items():
         conversion = probes.conversion_for(card, tags)
         yield f"Colour, {name}", f"exact, as {conversion}" if conversion else f"not reproduced; {OTHER_OPENCV}"

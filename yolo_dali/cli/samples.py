@@ -53,6 +53,8 @@ def read_stamp(middle_row: Pixels) -> int:
 
 
 def write_h264(path: Path, frames: Iterable[Pixels], **x264_options: str) -> Path:
+    if "libx264" not in av.codecs_available:
+        raise ValueError("PyAV has no libx264 encoder to make the clips with (its wheel on PyPI has one)")
     options = {"preset": "veryfast", "g": "60", "sc_threshold": "0", **x264_options}
     with av.open(path, "w") as container:
         stream = cast(av.VideoStream, container.add_stream("libx264", FPS, options))

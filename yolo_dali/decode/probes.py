@@ -19,7 +19,7 @@ from yolo_dali.decode.tags import ColourTags
 from yolo_dali.gpu.card import Card
 from yolo_dali.gpu.draw import draws_the_same
 from yolo_dali.once import once
-from yolo_dali.picture import ColourGains, Layout, Orientation, PixelFormat, Pixels
+from yolo_dali.picture import ColourGains, Layout, NotExact, Orientation, PixelFormat, Pixels
 
 ENCODERS = {
     "h264": ("libx264", {"preset": "ultrafast"}),
@@ -27,6 +27,7 @@ ENCODERS = {
     "hevc": ("libx265", {"preset": "ultrafast", "x265-params": "log-level=none:pools=none:bframes=0"}),
     "vp8": ("libvpx", {"deadline": "realtime"}),
     "vp9": ("libvpx-vp9", {"deadline": "realtime"}),
+    "mpeg2": ("mpeg2video", {}),  # FFmpeg's own, for the probes in which the codec plays no part.
 }
 
 # swscale's limited-range gains in 16.16 fixed point: V to red, U to blue, U to green, V to green.
@@ -80,20 +81,34 @@ def orientation_for(clockwise_degrees: int) -> Orientation:
     if not clockwise_degrees:
         return Orientation.UPRIGHT
     frame = av.VideoFrame.from_ndarray(Orientation.marker(), format="bgr24").reformat(format="yuv420p")
-    shown = _read_with_opencv(_encode(frame, "h264", "mp4", {}, clockwise_degrees))
+    shown = _read_with_opencv(_encode(frame, "mpeg2", "mp4", {}, clockwise_degrees))
     return Orientation.UPRIGHT if shown is None else Orientation.of_marker(shown)
 
 
 @once
-def garbles_interlaced() -> bool:
+def garbles_interlaced() -> bool | None:
+    """None if there is no way to find out."""
     frame = av.VideoFrame.from_ndarray(np.full((96, 64), 128, np.uint8), format="yuv420p")
-    shown = _read_with_opencv(_encode(frame, "h264", "mp4", {"flags": av.codec.context.Flags.interlaced_dct}))
+    try:
+        shown = _read_with_opencv(_encode(frame, "mpeg2", "mp4", {"flags": av.codec.context.Flags.interlaced_dct}))
+    except NotExact:
+        return None
     return shown is None or bool(np.abs(shown.astype(int) - 130).max() > 8)
+
+
+def missing_encoder(codec: str) -> str:
+    """Why this codec cannot be probed, or nothing."""
+    encoder = ENCODERS[codec][0]
+    if encoder in av.codecs_available:
+        return ""
+    return f"PyAV has no {encoder} encoder to probe OpenCV with (its wheel on PyPI has one)"
 
 
 def _encode(
     frame: av.VideoFrame, codec: str, container_format: str, settings: dict[str, Any], clockwise_degrees: int = 0
 ) -> bytes:
+    if reason := missing_encoder(codec):
+        raise NotExact(reason)
     encoder, options = ENCODERS[codec]
     clip = io.BytesIO()
     with av.open(clip, "w", format=container_format) as container:
