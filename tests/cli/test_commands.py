@@ -1,3 +1,4 @@
+import argparse
 import json
 
 import cv2
@@ -6,7 +7,8 @@ import torch
 
 from parity import corpus
 from tests.support import run_python
-from yolo_dali.cli import plain_opencv
+from yolo_dali import __version__
+from yolo_dali.cli import plain_opencv, run
 from yolo_dali.cli.main import COMMANDS, main
 from yolo_dali.loaders.base import fallback_log
 
@@ -46,6 +48,23 @@ def test_bad_input_gets_one_line(line, capsys):
     errors = capsys.readouterr().err
     assert errors.startswith("yolo-dali")
     assert errors.count("\n") == 1
+
+
+def test_version(capsys):
+    assert status("--version") == 0
+    assert capsys.readouterr().out == f"yolo-dali {__version__}\n"
+
+
+@pytest.mark.parametrize("arguments", [("check", "\x1b[2Jgone.mp4"), ("doctor", "\x1b[2Jgone.mp4")])
+def test_an_error_line_escapes_control_characters(arguments, capsys):
+    assert status(*arguments) == 2
+    assert "\\x1b[2Jgone.mp4" in capsys.readouterr().err
+
+
+def test_check_reads_a_named_image_of_any_suffix_and_escapes_its_name(tmp_path, capsys):
+    (tmp_path / "i.png").rename("a\nb.picture")
+    assert status("check", "a\nb.picture", "--device", "CPU") == 0
+    assert capsys.readouterr().out.splitlines()[1].split()[:4] == [f"{tmp_path}/a\\nb.picture", "opencv", "1", "0"]
 
 
 def test_demo(card, capsys, monkeypatch):
@@ -104,6 +123,32 @@ if __name__ == "__main__":
     result = run_python("-m", "yolo_dali", "run", "script.py", "--help", "a b", "--device=cpu")
     assert result.returncode == 5
     assert result.stdout == "['script.py', '--help', 'a b', '--device=cpu'] theirs the CPU was asked for\n"
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for path, img, im0s, cap in dataset: pass",
+        "for index, (path, img, im0s, cap) in enumerate(dataset): pass",
+        "for item in dataset: path, img, im0s, cap = item",
+        "path, img, im0s, cap = next(iter(LoadImages('v.mp4')))",
+    ],
+)
+def test_run_refuses_a_script_that_takes_four_values(tmp_path, capsys, loop):
+    (tmp_path / "old.py").write_text(f"from utils.datasets import LoadImages\ndataset = LoadImages('v.mp4')\n{loop}")
+    assert status("run", "old.py") == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("yolo-dali run: old.py, line 3, takes four values")
+
+
+def test_run_does_not_mistake_other_unpacking_for_four_values(tmp_path):
+    (tmp_path / "script.py").write_text("""
+from yolo_dali import LoadImages
+for item in LoadImages("i.png"):
+    path, im, im0, *rest = item
+    n, c, h, w = im[None].shape
+""")
+    assert callable(run.execute(argparse.Namespace(script=tmp_path / "script.py", arguments=[])))
 
 
 def test_bench_on_a_source(tmp_path):

@@ -7,12 +7,13 @@ import ast
 import functools
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from yolo_dali import LoadImages, LoadScreenshots, LoadStreams
 
 LOADERS = {loader.__name__: loader for loader in (LoadImages, LoadScreenshots, LoadStreams)}
+PASS_ITEMS_ON = ("enumerate", "iter", "next", "tqdm", "tqdm.tqdm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,12 @@ def execute(options: argparse.Namespace) -> Callable[[], int]:
     swaps = _take_loader_imports(tree)
     if not swaps:
         raise ValueError(f"{options.script} does not import {', '.join(LOADERS)} by name, so there is nothing to swap")
+    unpackings = dict(_unpackings(tree, swaps))
+    if 4 in unpackings and 5 not in unpackings:
+        raise ValueError(
+            f"{options.script}, line {unpackings[4]}, takes four values from its loader, as YOLOv7 and YOLOv5 up to "
+            "6.0 do; ours give the five of YOLOv5 6.2 and later, so add `, _` after the fourth name"
+        )
     for bound_name, loader_name in swaps.items():
         setattr(module, bound_name, functools.partial(LOADERS[loader_name], device=_device(options.arguments)))
 
@@ -53,6 +60,26 @@ def _take_loader_imports(tree: ast.Module) -> dict[str, str]:
                 swaps[alias.asname or alias.name] = alias.name
                 alias.asname = f"_replaced_{alias.name}"
     return swaps
+
+
+def _unpackings(tree: ast.Module, loader_names: Collection[str]) -> Iterator[tuple[int, int]]:
+    """Yields the number of names, and the line, wherever the script unpacks a loader's item."""
+    loaders = set(loader_names)
+
+    def is_loader(node: ast.expr) -> bool:
+        """A loader's class, a variable that holds a loader or its item, or a call such as `tqdm(dataset)`."""
+        if isinstance(node, ast.Call):
+            return is_loader(node.func) or (ast.unparse(node.func) in PASS_ITEMS_ON and any(map(is_loader, node.args)))
+        return is_loader(node.body) if isinstance(node, ast.IfExp) else ast.unparse(node) in loaders
+
+    bindings = [(node.targets[0], node.value) for node in ast.walk(tree) if isinstance(node, ast.Assign)]
+    bindings += [(node.target, node.iter) for node in ast.walk(tree) if isinstance(node, (ast.For, ast.comprehension))]
+    for target, source in sorted(bindings, key=lambda binding: (binding[0].lineno, binding[0].col_offset)):
+        if is_loader(source):
+            loaders.add(ast.unparse(target))
+            for names in ast.walk(target):
+                if isinstance(names, ast.Tuple) and not any(isinstance(name, ast.Starred) for name in names.elts):
+                    yield len(names.elts), names.lineno
 
 
 def _device(arguments: Sequence[str]) -> str | None:
