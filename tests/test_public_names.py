@@ -1,0 +1,114 @@
+"""What has been released keeps working. Additions pass; add them here once they are released too."""
+
+import argparse
+import inspect
+import re
+import sys
+import tomllib
+from importlib import import_module
+from operator import attrgetter
+
+import pytest
+import torch
+
+import yolo_dali
+from parity import corpus
+from tests.support import REPOSITORY
+from yolo_dali.cli.main import COMMANDS
+
+NAMES = "IMG_FORMATS VID_FORMATS Batch FallbackError Frame LoadImages LoadScreenshots LoadStreams fn letterbox"
+# fmt: off
+SIGNATURES = {
+    "LoadImages": lambda path, img_size=640, stride=32, auto=True, transforms=None, vid_stride=1, *, device=None,
+        output="numpy", fallback=True, interval=None, shard_id=0, num_shards=1, memory_budget=None,
+        on_error="raise": ...,
+    "LoadImages.batches": lambda self, size, dtype=torch.uint8: ...,
+    "LoadImages.close": lambda self: ...,
+    "LoadStreams": lambda sources="file.streams", img_size=640, stride=32, auto=True, transforms=None, vid_stride=1, *,
+        device=None, output="numpy", fallback=True, buffer=False, timeout=10.0: ...,
+    "LoadStreams.close": lambda self: ...,
+    "LoadScreenshots": lambda source, img_size=640, stride=32, auto=True, transforms=None, *, device=None,
+        output="numpy": ...,
+    "LoadScreenshots.close": lambda self: ...,
+    "Batch": lambda images, paths, frame_numbers, timestamps, geometries, originals: ...,
+    "Batch.to_source": lambda self, boxes_xyxy, index: ...,
+    "Frame.copy": lambda self: ...,
+    "Frame.tensor": lambda self: ...,
+    "letterbox": lambda im, new_shape=(640, 640), color=(114, 114, 114), auto=True,
+        scaleFill=False, scaleup=True, stride=32: ...,  # noqa: N803
+    "fn.letterbox": lambda images, img_size=640, stride=32, auto=True, *, return_geometry=False, shape=None: ...,
+}
+# fmt: on
+EVERY_LOADER = "img_size stride auto transforms device mode __iter__ __next__ __enter__ __exit__"
+COMMAND_LINES = {
+    "demo": "--device cpu --out o",
+    "check": "source --img-size 320 --device cpu --json --out o",
+    "run": "script.py --its own",
+    "doctor": "--device cuda",
+    "bench": "source --repeats 2 --scale 0.5 --device cpu --out o "
+    "--only memory 1080p 4k clips jpeg interval single operator cameras",
+}
+
+
+def lacks(instance, names):
+    return [name for name in names.split() if not hasattr(instance, name)]
+
+
+def test_names():
+    assert set(NAMES.split()) <= set(yolo_dali.__all__)
+    assert not lacks(yolo_dali, NAMES)
+    assert issubclass(yolo_dali.FallbackError, RuntimeError)
+    assert " ".join(yolo_dali.IMG_FORMATS) == "bmp dng jpeg jpg mpo png tif tiff webp pfm"
+    assert " ".join(yolo_dali.VID_FORMATS) == "asf avi gif m4v mkv mov mp4 mpeg mpg ts wmv"
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    released = inspect.signature(SIGNATURES[name]).parameters
+    current = inspect.signature(attrgetter(name)(yolo_dali)).parameters
+    by_position = [(p.name, p.kind) for p in released.values() if p.kind is not p.KEYWORD_ONLY]
+    assert [(p.name, p.kind) for p in current.values()][: len(by_position)] == by_position
+    defaults = {p.name: p.default for p in released.values() if p.default is not p.empty}
+    assert {key: current[key].default for key in defaults} == defaults
+    assert [p.name for p in current.values() if p.name not in released and p.default is p.empty] == []
+
+
+def test_attributes_of_files_and_batches(tmp_path):
+    with yolo_dali.LoadImages(corpus.video(tmp_path / "v.mp4"), 64, device="cpu") as loader:
+        next(loader)
+        own = "files nf video_flag count frame frames cap orientation vid_stride timestamp decoders skipped __len__"
+        assert not lacks(loader, f"{EVERY_LOADER} {own}")
+        assert not lacks(*loader.decoders.values(), "name reason from_frame")
+        batch = next(loader.batches(2))
+    assert not lacks(batch, "images paths frame_numbers timestamps geometries originals __len__")
+    assert not lacks(batch.geometries[0], "source_hw resized_hw output_hw scale_xy left top")
+    assert not lacks(batch.originals[0], "shape dtype ndim __array__")
+
+
+def test_attributes_of_streams(long_clip):
+    with yolo_dali.LoadStreams(str(long_clip), 64, device="cpu") as loader:
+        assert not lacks(loader, f"{EVERY_LOADER} sources imgs fps frames rect count vid_stride cameras __len__")
+        assert not lacks(loader.cameras[0], "name connected fresh age_seconds decoded dropped reconnects decoder")
+
+
+def test_attributes_of_screenshots(monkeypatch):
+    screen = argparse.Namespace(monitors=[{"left": 0, "top": 0, "width": 64, "height": 48}], close=lambda: None)
+    monkeypatch.setitem(sys.modules, "mss", argparse.Namespace(mss=lambda: screen))
+    with yolo_dali.LoadScreenshots("screen", device="cpu") as loader:
+        assert not lacks(loader, f"{EVERY_LOADER} screen sct left top width height monitor frame")
+
+
+@pytest.mark.parametrize("command", COMMAND_LINES)
+def test_commands_and_flags(command):
+    assert command in COMMANDS
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    import_module(f"yolo_dali.cli.{command}").add_arguments(parser)
+    assert parser.parse_known_args(COMMAND_LINES[command].split())[1] == []
+
+
+def test_the_package_takes_its_version_from_the_module():
+    settings = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
+    assert settings["tool"]["setuptools"]["dynamic"]["version"] == {"attr": "yolo_dali.__version__"}
+    assert re.match(r"\d+\.\d+\.\d+", yolo_dali.__version__)
+    assert settings["project"]["scripts"]["yolo-dali"]
+    assert {"screen", "youtube"} <= set(settings["project"]["optional-dependencies"])
