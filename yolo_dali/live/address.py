@@ -9,15 +9,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from yolo_dali.sources import VID_FORMATS, VID_FORMATS_WHEN_NAMED, PathLike, read_list, suffix_of
+from yolo_dali.sources import VID_FORMATS, VID_FORMATS_WHEN_NAMED, PathLike, kind_of, read_list, suffix_of
 
 YOUTUBE_HOSTS = ("youtube.com", "www.youtube.com", "m.youtube.com", "youtu.be")
 # Any other parameter may be a secret, whatever its name.
 HARMLESS_KEYS = frozenset(
     "action cam camera ch channel codec fps profile resolution stream subtype v videocodec".split()  # noqa: SIM905
 )
+LOGIN_KEYS = frozenset(("user", "username", "usr", "password", "passwd", "pass", "pwd", "token", "key"))
 SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
-PARAMETER = re.compile(r"([^/?&;=]*)=([^&]*)")
+NUMERIC_HOST = re.compile(r"(\d+(\.\d+){3}|\[[\da-fA-F:]+\]):\d+[/?]")  # Any other `name:123/` may begin a login.
 
 StreamSources = PathLike | int | Sequence[PathLike | int]
 
@@ -52,32 +53,56 @@ def parse_sources(sources: StreamSources) -> list[Address]:
     return [_address(str(entry).strip()) for entry in entries]
 
 
+def is_hls(target: str) -> bool:
+    return suffix_of(target.partition("?")[0]) == "m3u8"
+
+
 def without_secrets(source: str) -> str:
     """Drops the user and password, and hides the values of parameters."""
     scheme = match.group() if (match := SCHEME.match(source)) else ""
     rest = source[len(scheme) :]
     # People type passwords with a bare "/" or "@", so cut at the last "@" if a login may precede it.
     login, at, place = rest.rpartition("@")
-    if at and (":" in login or "/" not in login):
-        rest = "***" if "=" in login and "?" in login else place
-    rest = PARAMETER.sub(_hide_value, rest)
-    return scheme + re.sub(r"([?&])[^&=]+(?=&|$)", r"\1***", rest)
+    is_in_path = re.search("[/?]", login)
+    if at and is_in_path and re.search("[=?]", login):  # The "@" ends a login, or is within a parameter.
+        if re.match("[^/?]*[:@]", login) and not NUMERIC_HOST.match(login):
+            return scheme + "***"
+    elif at and (":" in login or not is_in_path):
+        rest = place
+    return scheme + _without_values(rest)
 
 
-def _hide_value(parameter: re.Match[str]) -> str:
-    is_harmless = parameter[1].lower() in HARMLESS_KEYS and "=" not in parameter[2]
-    return parameter[0] if is_harmless else f"{parameter[1]}=***"
+def _without_values(place: str) -> str:
+    """A value runs to the next "&". What follows a hidden one may be more of it, so only known keys are shown there."""
+    head = re.match(r"[^?&=]*(?=[?&]|$)|[^?&=]*[/;]|", place)
+    assert head
+    shown, follows_secret = head[0], False
+    for separator, parameter in re.findall(r"([?&]|^(?=.))([^&]*)", place[head.end() :], re.DOTALL):
+        key, _, value = parameter.partition("=")
+        if not parameter or (key.lower() in HARMLESS_KEYS and value and not re.search("[=?@]", value)):
+            shown += separator + parameter
+            continue
+        is_named = value.strip("=") and (not follows_secret or key.lower() in HARMLESS_KEYS | LOGIN_KEYS)
+        shown, follows_secret = shown + separator + (f"{key}=***" if is_named else "***"), True
+    return shown
 
 
 def _is_list(path: PathLike) -> bool:
-    return os.path.isfile(path) and suffix_of(path) not in VID_FORMATS + VID_FORMATS_WHEN_NAMED
+    return os.path.isfile(path) and suffix_of(path) != "sdp" and not _is_video(os.fspath(path))
+
+
+def _is_video(path: str) -> bool:
+    with open(path, "rb") as file:
+        is_text = b"\0" not in file.read(4096)  # FFmpeg would follow a list that looks like a playlist.
+    return suffix_of(path) in VID_FORMATS + VID_FORMATS_WHEN_NAMED or (not is_text and kind_of(path) == "video")
 
 
 def _address(entry: str) -> Address:
     if entry.isdecimal():
         return Address(Kind.DEVICE, entry, entry)
     if os.path.exists(entry):
-        return Address(Kind.FILE if os.path.isfile(entry) else Kind.DEVICE, entry, os.path.abspath(entry))
+        kind = Kind.URL if suffix_of(entry) == "sdp" else Kind.FILE  # An SDP file describes a live stream.
+        return Address(kind if os.path.isfile(entry) else Kind.DEVICE, entry, os.path.abspath(entry))
     shown = without_secrets(entry)
     if not SCHEME.match(entry):
         raise FileNotFoundError(f"{shown} does not exist, and is not a URL or a camera number")
