@@ -1,8 +1,11 @@
 """Cameras on the loopback address, with switches for their faults."""
 
+import base64
 import contextlib
 import functools
+import re
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -27,6 +30,12 @@ webrtc: false
 srt: false
 paths:
   all_others:
+"""
+MEDIAMTX_TLS_SETTINGS = """
+rtspEncryption: optional
+rtspsAddress: 127.0.0.1:{port}
+rtspServerCert: {certificate.path}
+rtspServerKey: {certificate.key}
 """
 
 
@@ -60,29 +69,108 @@ def is_listening(port):
         return client.connect_ex(("127.0.0.1", port)) == 0
 
 
-class HttpCamera:
-    """Serves MPEG-TS or multipart JPEG. `fault` is None, "down", "stalled" or "cut in mid-frame"."""
+class Certificate:
+    """Self-signed, so it is its own authority."""
 
-    def __init__(self, footage, container_format="mpegts", first=0):
-        self.footage, self.fault, self.requests = footage, None, []
+    def __init__(self, folder, subject="IP:127.0.0.1"):
+        self.path, self.key = folder / "certificate.pem", folder / "key.pem"
+        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 -subj /CN=camera"
+        files = ["-keyout", self.key, "-out", self.path]
+        subprocess.run([*command.split(), "-addext", f"subjectAltName={subject}", *files], check=True)
+
+
+class WebServer:
+    def __init__(self, handler, certificate=None):
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
+        self._server.handle_error = lambda *request: None
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate.path, certificate.key)
+            self._server.socket = context.wrap_socket(self._server.socket, True, do_handshake_on_connect=False)
+        self.root = f"http{'s' * bool(certificate)}://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class FileServer(WebServer):
+    """Serves a folder. `cuts` are the shares of the file at which the next replies break off.
+
+    `/moved/NAME` redirects to `/NAME` if that is a playlist. A `login` is required of every request.
+    """
+
+    def __init__(self, folder, certificate=None, tells_size=True, cuts=(), login=None):
+        self.requests, cuts = [], list(cuts)
+        server = self
+
+        class Handler(QuietHandler):
+            def do_GET(self):
+                server.requests.append(self.path)
+                if login and self.headers["Authorization"] != f"Basic {base64.b64encode(login.encode()).decode()}":
+                    return self.reply(401, {"WWW-Authenticate": 'Basic realm="camera"'})
+                if self.path.startswith("/moved/") and self.path.endswith(".m3u8"):
+                    return self.reply(302, {"Location": self.path.removeprefix("/moved")})
+                if not (path := folder / self.path[1:]).is_file():
+                    return self.reply(404)
+                data = path.read_bytes()
+                if tells_size and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")):
+                    first, last = int(span[1]), int(span[2] or len(data) - 1)
+                    whole, data = len(data), data[first : last + 1]
+                    self.reply(206, {"Content-Range": f"bytes {first}-{last}/{whole}", "Content-Length": len(data)})
+                else:
+                    self.reply(200, {"Content-Length": len(data)} if tells_size else {})
+                self.wfile.write(data[: int(len(data) * cuts.pop(0))] if cuts else data)
+
+        super().__init__(Handler, certificate)
+
+
+class QuietHandler(BaseHTTPRequestHandler):
+    def reply(self, status, headers=None):
+        self.send_response(status)
+        for name, value in (headers or {}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+
+    def log_message(self, *arguments):
+        pass
+
+
+class HttpCamera(WebServer):
+    """Serves MPEG-TS or multipart JPEG.
+
+    `fault` is None, "down", "stalled", "cut in mid-frame", "no video" or "only a stream that began late".
+    """
+
+    def __init__(self, footage, container_format="mpegts", first=0, sound=False, certificate=None):
+        self.footage, self.fault, self.requests, self.headers = footage, None, [], {}
         camera = self
 
-        class Handler(BaseHTTPRequestHandler):
+        class Handler(QuietHandler):
             def do_GET(self):
+                camera.headers = self.headers
                 camera.requests.append((self.path, self.headers["Authorization"]))
                 if "token" in self.path and not self.headers["Authorization"]:
-                    self.send_response(401)
-                    self.send_header("WWW-Authenticate", 'Basic realm="camera"')
-                    self.end_headers()
+                    self.reply(401, {"WWW-Authenticate": 'Basic realm="camera"'})
                     return
-                if camera.fault not in (None, "stalled"):
+                if camera.fault not in (None, "stalled", "no video"):
                     self.send_error(503)
                     return
-                self.send_response(200)
-                self.end_headers()
+                self.reply(200)
+                options = {"flush_packets": "1", "max_interleave_delta": "1"}
                 with contextlib.suppress(OSError, av.FFmpegError):
-                    output = av.open(self, "w", container_format, options={"flush_packets": "1"})
-                    publish.play(camera.footage.path, output, first, lambda: camera.fault != "down")
+                    self.play(av.open(self, "w", container_format, container_options=options))
+                    if camera.fault == "only a stream that began late":
+                        options["mpegts_start_pid"] = "999"
+                        output = av.open(self, "w", container_format, container_options=options)
+                        publish.play(footage.path, output, 0, lambda: camera.fault != "down")
+
+            def play(self, output):
+                def may_send():
+                    return camera.fault not in ("down", "only a stream that began late")
+
+                publish.play(camera.footage.path, output, first, may_send, sound, lambda: camera.fault != "no video")
 
             def write(self, data):
                 while camera.fault == "stalled":
@@ -94,17 +182,12 @@ class HttpCamera:
                 with contextlib.suppress(OSError):
                     self.wfile.write(data)
 
-            def log_message(self, *arguments):
-                pass
-
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self._server.server_port}/camera"
-        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
+        super().__init__(Handler, certificate)
+        self.url = f"{self.root}/camera"
 
     def close(self):
         self.fault = "down"
-        self._server.shutdown()
-        self._server.server_close()
+        super().close()
 
 
 class Process:
@@ -125,11 +208,14 @@ def publisher(footage, url, container_format="rtsp"):
 
 
 class RtspServer(Process):
-    """MediaMTX, with RTSP over TCP as its only listener."""
+    """MediaMTX, with RTSP over TCP as its only listener. With a certificate, it has RTSPS too."""
 
-    def __init__(self, folder):
-        self.port = free_port()
-        (folder / "mediamtx.yml").write_text(MEDIAMTX_SETTINGS.format(port=self.port))
+    def __init__(self, folder, certificate=None):
+        self.port, self.secure_port = free_port(), free_port()
+        settings = MEDIAMTX_SETTINGS.format(port=self.port)
+        if certificate:
+            settings += MEDIAMTX_TLS_SETTINGS.format(port=self.secure_port, certificate=certificate)
+        (folder / "mediamtx.yml").write_text(settings)
         super().__init__("mediamtx", "mediamtx.yml", cwd=folder)
 
     def start(self):

@@ -67,14 +67,12 @@ def test_no_half_frame_after_a_cut_or_a_join_in_mid_gop(streams, keep, tmp_path,
     assert loader.cameras[0].reconnects == 0
 
 
-def test_close_does_not_wait_for_a_stalled_camera(streams, keep, wide):
+def test_close_ends_the_wait_for_a_stalled_camera(streams, keep, wide):
     loader = streams((camera := keep(HttpCamera(wide))).url, timeout=120)
     camera.fault = "stalled"
     time.sleep(0.3)
     loader.close()
-    assert our_threads()  # Still inside its read, so close() cannot have waited for it.
     assert next(loader, None) is None
-    camera.fault = None
     eventually(lambda: not our_threads())
 
 

@@ -1,12 +1,9 @@
 """Each kind of source, and the interface that YOLOv5's callers rely on."""
 
-import functools
 import itertools
 import sys
-import threading
 import time
 import types
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import cv2
 import numpy as np
@@ -18,12 +15,9 @@ from parity import corpus, reference
 from parity.compare import assert_same_bytes
 from tests.live import servers
 from tests.live.servers import Footage, HttpCamera
+from tests.live.watching import numbers
 from tests.support import eventually
 from yolo_dali import FallbackError, LoadStreams
-
-
-def numbers(loader, footage, count=None):
-    return [footage.number_of(item[2][0]) for item in itertools.islice(loader, count)]
 
 
 def test_the_tuple_and_the_attributes(streams, keep, wide):
@@ -102,18 +96,20 @@ def test_a_forbidden_fallback(card, tmp_path, no_threads_left):
         LoadStreams(corpus.video(tmp_path / "v.avi", codec="mpeg4"), fallback=False)
 
 
-def test_hls(streams, wide, tmp_path):
-    corpus.remux(wide.path, tmp_path / "index.m3u8", muxing={"hls_time": "1", "hls_list_size": "0"})
-    with ThreadingHTTPServer(
-        ("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    ) as server:
-        threading.Thread(target=server.serve_forever, args=[0.02]).start()
-        try:
-            assert numbers(streams(f"http://127.0.0.1:{server.server_port}/index.m3u8", buffer=True), wide) == [
-                *range(90)
-            ]
-        finally:
-            server.shutdown()
+@pytest.mark.parametrize(
+    "muxing", [{}, {"hls_segment_type": "fmp4"}, {"hls_flags": "single_file"}, {"hls_enc": "1"}], ids=str
+)
+def test_hls_behind_a_login_and_a_redirection(streams, keep, wide, tmp_path, monkeypatch, muxing):
+    monkeypatch.chdir(tmp_path)
+    corpus.remux(wide.path, "index.m3u8", muxing={"hls_time": "1", "hls_list_size": "0", **muxing})
+    server = keep(servers.FileServer(tmp_path, login="me:secret" * ("hls_enc" not in muxing)))
+    url = f"{server.root}/moved/index.m3u8".replace("//", "//me:secret@")
+    assert numbers(streams(url, buffer=True), wide) == [*range(90)]
+
+
+def test_a_video_file_by_any_name_is_not_a_list(streams, wide, tmp_path):
+    (path := tmp_path / "recording.bin").write_bytes(wide.path.read_bytes())
+    assert numbers(streams(path, buffer=True), wide) == [*range(90)]
 
 
 def test_rtmp(card, keep, wide):

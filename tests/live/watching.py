@@ -1,4 +1,10 @@
+import itertools
 import time
+
+
+def numbers(loader, footage, count=None):
+    """The numbers of the first camera's next frames. Each must be exact."""
+    return [footage.number_of(item[2][0]) for item in itertools.islice(loader, count)]
 
 
 def watch_until(loader, footages, condition, seconds=40):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from yolo_dali.picture import Pixels
 
 # Before version 19, PyAV refuses a file whose metadata is not UTF-8 unless it is told otherwise.
 LENIENT_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
+UNUSED_OPTIONS = "The demuxer did not use these options"
 
 
 def open_capture(path: str, threads: int = 0) -> cv2.VideoCapture:
@@ -32,6 +34,9 @@ def open_container(path: str, headers_only: bool = False) -> av.container.InputC
 
 
 def open_with_pyav(name: str, **settings: Any) -> av.container.InputContainer:
+    # PyAV 19 warns of options that are meant for other protocols, and shows their values, which may be secrets.
+    if not warnings.filters or getattr(warnings.filters[0][1], "pattern", "") != UNUSED_OPTIONS:
+        warnings.filterwarnings("ignore", UNUSED_OPTIONS, module=__name__)
     return av.open(name, "r", **settings, **LENIENT_METADATA)
 
 

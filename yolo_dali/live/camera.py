@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import logging
+import math
 import random
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import av
 import cv2
 
-from yolo_dali.decode.capture import open_container, open_with_pyav
-from yolo_dali.decode.demux import codec_of
+from yolo_dali.decode.capture_options import capture_options, why_opencv_must_read
 from yolo_dali.decode.events import Decoder
 from yolo_dali.gpu.card import CARD_FAILURES, Card, cause_of
-from yolo_dali.live.address import Address, Kind
+from yolo_dali.live import tls
+from yolo_dali.live.address import Address, Kind, is_hls
+from yolo_dali.live.connection import Connection
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.mailbox import Mailbox, Slot
 from yolo_dali.live.nvdec_feed import play_with_nvdec
-from yolo_dali.live.opencv_feed import open_with_opencv, play_with_opencv
+from yolo_dali.live.opencv_feed import play_directly
+from yolo_dali.live.relay import can_relay, play_relayed
+from yolo_dali.picture import Damaged
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.25, 5.0
-MAX_PROBE_SECONDS = 5.0
 
 log = logging.getLogger("yolo_dali")
 
@@ -36,6 +42,7 @@ class Camera:
     card: Card | str
     vid_stride: int
     timeout_seconds: float
+    _stopped_short_at: int = -1
 
     def run(self) -> None:
         try:
@@ -47,11 +54,11 @@ class Camera:
         slot, delay = self.slot, FIRST_RETRY_SECONDS
         while True:
             cause = self._play_once()
+            self.mailbox.crew.check()
             if not slot.has_started:
                 raise AssertionError(f"Failed to open {self.address.shown}: {cause or 'it gives no frames'}")
-            if slot.is_finite:
-                if cause:
-                    log.warning("%s stopped at frame %d: %s", self.address.shown, slot.decoded, cause)
+            if self.address.kind is Kind.FILE or (slot.is_finite and not cause):
+                self._warn_of_early_end(cause)
                 slot.disconnect(ended=True)
                 return
             if slot.connected:
@@ -62,6 +69,10 @@ class Camera:
             self.mailbox.crew.sleep(delay * random.SystemRandom().uniform(0.75, 1))
             delay = min(2 * delay, LAST_RETRY_SECONDS)
 
+    def _warn_of_early_end(self, cause: str) -> None:
+        if cause:
+            log.warning("%s stopped at frame %d: %s", self.address.shown, self.slot.decoded, cause)
+
     def _play_once(self) -> str:
         """Returns why the connection failed, or nothing if it just ended.
 
@@ -69,8 +80,6 @@ class Camera:
         """
         try:
             self._play(Feed(self.mailbox.crew, self.slot, self.vid_stride, self.timeout_seconds))
-        except av.error.ExitError:
-            return self._silence
         except av.FFmpegError as error:
             return str(error.strerror)
         except cv2.error as error:
@@ -81,67 +90,88 @@ class Camera:
 
     def _play(self, feed: Feed) -> None:
         kind, target = self.address.kind, self.address.resolve()
-        reason, held_frames, await_key_frame = "OpenCV reads local cameras", 0, False
-        is_finite = kind is Kind.FILE
-        if kind is not Kind.DEVICE:
-            # PyAV goes first even where OpenCV will decode: it names the cause of a failure,
-            # and waiting for a dead camera inside OpenCV would hold up all the others.
-            with self._open(kind, target) as container:
-                if not container.streams.video:
-                    raise ConnectionError("it holds no video stream")
-                stream = container.streams.video[0]
-                # A source that was live stays live, whatever is served in its place during an outage.
-                is_finite = (is_finite or bool(container.duration)) and not self.slot.has_started
-                feed.paced = not self.mailbox.buffered if is_finite else container.format.name == "hls"
-                card = self.card
-                reason = card if isinstance(card, str) else self._try_nvdec(feed, card, container, is_finite)
-                if not reason:
-                    return
-                if not is_finite:
-                    held_frames = 1 + (stream.codec_context.reorder_depth if stream.codec_context else 0)
-                    await_key_frame = codec_of(stream) != "h264"  # FFmpeg's H.264 decoder waits by itself.
-                    feed.frames = 0
+        reason = "OpenCV reads local cameras" if kind is Kind.DEVICE else why_opencv_must_read(kind is not Kind.FILE)
+        if not reason:
+            reason = self._play_connection(feed, target)
+        elif target.lower().startswith(tls.SCHEMES) and tls.Trust.of(capture_options()).is_asked_for:
+            Connection(feed, target, is_file=False).close()  # Not every OpenCV checks every certificate.
+        if not reason:
+            return
+        self._fall_back(reason)
+        feed.frames, feed.paced = 0, is_hls(target)
+        if play_directly(feed, kind, target):
+            self._retry_or_end(feed, "it stopped short of its duration")
 
-        self.slot.decoder = Decoder("opencv", reason, feed.frames)
-        capture = open_with_opencv(feed, kind, target)
-        try:
-            if not capture.isOpened():
-                raise ConnectionError(
-                    "no such camera, or it is busy" if kind is Kind.DEVICE else "OpenCV cannot open it"
-                )
-            feed.describe(capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT) if is_finite else None)
-            play_with_opencv(feed, capture, held_frames, await_key_frame)
-        finally:
-            capture.release()
+    def _retry_or_end(self, feed: Feed, shortfall: str) -> None:
+        """Where errors are hidden from us, only a second try tells an outage from an overstated duration."""
+        if feed.frames != self._stopped_short_at:
+            self._stopped_short_at = feed.frames
+            raise ConnectionError(shortfall)
+        self._warn_of_early_end(shortfall)
 
-    def _open(self, kind: Kind, target: str) -> av.container.InputContainer:
-        if kind is Kind.FILE:
-            return open_container(target)
-        probe_microseconds = int(1e6 * min(self.timeout_seconds / 2, MAX_PROBE_SECONDS))
-        options = {"analyzeduration": str(probe_microseconds)}
-        if target.startswith("rtsp"):
-            options |= {"rtsp_flags": "prefer_tcp", "allowed_media_types": "video"}
-        start = time.monotonic()
-        try:
-            return open_with_pyav(target, container_options=options, timeout=self.timeout_seconds)
-        except av.FFmpegError:
-            if time.monotonic() - start < self.timeout_seconds:
-                raise
-            raise ConnectionError(self._silence) from None  # RTSP reports a timeout as invalid data.
+    def _play_connection(self, feed: Feed, target: str) -> str:
+        """Plays the source out, or returns why OpenCV has to open it itself."""
+        is_file = self.address.kind is Kind.FILE
+        with contextlib.closing(Connection(feed, target, is_file)) as connection:
+            stream = connection.stream
+            fps = float(stream.average_rate or stream.guessed_rate or 0)
+            count = stream.frames or round(connection.seconds * fps)
+            feed.paced = connection.is_hls
+            feed.describe(fps, count if is_file or connection.seconds else None)
+            is_recording = connection.is_recording and self.slot.is_finite
+            feed.played = self.slot.decoded if is_recording else 0
+            if is_recording and (reason := why_opencv_must_read(live=False)):
+                return reason
+            unplayed: list[av.Packet] = []
+            card = self.card
+            reason = card if isinstance(card, str) else self._try_nvdec(feed, card, connection, unplayed)
+            if reason and is_recording and (is_file or feed.frames):
+                feed.played = self.slot.decoded
+                return reason
+            if reason and not self._try_relay(feed, connection, unplayed, reason):
+                return reason
+            if connection.shortfall and connection.is_hls:  # FFmpeg passes over segments that fail.
+                self._retry_or_end(feed, connection.shortfall)
+            else:
+                self._warn_of_early_end(connection.shortfall)
+            return ""
 
-    @property
-    def _silence(self) -> str:
-        return f"no answer within {self.timeout_seconds:g} s"
+    def _try_nvdec(self, feed: Feed, card: Card, connection: Connection, unplayed: list[av.Packet]) -> str:
+        """Plays the connection out, or returns why OpenCV has to, and leaves it the packets that gave no frame."""
+        self.slot.decoder, give_up_at = Decoder("nvdec"), math.inf
+        while True:
+            frames_before = feed.frames
+            try:
+                play_with_nvdec(feed, card, connection.stream, _kept(connection.from_key_frame(), unplayed, feed))
+            except CARD_FAILURES as failure:
+                # After damage or a new format, a camera keeps its last good frame until the next key frame.
+                gave_frames, now = feed.frames > frames_before, time.monotonic()
+                give_up_at = math.inf if gave_frames else min(give_up_at, now + self.timeout_seconds)
+                if connection.is_recording or not (gave_frames or (isinstance(failure, Damaged) and now < give_up_at)):
+                    return cause_of(failure)
+                unplayed.clear()
+            else:
+                return ""
 
-    def _try_nvdec(self, feed: Feed, card: Card, container: av.container.InputContainer, is_finite: bool) -> str:
-        """Plays the connection out, or returns why OpenCV has to."""
-        stream = container.streams.video[0]
-        fps = float(stream.average_rate or stream.guessed_rate or 0)
-        count = stream.frames or round((container.duration or 0) / av.time_base * fps)
-        feed.describe(fps, count if is_finite else None)
-        self.slot.decoder = Decoder("nvdec")
-        try:
-            play_with_nvdec(feed, card, container)
-        except CARD_FAILURES as failure:
-            return cause_of(failure)
-        return ""
+    def _try_relay(self, feed: Feed, connection: Connection, unplayed: list[av.Packet], reason: str) -> bool:
+        self._fall_back(reason)
+        packets = itertools.chain(unplayed, connection.packets) if unplayed else connection.from_key_frame()
+        if key_packet := next(packets, None):
+            if not can_relay(connection.stream, key_packet):
+                return False
+            play_relayed(feed, connection, key_packet, packets)
+        return True
+
+    def _fall_back(self, reason: str) -> None:
+        self.slot.decoder = Decoder("opencv", reason, self.slot.decoded if self.slot.is_finite else 0)
+
+
+def _kept(packets: Iterable[av.Packet], unplayed: list[av.Packet], feed: Feed) -> Iterator[av.Packet]:
+    """Keeps the packets until they give a frame, as the next key frame may be far away."""
+    frames_before = feed.frames
+    for packet in packets:
+        if feed.frames == frames_before:
+            unplayed.append(packet)
+        else:
+            unplayed.clear()
+        yield packet

@@ -1,20 +1,26 @@
-"""What both ways of reading a connection share."""
+"""What all ways of reading a connection share: counting, pacing and delivering its frames."""
 
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from yolo_dali.live.mailbox import Slot
+from yolo_dali.picture import Picture
 from yolo_dali.threads import Crew
 
 MAX_CLOCK_JUMP_SECONDS = 2.0
-NO_KEY_FRAME = "no key frame arrived in time"
+MAX_KEY_FRAME_SECONDS = 60.0
+
+
+def duration_slack(seconds: float) -> float:
+    """How far a source that is whole may end from the duration that it declares."""
+    return max(1.0, seconds / 50)
 
 
 @dataclass
 class Feed:
-    """One connection to one camera."""
+    """One connection to one camera. A recording that is opened again passes over its first `played` frames."""
 
     crew: Crew
     slot: Slot
@@ -22,16 +28,35 @@ class Feed:
     timeout_seconds: float
     paced: bool = False
     frames: int = 0
+    played: int = 0
     _clock_offset: float = float("-inf")
+    _last_frame_at: float = field(default_factory=time.monotonic)
+
+    def next_was_played(self) -> bool:
+        """If so, counts the frame."""
+        was_played = self.frames < self.played
+        self.frames += was_played
+        return was_played
 
     def next_is_due(self) -> bool:
         """Counts a frame, and tells whether the stride wants it."""
         self.frames += 1
         return (self.frames - 1) % self.vid_stride == 0
 
+    def put(self, picture: Picture | None, at: float, is_due: bool) -> None:
+        self.slot.put(picture, at, is_due)
+        self._last_frame_at = time.monotonic()
+
+    def expect_pictures(self) -> None:
+        """Call while video arrives. Raises if it has gone on for too long without giving a frame."""
+        limit = max(MAX_KEY_FRAME_SECONDS, self.timeout_seconds)
+        may_be_held_up = self.slot.is_finite and self.frames  # By a full buffer.
+        if not may_be_held_up and time.monotonic() - self._last_frame_at > limit:
+            raise ConnectionError(f"no key frame within {limit:g} s")
+
     def pace(self, stream_seconds: float) -> None:
         """Plays a source that arrives faster than real time, such as a file or HLS, at its own rate."""
-        if not self.paced:
+        if not self.paced or self.frames < self.played:
             return
         early_seconds = self._clock_offset + stream_seconds - time.monotonic()
         if abs(early_seconds) > MAX_CLOCK_JUMP_SECONDS:
@@ -41,6 +66,11 @@ class Feed:
 
     def describe(self, reported_fps: float, frame_count: float | None) -> None:
         """Records the rate as YOLOv5 does. `frame_count` is None for a live source."""
-        self.slot.fps = max(reported_fps % 100, 0) if abs(reported_fps) < float("inf") else 0
-        self.slot.fps = self.slot.fps or 30
-        self.slot.frames = float("inf") if frame_count is None else max(int(frame_count), 1)
+        slot = self.slot
+        slot.fps = max(reported_fps % 100, 0) if abs(reported_fps) < float("inf") else 0
+        slot.fps = slot.fps or 30
+        # A source that was live stays live, whatever is served in its place during an outage.
+        if frame_count is None or (slot.has_started and not slot.is_finite):
+            slot.frames = float("inf")
+        else:
+            slot.frames, self.paced = max(int(frame_count), 1), not slot.is_buffered

@@ -52,6 +52,10 @@ class Slot:
         return self.frames != float("inf")
 
     @property
+    def is_buffered(self) -> bool:
+        return self._mailbox.buffered
+
+    @property
     def has_started(self) -> bool:
         return bool(self.current or self.unread)
 
@@ -146,5 +150,5 @@ class Mailbox:
 
     def _has_news(self) -> bool:
         # Buffered files move in step, so that the end of one does not cut the others short.
-        lagging = self.buffered and any(slot.is_finite and not slot.unread for slot in self.slots)
+        lagging = self.buffered and any(slot.is_finite and slot.connected and not slot.unread for slot in self.slots)
         return not lagging and any(slot.unread for slot in self.slots)

@@ -1,71 +1,117 @@
-"""Reads one connection with OpenCV."""
+"""Decodes one connection with OpenCV."""
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 
 import cv2
 
 from yolo_dali.decode.capture import open_capture
 from yolo_dali.live.address import Kind
-from yolo_dali.live.feed import NO_KEY_FRAME, Feed
+from yolo_dali.live.feed import Feed, duration_slack
 from yolo_dali.picture import Picture
+from yolo_dali.threads import Crew
 
 DECODER_THREADS = 2  # Each further thread delays every frame by one more.
+OPENCV_TIMEOUT_SECONDS = 30.0  # Its default. One read may have to last until the next key frame.
+MAX_REORDERED_FRAMES = 2
 
 # OpenCV opens one stream at a time. Queueing here instead lets a thread give up when it is stopped.
 _opening = threading.Lock()
 
 
-def open_with_opencv(feed: Feed, kind: Kind, target: str) -> cv2.VideoCapture:
-    if kind is Kind.DEVICE:
-        return cv2.VideoCapture(int(target) if target.isdecimal() else target)
-    if kind is Kind.FILE:
-        return open_capture(target)
-    milliseconds = int(1000 * feed.timeout_seconds)
+def open_stream(crew: Crew, url: str, timeout_seconds: float) -> contextlib.AbstractContextManager[cv2.VideoCapture]:
+    """A timeout of zero is none."""
+    milliseconds = int(1000 * timeout_seconds)
     settings = {
         cv2.CAP_PROP_OPEN_TIMEOUT_MSEC: milliseconds,
         cv2.CAP_PROP_READ_TIMEOUT_MSEC: milliseconds,
         cv2.CAP_PROP_N_THREADS: DECODER_THREADS,
     }
     while not _opening.acquire(timeout=0.05):
-        feed.crew.check()
+        crew.check()
     try:
-        feed.crew.check()
-        return cv2.VideoCapture(target, cv2.CAP_FFMPEG, [item for pair in settings.items() for item in pair])
+        crew.check()
+        return _released(cv2.VideoCapture(url, cv2.CAP_FFMPEG, [item for pair in settings.items() for item in pair]))
     finally:
         _opening.release()
 
 
-def play_with_opencv(feed: Feed, capture: cv2.VideoCapture, held_frames: int, await_key_frame: bool) -> None:
-    """Returns when the frames stop.
+def play_directly(feed: Feed, kind: Kind, target: str) -> bool:
+    """Has OpenCV open the source itself. Returns whether it stopped short of a duration that it declares."""
+    timeout_seconds = max(feed.timeout_seconds, OPENCV_TIMEOUT_SECONDS)
+    opened: contextlib.AbstractContextManager[cv2.VideoCapture]
+    if kind is Kind.DEVICE:
+        opened = _released(cv2.VideoCapture(int(target) if target.isdecimal() else target))
+    elif kind is Kind.FILE:
+        opened = _released(open_capture(target))
+    else:
+        opened = open_stream(feed.crew, target, timeout_seconds)
+    with opened as capture:
+        if not capture.isOpened():
+            raise ConnectionError("no such camera, or it is busy" if kind is Kind.DEVICE else "OpenCV cannot open it")
+        fps, count = capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT)
+        is_remote = kind not in (Kind.FILE, Kind.DEVICE)
+        feed.describe(fps, count if kind is Kind.FILE or (is_remote and count > 0) else None)
+        if is_remote:
+            return _play_remote(feed, capture, timeout_seconds, count / fps if feed.slot.is_finite else None)
+        while capture.grab():
+            feed.crew.check()
+            feed.pace(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
+            if not feed.next_was_played():
+                feed.put(*retrieved(feed, capture))
+    return False
 
-    When a connection breaks, OpenCV flushes out a half-received frame as if it were whole. So the
-    last `held_frames` are held back, until later ones vouch for them.
+
+def _play_remote(feed: Feed, capture: cv2.VideoCapture, timeout_seconds: float, duration: float | None) -> bool:
+    """When a connection breaks, OpenCV flushes out a half-received frame as if it were whole.
+
+    So the last frames are held back, until later ones or a proper end vouch for them.
     """
-    for _ in range(feed.frames):  # NVDEC has played these already.
-        feed.crew.check()
-        capture.grab()
     held: deque[tuple[Picture | None, float, bool]] = deque()
-    give_up_at = time.monotonic() + feed.timeout_seconds
+    held_frames, seconds, longest_step = 1, 0.0, 0.0
+    # FFmpeg's H.264 decoder waits for a key frame by itself.
+    has_started = bool(duration) or capture.get(cv2.CAP_PROP_FOURCC) == cv2.VideoWriter.fourcc(*"h264")
     grabbed_at = time.monotonic()
     while capture.grab():
         feed.crew.check()
-        if time.monotonic() - grabbed_at >= feed.timeout_seconds:
-            return  # The read timed out, and this frame is what was left in the decoder.
-        if await_key_frame and capture.get(cv2.CAP_PROP_FRAME_TYPE) != ord("I"):
-            if time.monotonic() > give_up_at:
-                raise ConnectionError(NO_KEY_FRAME)
-            continue
-        await_key_frame = False
-        feed.pace(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
-        at, is_due, picture = time.monotonic(), feed.next_is_due(), None
-        if is_due and feed.slot.will_be_seen():
-            retrieved, image = capture.retrieve()
-            picture = Picture.from_bgr(image) if retrieved else None
-        held.append((picture, at, is_due))
-        if len(held) > held_frames:
-            feed.slot.put(*held.popleft())
+        if time.monotonic() - grabbed_at >= timeout_seconds:
+            break  # The read timed out, and this frame is what was left in the decoder.
+        frame_type, now = chr(int(capture.get(cv2.CAP_PROP_FRAME_TYPE))), capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
+        seconds, longest_step = max(seconds, now), max(longest_step, now - seconds)
+        if frame_type == "B":
+            held_frames = 1 + MAX_REORDERED_FRAMES
+        if not (has_started := has_started or frame_type == "I"):
+            feed.expect_pictures()
+        elif not feed.next_was_played():
+            feed.pace(now)
+            held.append(retrieved(feed, capture))
+            if len(held) > held_frames:
+                feed.put(*held.popleft())
         grabbed_at = time.monotonic()
+    if not duration or abs(duration - seconds) > duration_slack(duration) + longest_step:
+        return bool(duration)
+    while held:
+        feed.put(*held.popleft())
+    return False
+
+
+def retrieved(feed: Feed, capture: cv2.VideoCapture) -> tuple[Picture | None, float, bool]:
+    """Counts the frame that was grabbed, and converts it if anyone will see it."""
+    at, is_due, picture = time.monotonic(), feed.next_is_due(), None
+    if is_due and feed.slot.will_be_seen():
+        was_retrieved, image = capture.retrieve()
+        picture = Picture.from_bgr(image) if was_retrieved else None
+    return picture, at, is_due
+
+
+@contextlib.contextmanager
+def _released(capture: cv2.VideoCapture) -> Iterator[cv2.VideoCapture]:
+    try:
+        yield capture
+    finally:
+        capture.release()

@@ -123,7 +123,7 @@ class LoadStreams(Loader):
         return list(self.sources), images, originals, None, ""
 
     def close(self) -> None:
-        """Disconnects, and returns promptly. A thread that waits on a stalled camera ends at its timeout."""
+        """Disconnects, and returns promptly."""
         if self._crew.inherited:
             return
         self._crew.close(CLOSE_PATIENCE_SECONDS)

@@ -1,0 +1,164 @@
+"""One connection to a source, as whole video packets that arrive in time."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections import defaultdict
+from collections.abc import Generator, Iterator
+
+import av
+
+from yolo_dali.decode.capture import open_container, open_with_pyav
+from yolo_dali.decode.capture_options import transport_options
+from yolo_dali.live import hls, tls
+from yolo_dali.live.address import is_hls
+from yolo_dali.live.feed import Feed, duration_slack
+from yolo_dali.live.interrupt import interrupted_when
+
+MAX_PROBE_SECONDS = 5.0
+MAX_PACKET_GAP_SECONDS = 10.0  # A longer step is a jump of the clock.
+
+
+class Connection:
+    """`packets` ends where the source does. It raises `ConnectionError` or FFmpeg's error at an outage."""
+
+    def __init__(self, feed: Feed, target: str, is_file: bool) -> None:
+        self._feed, self._is_file = feed, is_file
+        self._give_up_at, self._is_abandoned = math.inf, False
+        self.shortfall = ""  # Set if a recording ends without an error, but sooner than it says.
+        self._played_seconds: defaultdict[int, float] = defaultdict(float)
+        self._last_seconds: dict[int, float] = {}
+        self.container = open_container(target) if is_file else self._open(target)
+        if not self.container.streams.video:
+            self.container.close()
+            raise ConnectionError("it holds no video stream")
+        self.stream = self.container.streams.video[0]
+        self.is_hls = self.container.format.name == "hls"
+        self.seconds = (self.container.duration or 0) / av.time_base
+        # A live stream may declare a duration too, but it has no size, and does not start over when it is reopened.
+        self.is_recording = is_file or bool(self.seconds and (self.is_hls or (self.container.size or 0) > 0))
+        self._demuxed = self.container.demux()
+        self.packets = self._paced(self._video() if is_file else self._vouched_for(self._video()))
+
+    def from_key_frame(self) -> Iterator[av.Packet]:
+        """The packets from the next key frame on. A file starts where it starts."""
+        has_started = self._is_file
+        for packet in self.packets:
+            if has_started := has_started or packet.is_keyframe:
+                yield packet
+
+    def abandon(self) -> None:
+        """Ends a read that another thread is waiting in."""
+        self._is_abandoned = True
+
+    def close(self) -> None:
+        self.packets.close()
+        del self._demuxed
+        with contextlib.suppress(av.FFmpegError):  # A broken connection cannot take its leave.
+            self.container.close()
+
+    def _wants_out(self) -> bool:
+        return self._feed.crew.stopped or self._is_abandoned or time.monotonic() > self._give_up_at
+
+    def _open(self, url: str) -> av.container.InputContainer:
+        timeout, options = self._feed.timeout_seconds, transport_options(live=True)
+        fetcher, start = None, time.monotonic()
+        try:
+            with interrupted_when(self._wants_out):
+                if container := self._open_unless_hls(url, options):
+                    return container
+                fetcher = hls.Fetcher(options, timeout, self._wants_out)
+                return fetcher.open(url)
+        except av.FFmpegError as error:
+            if time.monotonic() - start >= timeout:  # RTSP reports a timeout as invalid data.
+                raise ConnectionError(f"no answer within {timeout:g} s") from None
+            if fetcher:
+                raise ConnectionError(fetcher.failure or error.strerror) from None
+            is_vague = isinstance(error, av.InvalidDataError) or error.strerror == "Input/output error"
+            if is_vague and url.lower().startswith(tls.SCHEMES) and tls.Trust.of(options).verify:
+                raise ConnectionError(f"{error.strerror}; its certificate may not be trusted") from None
+            raise
+
+    def _open_unless_hls(self, url: str, options: dict[str, str]) -> av.container.InputContainer | None:
+        is_web, trust = url.startswith(("http:", "https:")), tls.Trust.of(options)
+        if is_web and is_hls(url):
+            return None
+        probe_microseconds = int(1e6 * min(self._feed.timeout_seconds / 2, MAX_PROBE_SECONDS))
+        ours = {"analyzeduration": str(probe_microseconds), "allowed_media_types": "video"}
+        try:
+            container = open_with_pyav(
+                url, container_options=ours | options | trust.for_ffmpeg(), timeout=self._feed.timeout_seconds
+            )
+        except av.InvalidDataError:
+            if url.startswith("https:"):  # Perhaps a playlist by another name, whose segments FFmpeg did not trust.
+                return None
+            raise
+        if is_web and container.format.name == "hls" and trust.verify:
+            container.close()
+            return None
+        return container
+
+    def _video(self) -> Iterator[av.Packet]:
+        while packet := self._next_video_packet():
+            self._feed.expect_pictures()
+            yield packet
+
+    def _next_video_packet(self) -> av.Packet | None:
+        """Sound and data do not count as a sign of life."""
+        timeout = self._feed.timeout_seconds
+        self._give_up_at = math.inf if self._is_file else time.monotonic() + timeout
+        with contextlib.suppress(av.error.ExitError), interrupted_when(self._wants_out):
+            for packet in self._demuxed:
+                if self._wants_out():
+                    break
+                if packet.size:
+                    self._clock(packet)
+                    if packet.stream_index == self.stream.index:
+                        return packet
+            else:
+                return None
+        self._feed.crew.check()
+        raise ConnectionError(f"no video for {timeout:g} s")
+
+    def _clock(self, packet: av.Packet) -> None:
+        if (seconds := _seconds_of(packet)) is None:
+            return
+        index, length = packet.stream_index, float((packet.duration or 0) * packet.time_base)
+        step = seconds + length - self._last_seconds.get(index, seconds)
+        if abs(step) < MAX_PACKET_GAP_SECONDS:
+            self._played_seconds[index] += step
+        self._last_seconds[index] = seconds + length
+
+    def _vouched_for(self, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
+        """A broken connection flushes out a half-received packet, so each waits for the next, or for a proper end."""
+        held = None
+        try:
+            for packet in packets:
+                if held:
+                    yield held
+                held = packet
+        except (av.FFmpegError, ConnectionError):
+            # Without a size, even a proper end comes as an error or as silence. Only the duration tells.
+            if self.is_recording or not held or not self._feed.slot.is_finite:
+                raise
+        if not held or not self._feed.slot.is_finite:
+            return
+        missing_seconds = self.seconds - max(self._played_seconds.values(), default=self.seconds)
+        if missing_seconds > duration_slack(self.seconds):
+            self.shortfall = f"it stopped short of its {self.seconds:.0f} s"
+        if not self.is_recording and (held.is_corrupt or abs(missing_seconds) > duration_slack(self.seconds)):
+            raise ConnectionError(self.shortfall or "its frames stopped")  # One that outlasts its duration is live.
+        yield held
+
+    def _paced(self, packets: Iterator[av.Packet]) -> Generator[av.Packet]:
+        for packet in packets:
+            if (seconds := _seconds_of(packet)) is not None:
+                self._feed.pace(seconds)
+            yield packet
+
+
+def _seconds_of(packet: av.Packet) -> float | None:
+    ticks = packet.pts if packet.dts is None else packet.dts
+    return None if ticks is None else float(ticks * packet.time_base)

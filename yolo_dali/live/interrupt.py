@@ -1,0 +1,41 @@
+"""Ends a call into PyAV on our own condition.
+
+PyAV's `timeout` starts anew with each packet, even those of a stream that began late, which never
+reach Python. Its only other input is its clock. So for a thread that wants out, the clock leaps.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import av.container.core
+
+LEAP_SECONDS = 1e9
+
+
+class _Clock(threading.local):
+    wants_out: Callable[[], bool] | None = None
+    leaps: Iterator[int]
+
+    def monotonic(self) -> float:
+        return time.monotonic() + (LEAP_SECONDS * next(self.leaps) if self.wants_out and self.wants_out() else 0)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(time, name)
+
+
+_clock = vars(av.container.core)["time"] = _Clock()
+
+
+@contextlib.contextmanager
+def interrupted_when(wants_out: Callable[[], bool]) -> Iterator[None]:
+    """Once `wants_out` is true, it must stay so. The container must have a `timeout`."""
+    _clock.wants_out, _clock.leaps = wants_out, itertools.count(1)
+    try:
+        yield
+    finally:
+        _clock.wants_out = None
