@@ -1,0 +1,19 @@
+"""The compiled core: the C sources beside this file, as one library that needs no Python headers."""
+
+from __future__ import annotations
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+LIBRARY = Path(__file__).with_name("libcore.so")
+
+if not LIBRARY.exists():
+    raise ImportError(f"{LIBRARY} has not been built; in a clone, run `pip install -e .`")
+
+
+def function(name: str, returns: Any, *takes: Any, waits: bool = False) -> Any:
+    """One that `waits` releases the interpreter lock. The others end sooner than it could be handed over."""
+    declared = getattr((ctypes.CDLL if waits else ctypes.PyDLL)(str(LIBRARY)), name)
+    declared.restype, declared.argtypes = returns, takes
+    return declared
