@@ -7,6 +7,7 @@ Without it, a damaged picture would pass as exact.
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from ctypes import byref, c_uint, c_ulonglong, c_void_p
 from typing import Any
@@ -19,6 +20,7 @@ from yolo_dali.picture import Damaged, NotExact, Picture, PixelFormat
 
 FRAMES_IN_FLIGHT = 4  # Keeps the engine busy while earlier frames are copied out.
 FRAMES_PER_WAIT = 8
+MAX_PICTURE_SECONDS, POLL_SECONDS = 10.0, 0.0005
 
 # The driver starts sessions one at a time. Asked for several at once, it holds all back until the last is done.
 _starting = threading.Lock()
@@ -169,11 +171,20 @@ class Nvdec:
 
     def _check_through(self, surface: int, is_decoded: bool = False) -> None:
         """Checks this picture and all decoded before it, since it may be predicted from any."""
-        report = self._report
         while surface in self._unchecked:
-            cuvid.call("cuvidGetDecodeStatus", self._session, self._unchecked.pop(0), byref(report), brief=is_decoded)
-            if report.status in (cuvid.STATUS_ERROR, cuvid.STATUS_CONCEALED):
+            status = self._await_status(self._unchecked.pop(0), is_decoded)
+            if status in (cuvid.STATUS_ERROR, cuvid.STATUS_CONCEALED):
                 raise Damaged("NVDEC found damaged data")
+            if status != cuvid.STATUS_SUCCESS:
+                raise NotExact(f"NVDEC does not vouch for a picture (status {status})")
+
+    def _await_status(self, surface: int, is_decoded: bool) -> int:
+        give_up_at = time.monotonic() + MAX_PICTURE_SECONDS
+        while True:
+            cuvid.call("cuvidGetDecodeStatus", self._session, surface, byref(self._report), brief=is_decoded)
+            if self._report.status != cuvid.STATUS_IN_PROGRESS or time.monotonic() > give_up_at:
+                return self._report.status
+            time.sleep(POLL_SECONDS)
 
     def end(self) -> None:
         self._take_ready()
