@@ -20,6 +20,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="turn every skip into a failure")
     parser.addoption("--yolov5", metavar="DIR", help="use this YOLOv5 checkout's own loader as the reference")
+    parser.addoption("--splices", metavar="N", type=int, default=40, help="how many spliced videos to try")
     parser.addoption("--report", metavar="DIR", type=Path, help="write report.md and pictures of differences here")
 
 

@@ -59,6 +59,38 @@ def frames(path):
     return [image for image, _ in timed_frames(path)]
 
 
+class Sample(NamedTuple):
+    number: int
+    seconds: float
+    image: np.ndarray
+
+
+def sampled(path, vid_stride=1, interval=None):
+    """The frames of a first video that a stride or an interval picks, with their times by the rule in docs/api.md."""
+    capture = cv2.VideoCapture(str(path))
+    period, number = 1 / capture.get(cv2.CAP_PROP_FPS), -1
+    stamp = seconds = slot = None
+    offset = 0
+    while True:
+        for _ in range(vid_stride):
+            number += 1
+            if not capture.grab():
+                continue
+            earlier, stamp = stamp, round(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, 6)
+            if earlier is None:
+                seconds = stamp
+            elif stamp in (0, earlier):
+                seconds += period
+            else:
+                offset = seconds + period - stamp if seconds - (stamp + offset) > 16 * period else offset
+                seconds = max(seconds, stamp + offset)
+        if (image := capture.retrieve()[1]) is None:
+            return
+        earlier_slot, slot = slot, number if interval is None else (round(seconds, 6) + 1e-6) // interval
+        if slot != earlier_slot:
+            yield Sample(number, seconds, image)
+
+
 def steps(paths, img_size=640, stride=32, auto=True, vid_stride=1):
     ordered = sorted(str(Path(path).resolve()) for path in paths)
     stills = [path for path in ordered if Path(path).suffix.lower() in STILLS]

@@ -33,6 +33,10 @@ class Damaged(NotExact):
     """The input breaks its format. Each decoder hides damage in its own way."""
 
 
+class Interrupted(NotExact):
+    """The stream does not go on from what came before, as after a cut, a join or a loss."""
+
+
 class Layout(enum.IntEnum):
     """How the planes lie in memory, without row padding. Mirrored in render.cu."""
 

@@ -1,28 +1,49 @@
-"""Reads just enough of each packet to know where decoding can start, and frames it for NVDEC."""
+"""Reads just enough of each packet to know where decoding can start and when its picture is shown."""
 
 from __future__ import annotations
 
+import ctypes
 import enum
-from collections.abc import Iterator
+import itertools
+import weakref
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import NamedTuple, Protocol
 
-from yolo_dali.picture import Damaged, NotExact
+import av
 
-START_CODE = b"\0\0\1"
-
-Nal = bytes | memoryview
-
-
-class Role(enum.Enum):
-    ORDINARY = enum.auto()
-    RESET = enum.auto()  # Nothing after it refers to anything before it.
-    OPEN_ENTRY = enum.auto()  # Only the leading pictures after it do.
-    LEADING = enum.auto()  # Decoded after an entry, and shown before it.
-    HIDDEN = enum.auto()  # Decoded, but not shown.
-    ORPHAN = enum.auto()  # A leading picture whose references the stream does not hold.
+from yolo_dali import core
+from yolo_dali.picture import Damaged, Interrupted, NotExact
 
 
-ENTRIES = (Role.RESET, Role.OPEN_ENTRY)
+class Role(enum.IntEnum):
+    """Mirrored in stream.h."""
+
+    ORDINARY = 0
+    RESET = 1  # Nothing after it refers to anything before it.
+    OPEN_ENTRY = 2  # Only the leading pictures after it do.
+    LEADING = 3  # Decoded after an entry, and shown before it.
+    HIDDEN = 4  # Decoded, but not shown.
+    ORPHAN = 5  # A leading picture whose references the stream does not hold.
+
+
+ROLES, ENTRIES = tuple(Role), (Role.RESET, Role.OPEN_ENTRY)
+
+# In the order of stream.h.
+REFUSALS = (
+    (MemoryError, "there is no memory for a packet"),
+    (Damaged, "the codec's configuration record is cut short"),
+    (Damaged, "a packet's lengths do not add up"),
+    (Damaged, "a header is broken"),
+    (NotExact, "a packet does not hold exactly one picture"),
+    (NotExact, "the video does not start at a self-contained key frame"),
+    (NotExact, "a picture comes without its parameters"),
+    (NotExact, "the stream's parameters change between key frames"),
+    (NotExact, "the video is interlaced"),
+    (NotExact, "the video uses a rare feature of its codec"),
+    (NotExact, "the video is spliced at an open GOP"),
+    (Interrupted, "a picture refers to one that is not there, as after a cut or a loss"),
+    (Interrupted, "a picture comes after its turn to be shown, as after a join"),
+)
 
 
 class Unit(NamedTuple):
@@ -30,6 +51,7 @@ class Unit(NamedTuple):
 
     data: bytes
     role: Role
+    order: int  # Rises in display order.
     format_signature: bytes = b""
 
     @property
@@ -38,172 +60,100 @@ class Unit(NamedTuple):
 
 
 class Framer(Protocol):
-    def frame(self, packet: memoryview) -> Unit: ...
+    @property
+    def reorder_depth(self) -> int:
+        """How many pictures FFmpeg holds back now."""
+
+    def frame(self, packet: av.Packet) -> Unit: ...
 
 
-def framer_for(codec: str, extradata: bytes) -> Framer:
+def framer_for(codec: str, extradata: bytes, reorder_depth: int) -> Framer:
     if codec in ("vp8", "vp9"):
         return Vp8() if codec == "vp8" else Vp9()
-    return H264(extradata) if codec == "h264" else Hevc(extradata)
+    return NalFramer(codec, extradata, reorder_depth)
 
 
-class Vp8:
-    def frame(self, packet: memoryview) -> Unit:
+class _Vpx:
+    reorder_depth = 0
+
+    def __init__(self) -> None:
+        self._orders = itertools.count()
+
+    def frame(self, packet: av.Packet) -> Unit:
         data = bytes(packet)
-        if packet[0] & 0b1110:
+        role, signature = self._classify(data)
+        return Unit(data, role, next(self._orders), signature)
+
+    def _classify(self, data: bytes) -> tuple[Role, bytes]:
+        raise NotImplementedError
+
+
+class Vp8(_Vpx):
+    def _classify(self, data: bytes) -> tuple[Role, bytes]:
+        if data[0] & 0b1110:
             raise NotExact("the video uses one of VP8's simplified profiles")
-        if not packet[0] & 0b10000:
-            return Unit(data, Role.HIDDEN)
-        return Unit(data, Role.ORDINARY) if packet[0] & 1 else Unit(data, Role.RESET, data[3:10])
+        if not data[0] & 0b10000:
+            return Role.HIDDEN, b""
+        return (Role.ORDINARY, b"") if data[0] & 1 else (Role.RESET, data[3:10])
 
 
-class Vp9:
-    def frame(self, packet: memoryview) -> Unit:
-        data = bytes(packet)
-        if packet[0] >> 4 != 0b1000:
+class Vp9(_Vpx):
+    def _classify(self, data: bytes) -> tuple[Role, bytes]:
+        if data[0] >> 6 != 0b10:
             raise Damaged("a VP9 frame header is broken")
-        repeats_a_frame, predicted, shown = (packet[0] & bit for bit in (8, 4, 2))
-        holds_several = packet[-1] >> 5 == 0b110
+        if data[0] & 0b110000:
+            raise NotExact("the VP9 video is not 8-bit 4:2:0")
+        repeats_a_frame, predicted, shown = (data[0] & bit for bit in (8, 4, 2))
+        holds_several = data[-1] >> 5 == 0b110
         if not (repeats_a_frame or shown or holds_several):
-            return Unit(data, Role.HIDDEN)
-        if repeats_a_frame or predicted:
-            return Unit(data, Role.ORDINARY)
-        return Unit(data, Role.RESET, data[1:9])
+            return Role.HIDDEN, b""
+        return (Role.ORDINARY, b"") if repeats_a_frame or predicted else (Role.RESET, data[1:9])
 
 
-class _NalFramer:
-    """H.264 and HEVC. It remembers the parameter sets in force, and repeats them at each entry."""
+class _Found(ctypes.Structure):
+    """The `Unit` of stream.h."""
 
-    header_bytes: int
-    sequence_types: tuple[int, ...]
-    picture_set_type: int
-
-    def __init__(self, extradata: bytes) -> None:
-        self._parameter_sets: dict[tuple[int, int], bytes] = {}
-        self._signature = self._entry_signature = b""
-        self._length_bytes = 0
-        try:
-            self._remember(list(self._configure(extradata)) if extradata[:1] == b"\1" else self._split(extradata))
-        except IndexError:
-            raise Damaged("the codec's configuration record is cut short") from None
-
-    def frame(self, packet: memoryview) -> Unit:
-        nals = list(filter(self._in_base_layer, self._split(packet)))
-        role = self._role(self._remember(nals))
-        if role in ENTRIES:
-            self._entry_signature = self._signature
-            headers = [nal for _, nal in sorted(self._parameter_sets.items())]
-            return Unit(START_CODE.join([b"", *headers, *nals]), role, self._signature)
-        if self._entry_signature and self._signature != self._entry_signature:
-            raise NotExact("the stream's parameters change between key frames")
-        return Unit(START_CODE.join([b"", *nals]), role)
-
-    def _split(self, packet: Nal) -> list[Nal]:
-        if not self._length_bytes:
-            return [nal for nal in bytes(packet).split(START_CODE)[1:] if len(nal) >= self.header_bytes]
-        nals: list[Nal] = []
-        at = 0
-        while at + self._length_bytes <= len(packet):
-            start = at + self._length_bytes
-            at = start + int.from_bytes(packet[at:start], "big")
-            if not start + self.header_bytes <= at <= len(packet):
-                raise Damaged("a packet's lengths do not add up")
-            nals.append(packet[start:at])
-        return nals
-
-    def _remember(self, nals: list[Nal]) -> list[int]:
-        """Keeps the parameter sets, and returns every unit's type."""
-        sets, types = self._parameter_sets, []
-        for nal in nals:
-            types.append(kind := self._type(nal))
-            if kind in self.sequence_types:
-                sets[kind, 0] = bytes(nal).rstrip(b"\0")
-                self._signature = b"".join(sets.get((other, 0), b"") for other in self.sequence_types)
-            elif kind == self.picture_set_type:
-                sets[kind, _exp_golomb(bytes(nal[self.header_bytes :]))] = bytes(nal)
-        return types
-
-    def _configure(self, record: bytes) -> Iterator[bytes]:
-        raise NotImplementedError
-
-    def _type(self, nal: Nal) -> int:
-        raise NotImplementedError
-
-    def _role(self, types: list[int]) -> Role:
-        raise NotImplementedError
-
-    def _in_base_layer(self, nal: Nal) -> bool:
-        return True
+    _fields_ = (
+        ("nals", c_void_p), ("nals_size", c_size_t), ("_1", c_size_t),
+        ("headers", c_void_p), ("headers_size", c_size_t), ("_2", c_size_t),
+        ("sequence", c_void_p), ("sequence_size", c_size_t), ("_3", c_size_t),
+        ("order", c_int64), ("role", c_int), ("reorder_depth", c_int),
+    )  # fmt: skip
 
 
-class H264(_NalFramer):
-    """Only an IDR picture is an entry: a recovery point does not promise an exact picture."""
-
-    header_bytes, sequence_types, picture_set_type = 1, (7,), 8
-    SLICE, IDR_SLICE = 1, 5
-
-    def _configure(self, record: bytes) -> Iterator[bytes]:
-        self._length_bytes = (record[4] & 3) + 1
-        sequence_sets, at = _sized_items(record, 6, record[5] & 31)
-        yield from sequence_sets
-        yield from _sized_items(record, at + 1, record[at])[0]
-
-    def _type(self, nal: Nal) -> int:
-        return nal[0] & 31
-
-    def _role(self, types: list[int]) -> Role:
-        if (self.SLICE in types) == (self.IDR_SLICE in types):
-            raise NotExact("a packet does not hold exactly one picture")
-        return Role.RESET if self.IDR_SLICE in types else Role.ORDINARY
+_open = core.function("stream_open", c_void_p, c_bool, c_int)
+_configure = core.function("stream_configure", c_int, c_void_p, c_char_p, c_size_t)
+_read = core.function("stream_read", c_int, c_void_p, c_void_p, c_size_t)
+_close = core.function("stream_close", None, c_void_p)
 
 
-class Hevc(_NalFramer):
-    header_bytes, sequence_types, picture_set_type = 2, (32, 33), 34
-    RADL, RASL, BLA, IDR, CRA, END_OF_SEQUENCE = (6, 7), (8, 9), (16, 17, 18), (19, 20), 21, 36
-    _entries = 0
-    _sequence_ended = False
+class NalFramer:
+    """H.264 and HEVC. It refuses the first picture whose place the stream does not bear out."""
 
-    def _configure(self, record: bytes) -> Iterator[bytes]:
-        self._length_bytes = (record[21] & 3) + 1
-        at = 23
-        for _ in range(record[22]):
-            nals, at = _sized_items(record, at + 3, int.from_bytes(record[at + 1 : at + 3], "big"))
-            yield from filter(self._in_base_layer, nals)
+    def __init__(self, codec: str, extradata: bytes, reorder_depth: int) -> None:
+        self._stream = _open(codec == "hevc", reorder_depth)
+        if not self._stream:
+            raise MemoryError
+        weakref.finalize(self, _close, self._stream).atexit = False
+        self._found = _Found.from_address(self._stream)
+        if refusal := _configure(self._stream, extradata, len(extradata)):
+            raise _error(refusal)
 
-    def _type(self, nal: Nal) -> int:
-        return nal[0] >> 1 & 63
+    @property
+    def reorder_depth(self) -> int:
+        return self._found.reorder_depth
 
-    def _in_base_layer(self, nal: Nal) -> bool:
-        return not (nal[0] & 1 or nal[1] >> 3)
-
-    def _role(self, types: list[int]) -> Role:
-        pictures = {kind for kind in types if kind < 32}
-        if len(pictures) != 1:
-            raise NotExact("a packet does not hold exactly one picture")
-        kind = pictures.pop()
-        if kind in self.BLA or (kind == self.CRA and self._sequence_ended):
-            raise NotExact("the video is spliced at an open GOP")
-        self._sequence_ended = self.END_OF_SEQUENCE in types
-        if kind in self.IDR or kind == self.CRA:
-            self._entries += 1
-            return Role.OPEN_ENTRY if kind == self.CRA else Role.RESET
-        if kind in self.RASL and self._entries == 1:
-            return Role.ORPHAN
-        return Role.LEADING if kind in self.RADL + self.RASL else Role.ORDINARY
+    def frame(self, packet: av.Packet) -> Unit:
+        if refusal := _read(self._stream, packet.buffer_ptr, packet.size):
+            raise _error(refusal)
+        found = self._found
+        data, role = ctypes.string_at(found.nals, found.nals_size), ROLES[found.role]
+        if role not in ENTRIES:
+            return Unit(data, role, found.order)
+        headers = ctypes.string_at(found.headers, found.headers_size)
+        return Unit(headers + data, role, found.order, ctypes.string_at(found.sequence, found.sequence_size))
 
 
-def _sized_items(record: bytes, at: int, count: int) -> tuple[list[bytes], int]:
-    """Reads items that each follow a 16-bit length. Returns them, and where they end."""
-    items = []
-    for _ in range(count):
-        end = at + 2 + (record[at] << 8 | record[at + 1])
-        items.append(record[at + 2 : end])
-        at = end
-    return items, at
-
-
-def _exp_golomb(data: bytes) -> int:
-    """The number at the start of the data, for numbers below 511."""
-    bits = int.from_bytes(data[:3].ljust(3, b"\0"), "big")
-    zeros = min(24 - bits.bit_length(), 8)
-    return (bits >> (23 - 2 * zeros)) - 1
+def _error(refusal: int) -> Exception:
+    kind, message = REFUSALS[refusal - 1]
+    return kind(message)

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import av
 
+from yolo_dali.decode.interleaving import video_packets
 from yolo_dali.decode.video_file import VideoFile
-from yolo_dali.picture import Damaged
+from yolo_dali.picture import Damaged, NotExact
 from yolo_dali.threads import Crew
 
 FIRST_BURST_PACKETS, MAX_BURST_PACKETS = 16, 256
@@ -22,12 +23,12 @@ PACKETS_WORTH_A_THREAD = 128
 
 class _Burst(NamedTuple):
     packets: list[av.Packet]
-    hit_damage: bool = False
+    refusal: NotExact | None = None
 
 
 def read_packets(video: VideoFile, crew: Crew, max_burst_bytes: int) -> Iterator[av.Packet]:
     """Yields all that comes before any damage. It holds two bursts at most."""
-    unread = video.container.demux(video.stream)
+    unread = video_packets(video.container)
 
     def read(count: int) -> _Burst:
         packets, nbytes = [], 0
@@ -38,7 +39,9 @@ def read_packets(video: VideoFile, crew: Crew, max_burst_bytes: int) -> Iterator
                     if (nbytes := nbytes + packet.size) > max_burst_bytes:
                         break
             except (av.FFmpegError, IndexError):  # PyAV raises IndexError for a stream that appears late.
-                return _Burst(packets, hit_damage=True)
+                return _Burst(packets, Damaged("the container cannot be read on"))
+            except NotExact as refusal:
+                return _Burst(packets, refusal)
         return _Burst(packets)
 
     def read_huddled(count: int) -> _Burst:
@@ -46,12 +49,12 @@ def read_packets(video: VideoFile, crew: Crew, max_burst_bytes: int) -> Iterator
         return read(count)
 
     burst = read(FIRST_BURST_PACKETS)
-    while burst.packets and not burst.hit_damage:
+    while burst.packets and not burst.refusal:
         crew.check()
         count = min(2 * len(burst.packets), MAX_BURST_PACKETS)
         following = crew.spawn(read_huddled, count) if len(burst.packets) >= PACKETS_WORTH_A_THREAD else None
         yield from burst.packets
         burst = following() if following else read(count)
     yield from burst.packets
-    if burst.hit_damage:
-        raise Damaged("the container cannot be read on")
+    if burst.refusal:
+        raise burst.refusal

@@ -28,7 +28,10 @@ def open_capture(path: str, threads: int = 0) -> cv2.VideoCapture:
 
 def open_container(path: str, headers_only: bool = False) -> av.container.InputContainer:
     """FFmpeg decodes the first frames to learn about a stream, unless it is allowed no decoder."""
-    options = transport_options(live=False) | ({"codec_whitelist": "none"} if headers_only else {})
+    # PyAV would make up timestamps that OpenCV does not see.
+    options = (
+        transport_options(live=False) | {"fflags": "-genpts"} | ({"codec_whitelist": "none"} if headers_only else {})
+    )
     with _plain_name(path) as name:
         return open_with_pyav(name, container_options=options)
 

@@ -29,6 +29,8 @@ class Coded(NamedTuple):
     pixels: PixelFormat
     pts: int | None
     discarded: bool
+    dts: int | None
+    reorder_depth: int
 
 
 def codec_of(stream: av.VideoStream) -> str:
@@ -52,7 +54,7 @@ def coded_pictures(card: Card, stream: av.VideoStream, packets: Iterable[av.Pack
     """The packets must start at an entry point. Raises `NotExact` where the card has to stop."""
     codec = codec_of(stream)
     video_limits(card, codec)
-    framer = framer_for(codec, stream.codec_context.extradata or b"")
+    framer = framer_for(codec, stream.codec_context.extradata or b"", stream.codec_context.reorder_depth)
     pixels, signature = None, b""
     for packet in packets:
         if not packet.size:
@@ -61,12 +63,12 @@ def coded_pictures(card: Card, stream: av.VideoStream, packets: Iterable[av.Pack
             raise Damaged("a packet is incomplete")
         if packet.has_sidedata("new_extradata"):
             raise NotExact("the container swaps the codec's parameters")
-        unit = framer.frame(memoryview(packet))
+        unit = framer.frame(packet)
         if unit.is_entry and (pixels is None or unit.format_signature != signature):
             pixels, signature = _pixel_format(card, stream, packet), unit.format_signature
         if pixels is None:
             raise NotExact("the video does not start at a self-contained key frame")
-        yield Coded(unit, pixels, packet.pts, packet.is_discard)
+        yield Coded(unit, pixels, packet.pts, packet.is_discard, packet.dts, framer.reorder_depth)
 
 
 def in_one_format(coded: Iterable[Coded]) -> Iterator[Coded]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import cv2
 
@@ -17,6 +17,16 @@ class Decoder:
     name: Literal["nvdec", "nvjpeg", "opencv"]
     reason: str = ""
     from_frame: int = 0
+
+
+class Position(NamedTuple):
+    """What OpenCV's capture reports once it has read a frame. The time is None where only OpenCV can tell."""
+
+    frames: int = 0
+    milliseconds: float | None = None
+
+
+START = Position()
 
 
 @dataclass(slots=True)
@@ -39,6 +49,7 @@ class Decoded(Event):
     picture: Picture
     number: int = 0
     seconds: float = 0.0
+    position: Position = START
 
 
 @dataclass(slots=True)

@@ -12,12 +12,12 @@ import cv2
 from yolo_dali.decode import probes
 from yolo_dali.decode.bursts import read_packets
 from yolo_dali.decode.capture import open_capture
+from yolo_dali.decode.capture_options import why_opencv_must_read
 from yolo_dali.decode.decoder_pool import DecoderPool
 from yolo_dali.decode.demux import coded_pictures, in_one_format
-from yolo_dali.decode.events import Decoded, Decoder, Problem, Routed
+from yolo_dali.decode.events import Decoded, Decoder, Position, Problem, Routed
 from yolo_dali.decode.opencv_video import read_with_opencv
-from yolo_dali.decode.pieces import OUT_OF_ORDER, UNSHOWN, Packet, numbered, pieces, trimmed
-from yolo_dali.decode.sampling import tidy_seconds
+from yolo_dali.decode.pieces import UNSHOWN, Packet, numbered, pieces, trimmed
 from yolo_dali.decode.schedule import Schedule, Task
 from yolo_dali.decode.video_file import VideoFile
 from yolo_dali.gpu.card import CARD_FAILURES, cause_of
@@ -35,7 +35,9 @@ class NvdecVideo:
     """Making one reads the first packet, and raises one of `CARD_FAILURES` if the card cannot take the file."""
 
     def __init__(self, video: VideoFile, schedule: Schedule, pool: DecoderPool) -> None:
-        if not (video.stream and video.stream.time_base):
+        if reason := why_opencv_must_read(live=False):
+            raise NotExact(reason)
+        if not (video.stream and video.tick_seconds):
             raise NotExact("the file cannot be opened")
         self._video, self._schedule, self._pool = video, schedule, pool
         coded = coded_pictures(pool.card, video.stream, read_packets(video, schedule.crew, schedule.budget.batch))
@@ -47,12 +49,7 @@ class NvdecVideo:
             raise NotExact("the container and the stream disagree on the picture's size")
         if self._pixels.orientation and self._pixels.orientation != _opencv_orientation(video.path):
             raise NotExact("the stream has a rotation that its container does not")
-        start, tick = video.stream.start_time or 0, float(video.stream.time_base)
-        self._packets = numbered(
-            in_one_format(itertools.chain([first], coded)),
-            lambda pts: tidy_seconds((pts - start) * tick),
-            video.sampling.picker(),
-        )
+        self._packets = numbered(in_one_format(itertools.chain([first], coded)), video)
 
     def submit(self) -> None:
         """Submits the whole file. Where the card has to stop, OpenCV goes on."""
@@ -105,7 +102,7 @@ class NvdecVideo:
                     task.crew.check()
                     if self._video.taken_over_at < first_number:
                         return
-                    if frames := [Decoded(file, picture, p.number, p.seconds) for p, picture in ready if picture]:
+                    if frames := [_decoded(file, packet, picture) for packet, picture in ready if picture]:
                         task.reserve(len(frames) * self._pixels.nbytes)
                         task.emit(*frames)
                         next_number = frames[-1].number + 1
@@ -123,12 +120,16 @@ class NvdecVideo:
         read_with_opencv(video, cause_of(failure), number, task)
 
 
+def _decoded(file: int, packet: Packet, picture: Picture) -> Decoded:
+    return Decoded(file, picture, packet.number, packet.seconds, Position(packet.number + 1, packet.stamp_ms))
+
+
 def _opencv_orientation(path: str) -> Orientation:
     return probes.orientation_for(int(open_capture(path, threads=1).get(cv2.CAP_PROP_ORIENTATION_META)) % 360)
 
 
 def _in_display_order(decoder: VideoDecoder, packets: Iterable[Packet]) -> Iterator[Shown]:
-    """Holds the decoder to the order that the timestamps promised, with no frame lost or added."""
+    """Holds the decoder to the order that the stream gives, with no frame lost or added."""
     expected: list[tuple[int, Packet]] = []
 
     def checked(ready: list[tuple[int, Picture | None]]) -> Shown:
@@ -137,7 +138,7 @@ def _in_display_order(decoder: VideoDecoder, packets: Iterable[Packet]) -> Itera
             if number == UNSHOWN:
                 continue
             if not expected or expected[0][0] != number:
-                raise NotExact(OUT_OF_ORDER)
+                raise NotExact("NVDEC shows the frames in another order than the stream gives")
             shown.append((heapq.heappop(expected)[1], picture))
         return shown
 

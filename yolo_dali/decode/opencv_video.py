@@ -9,15 +9,14 @@ import math
 import cv2
 
 from yolo_dali.decode.capture import open_capture
-from yolo_dali.decode.events import Decoded, Decoder, Problem, Routed
-from yolo_dali.decode.sampling import tidy_seconds
+from yolo_dali.decode.events import Decoded, Decoder, Position, Problem, Routed
 from yolo_dali.decode.schedule import Schedule, Task
 from yolo_dali.decode.video_file import VideoFile
 from yolo_dali.picture import Picture
 
 FRAMES_AHEAD_PER_CORE, MAX_FRAMES_AHEAD = 2, 16  # Each that waits needs fresh memory, which costs page faults.
 MAX_FAILED_GRABS = 64
-SPARE_THREADS, MAX_THREADS = 3, 16  # Spare threads keep FFmpeg decoding while this one converts.
+MAX_THREADS = 16
 CORES_PER_VIDEO = 4
 
 
@@ -37,30 +36,30 @@ def read_with_opencv(video: VideoFile, reason: str, first_number: int, task: Tas
     wants = video.sampling.resumed_at(first_number).picker()
     cores = task.crew.cores.count
     frames_ahead = min(FRAMES_AHEAD_PER_CORE * cores, MAX_FRAMES_AHEAD)
-    capture = open_capture(video.path, min(cores + SPARE_THREADS, MAX_THREADS))
+    # With YOLOv5's number of threads: it decides how damage is hidden, and which frames a failed read loses.
+    capture, clock = open_capture(video.path), video.clock()
     frames = failures = 0
     try:
         for number in itertools.count():
             if video.taken_over_at < first_number:
                 return
             task.crew.check()
-            grabbed = capture.grab()
-            seconds = tidy_seconds(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
-            wanted = wants(number, seconds)
-            if not grabbed:
+            if not capture.grab():
                 # Like YOLOv5, pass over a failure on a frame that the stride skips anyway.
                 failures += 1
-                if wanted or video.sampling.stride == 1 or failures > MAX_FAILED_GRABS:
+                if number % video.sampling.stride == video.sampling.phase or failures > MAX_FAILED_GRABS:
                     break
                 continue
+            position = Position(int(capture.get(cv2.CAP_PROP_POS_FRAMES)), capture.get(cv2.CAP_PROP_POS_MSEC))
+            seconds = clock.seconds_of((position.milliseconds or 0) / 1000)
             if failures:
-                task.emit(Problem(video.index, f"damaged at frame {frames}"))
-            if wanted:
+                task.emit(Problem(video.index, video.why_opencv_failed(frames)))
+            if wants(number, seconds):
                 task.reserve(_bgr_bytes(video), frames_ahead)
                 retrieved, image = capture.retrieve()
                 if not retrieved:
                     break
-                task.emit(Decoded(video.index, Picture.from_bgr(image), number, seconds))
+                task.emit(Decoded(video.index, Picture.from_bgr(image), number, seconds, position))
             frames, failures = number + 1, 0
         more_follows = any(capture.grab() for _ in range(MAX_FAILED_GRABS))
     except cv2.error:

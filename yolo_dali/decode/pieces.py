@@ -5,63 +5,76 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from yolo_dali.decode.bitstream import Role, Unit
 from yolo_dali.decode.demux import Coded
-from yolo_dali.decode.sampling import Picker
+from yolo_dali.decode.interleaving import MAX_HELD_FRAMES
+from yolo_dali.decode.video_file import VideoFile
 from yolo_dali.picture import NotExact
 
 UNSHOWN = -1
-MAX_REORDER = 17  # H.264 and HEVC hold at most 16 pictures back.
 MAX_DELAY = 256
 MIN_PIECE_PACKETS = 48  # Shorter pieces do not repay the start of a decoder,
 MIN_SKIPPED_PACKETS = 8  # unless cutting saves this many packets.
-OUT_OF_ORDER = "the timestamps do not give the order of the frames"
 
 
 @dataclass(slots=True)
 class Packet:
+    """`stamp_ms` is what OpenCV would report as the frame's position, where that is sure."""
+
     unit: Unit
     number: int = UNSHOWN
     seconds: float = 0.0
+    stamp_ms: float | None = None
     wanted: bool = False
     settled: bool = True
 
 
-def numbered(coded: Iterable[Coded], seconds_of: Callable[[int], float], wants: Picker) -> Iterator[Packet]:
-    """Yields packets in decode order, each with the number that OpenCV would count for its frame."""
-    waiting: deque[Packet] = deque()
-    unsettled: list[tuple[int, int, Packet]] = []
-    numbers = itertools.count()
-    last_pts: int | None = None
+def numbered(coded: Iterable[Coded], video: VideoFile) -> Iterator[Packet]:
+    """Yields packets in decode order, each with the number that OpenCV would count for its frame.
 
-    def settle(keep: int) -> Iterator[Packet]:
-        nonlocal last_pts
-        while len(unsettled) > keep:
-            pts, _, packet = heapq.heappop(unsettled)
-            if last_pts is not None and pts < last_pts:
-                raise NotExact(OUT_OF_ORDER)
-            last_pts, packet.number, packet.seconds = pts, next(numbers), seconds_of(pts)
-            packet.wanted, packet.settled = wants(packet.number, packet.seconds), True
+    A number is settled once FFmpeg must have handed that frame out, so that nothing later in the file can change it.
+    """
+    waiting: deque[Packet] = deque()
+    unsettled: list[tuple[int, Packet, Coded]] = []
+    decode_times: deque[int | None] = deque()
+    numbers, clock, wants = itertools.count(), video.clock(), video.sampling.picker()
+
+    def settle() -> None:
+        _, packet, item = heapq.heappop(unsettled)
+        decode_time = decode_times[item.reorder_depth] if item.reorder_depth < len(decode_times) else None
+        decode_times.popleft()
+        packet.settled = True
+        if item.discarded:
+            return
+        # For want of a display time, OpenCV reports that of the packet which pushes the frame out.
+        ticks = decode_time if item.pts is None else item.pts
+        if item.pts is None and item.reorder_depth and video.codec == "hevc" and video.start_ticks is not None:
+            raise NotExact("the video has B-frames without timestamps")
+        stamp = 0.0 if ticks is None else (ticks - (video.start_ticks or 0)) * video.tick_seconds
+        packet.number, packet.seconds = next(numbers), clock.seconds_of(stamp)
+        packet.wanted = wants(packet.number, packet.seconds)
+        packet.stamp_ms = stamp * 1000 if item.pts and video.start_ticks is not None else None
+
+    for item in coded:
+        if item.unit.role is Role.ORPHAN:
+            continue
+        waiting.append(packet := Packet(item.unit))
+        if len(waiting) > MAX_DELAY:
+            raise NotExact("a frame is shown long after it is decoded")
+        if item.unit.role is not Role.HIDDEN:
+            packet.settled = False
+            heapq.heappush(unsettled, (item.unit.order, packet, item))
+            decode_times.append(item.dts)
+        if len(unsettled) > MAX_HELD_FRAMES:
+            settle()
         while waiting and waiting[0].settled:
             yield waiting.popleft()
-
-    for position, (unit, _, pts, discarded) in enumerate(coded):
-        if unit.role is Role.ORPHAN:
-            continue
-        if unit.role is Role.RESET:
-            yield from settle(0)
-            last_pts = None  # Joined recordings restart their clock.
-        waiting.append(packet := Packet(unit))
-        if not discarded and unit.role is not Role.HIDDEN:
-            if pts is None or len(waiting) > MAX_DELAY:
-                raise NotExact(OUT_OF_ORDER)
-            packet.settled = False
-            heapq.heappush(unsettled, (pts, position, packet))
-        yield from settle(MAX_REORDER)
-    yield from settle(0)
+    while unsettled:
+        settle()
+    yield from waiting
 
 
 def pieces(packets: Iterable[Packet]) -> Iterator[Iterator[Packet]]:
@@ -102,5 +115,4 @@ def _with_piece_index(packets: Iterable[Packet]) -> Iterator[tuple[int, Packet]]
 def trimmed(piece: list[Packet]) -> list[Packet]:
     """Drops the packets that no wanted frame needs."""
     last = max((position for position, packet in enumerate(piece) if packet.wanted), default=None)
-    # One packet more lets the decoder reveal timestamps that hide a reordering.
-    return [] if last is None else piece[: last + 2]
+    return [] if last is None else piece[: last + 1]

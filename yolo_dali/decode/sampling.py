@@ -33,8 +33,3 @@ class Sampling(NamedTuple):
 
     def resumed_at(self, number: int) -> Sampling:
         return self._replace(first_number=max(number, self.first_number))
-
-
-def tidy_seconds(seconds: float) -> float:
-    """Rounds to microseconds, so that both decoders report the same time for a frame."""
-    return round(seconds * 1e6) / 1e6
