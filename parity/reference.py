@@ -11,7 +11,9 @@ import numpy as np
 
 STILLS = {".bmp", ".dng", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp", ".pfm"}
 ATTRIBUTES = ("mode", "count", "frame", "frames", "orientation", "nf", "files", "video_flag")
-CAPTURE_PROPERTIES = (cv2.CAP_PROP_FPS, cv2.CAP_PROP_FRAME_WIDTH, cv2.CAP_PROP_FRAME_HEIGHT)
+CAPTURE_PROPERTIES = [
+    getattr(cv2, f"CAP_PROP_{name}") for name in ("FPS", "FRAME_WIDTH", "FRAME_HEIGHT", "POS_FRAMES", "POS_MSEC")
+]
 
 
 class Step(NamedTuple):

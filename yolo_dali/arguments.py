@@ -52,41 +52,42 @@ def leaves_device_open(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none"))
 
 
-def device(value: Any) -> torch.device:
-    """Resolves torch's and YOLOv5's spellings to the CPU, or to a numbered GPU that is there."""
+def device(value: Any, may_start_cuda: bool = True) -> torch.device:
+    """Resolves torch's and YOLOv5's spellings to the CPU, or to a numbered GPU that is there.
+
+    Only starting CUDA shows whether that GPU can be used.
+    """
+    gpus = torch.cuda.device_count() if not may_start_cuda or torch.cuda.is_available() else 0
     if leaves_device_open(value):
-        value = "cuda" if torch.cuda.is_available() else "cpu"
-    spelled = _as_torch_spells(value) if isinstance(value, str) else value
+        value = "cuda" if gpus else "cpu"
+    spelled = _as_torch_spells(value, gpus) if isinstance(value, str) else value
     try:
         is_index = isinstance(spelled, int) and not isinstance(spelled, bool)
         # torch wraps a large index round to a small one.
-        resolved = torch.device("cuda", min(int(spelled), _gpu_count())) if is_index else torch.device(spelled)
+        resolved = torch.device("cuda", min(int(spelled), gpus)) if is_index else torch.device(spelled)
     except (RuntimeError, TypeError):
         resolved = None
     if resolved is None or resolved.type not in ("cpu", "cuda"):
         raise ValueError(f"device must be None, 'cpu', 'cuda', 'cuda:N', 'N', N or a torch.device, got {value!r}")
     if resolved.type == "cpu":
         return torch.device("cpu")
-    if (resolved.index or 0) >= _gpu_count():
+    if (resolved.index or 0) >= gpus:
         raise ValueError(
-            f"device={value!r} asks for a GPU that is not there: torch sees {_gpu_count()}. "
+            f"device={value!r} asks for a GPU that is not there: torch sees {gpus}. "
             "Pass device=None to use what there is, or run `yolo-dali doctor`"
         )
-    return torch.device("cuda", torch.cuda.current_device() if resolved.index is None else resolved.index)
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return torch.device("cuda", current if resolved.index is None else resolved.index)
 
 
-def _as_torch_spells(value: str) -> str | int:
+def _as_torch_spells(value: str, gpus: int) -> str | int:
     """YOLOv5 numbers the machine's GPUs, and hides those that it does not use. torch numbers the visible ones."""
     text = value.strip().lower()
     cards = [card.strip().removeprefix("cuda:") for card in text.split(",")]
     if not all(card.isdecimal() for card in cards):
         return text
     first = cards[0]
-    if text == f"cuda:{first}" and int(first) < _gpu_count():
+    if text == f"cuda:{first}" and int(first) < gpus:
         return text
     visible = [card.strip() for card in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
     return visible.index(first) if first in visible else int(first)
-
-
-def _gpu_count() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0

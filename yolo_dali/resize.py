@@ -13,7 +13,7 @@ import torch
 from yolo_dali import arguments
 from yolo_dali.geometry import PAD_GREY, Fit, Geometry
 from yolo_dali.gpu.card import card_of
-from yolo_dali.gpu.draw import RESIZE_MISMATCH, draw, resize_matches_opencv
+from yolo_dali.gpu.draw import draw, why_opencv_must_resize
 from yolo_dali.once import once
 from yolo_dali.picture import Layout, PixelFormat, Pixels
 
@@ -59,15 +59,15 @@ def _letterbox_tensor(image: torch.Tensor, geometry: Geometry, color: Sequence[f
     if card := card_of(image.device):
         if image.dtype != torch.uint8 or image.shape[2:] != (3,):
             raise ValueError(f"a GPU image must be uint8 (height, width, 3), got {image.dtype} {tuple(image.shape)}")
-        if resize_matches_opencv(card):
+        if not (refusal := why_opencv_must_resize(card)):
             # OpenCV rounds, saturates and extends a colour; one padded pixel shows the result.
             fill = cv2.copyMakeBorder(np.zeros((1, 1, 3), np.uint8), 1, 0, 0, 0, cv2.BORDER_CONSTANT, value=color)
             pixels = PixelFormat(Layout.BGR, geometry.source_hw)
             return draw(card, image.contiguous(), pixels, geometry, tuple(fill[0, 0].tolist()))
-        _warn_of_host_resize()
+        _warn_of_host_resize(refusal)
     return torch.from_numpy(letterbox_on_host(image.cpu().numpy(), geometry, color)).to(image.device)
 
 
 @once
-def _warn_of_host_resize() -> None:
-    log.warning("letterbox runs on the CPU: %s", RESIZE_MISMATCH)
+def _warn_of_host_resize(reason: str) -> None:
+    log.warning("letterbox runs on the CPU: %s", reason)

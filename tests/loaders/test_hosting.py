@@ -5,6 +5,7 @@ import itertools
 import shutil
 import signal
 import subprocess
+import textwrap
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -112,6 +113,39 @@ def test_a_forked_child_gets_an_error_and_exits(long_clip, best_card):
     message, outcome = run_cleanly(on_card(code), long_clip).splitlines()
     assert "before a fork" in message
     assert outcome == "7 899"
+
+
+DATASET = """
+    import sys, torch, yolo_dali
+    from parity import compare, reference
+
+    class Frames(torch.utils.data.IterableDataset):
+        loader = yolo_dali.LoadImages(sys.argv[1], 64, device=sys.argv[2] or None)
+        frames = loader.frames
+
+        def __iter__(self):
+            count = compare.assert_same_steps(reference.steps_of(self.loader), reference.steps([sys.argv[1]], 64))
+            yield f"{count} {self.loader.decoders[sys.argv[1]]}"
+
+    if sys.argv[3:]:
+        next(yolo_dali.LoadImages(sys.argv[1]))
+    print(*torch.utils.data.DataLoader(Frames(), None, num_workers=2, multiprocessing_context="fork"), sep="\\n")
+"""
+
+
+def test_a_loader_that_is_built_before_a_fork_works_in_the_children(long_clip, best_card):
+    outcomes = run_cleanly(on_card(DATASET), long_clip, "").splitlines()
+    assert [outcome.startswith("300 Decoder(name='nvdec'") for outcome in outcomes] == [True, True]
+
+
+def test_a_cpu_loader_works_in_the_children_of_a_parent_that_has_been_reading(long_clip):
+    assert run_cleanly(DATASET, long_clip, "cpu", "read first").count("300 Decoder(name='opencv'") == 2
+
+
+@pytest.mark.gpu
+def test_children_of_a_parent_that_started_cuda_fall_back_or_say_why_not(long_clip):
+    assert run_cleanly(DATASET, long_clip, "", "read first").count("300 Decoder(name='opencv', reason=\"CUDA was") == 2
+    assert "'spawn' method" in run_python("-c", textwrap.dedent(DATASET), long_clip, "cuda", "read first").stderr
 
 
 def test_spawned_workers(long_clip, tmp_path):

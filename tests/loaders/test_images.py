@@ -29,7 +29,8 @@ def test_the_types_are_yolov5s(folder, device):
     loader = LoadImages(folder, device=device)
     assert (len(loader), loader.mode, loader.frame, loader.frames) == (3, "image", 0, 10)
     for path, im, im0, cap, s in loader:
-        assert [type(item) for item in (path, im, im0, cap, s)] == [str, np.ndarray, np.ndarray, cv2.VideoCapture, str]
+        assert [type(item) for item in (path, im, im0, s)] == [str, np.ndarray, np.ndarray, str]
+        assert isinstance(cap, cv2.VideoCapture)
         assert all(array.flags.c_contiguous and array.flags.writeable for array in (im, im0))
     assert next(LoadImages(folder / "photo.jpg", device=device))[3] is None
 

@@ -56,7 +56,9 @@ def numbered(coded: Iterable[Coded], video: VideoFile) -> Iterator[Packet]:
         stamp = 0.0 if ticks is None else (ticks - (video.start_ticks or 0)) * video.tick_seconds
         packet.number, packet.seconds = next(numbers), clock.seconds_of(stamp)
         packet.wanted = wants(packet.number, packet.seconds)
-        packet.stamp_ms = stamp * 1000 if item.pts and video.start_ticks is not None else None
+        # Up to 4.12, OpenCV takes a display time of 0 for none.
+        if video.start_ticks is not None and (item.pts or item.pts == decode_time or not item.reorder_depth):
+            packet.stamp_ms = stamp * 1000
 
     for item in coded:
         if item.unit.role is Role.ORPHAN:

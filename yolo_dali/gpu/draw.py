@@ -12,7 +12,7 @@ import torch
 
 from yolo_dali.geometry import PAD_GREY, Fit, Geometry, unchanged
 from yolo_dali.gpu import kernel
-from yolo_dali.gpu.card import Card
+from yolo_dali.gpu.card import CARD_FAILURES, Card, cause_of
 from yolo_dali.once import once
 from yolo_dali.picture import Layout, PixelFormat, Pixels
 
@@ -69,6 +69,13 @@ def draws_the_same(
     card: Card, source: torch.Tensor, pixels: PixelFormat, expected: Pixels, geometry: Geometry | None = None
 ) -> bool:
     return np.array_equal(draw(card, source, pixels, geometry).cpu().numpy(), expected)
+
+
+def why_opencv_must_resize(card: Card) -> str:
+    try:
+        return "" if resize_matches_opencv(card) else RESIZE_MISMATCH
+    except CARD_FAILURES as failure:
+        return f"the GPU kernel cannot run: {cause_of(failure)}"
 
 
 @once

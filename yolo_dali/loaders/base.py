@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
@@ -12,9 +12,10 @@ from yolo_dali import arguments
 from yolo_dali.decode.events import Decoder
 from yolo_dali.forks import Origin
 from yolo_dali.geometry import Fit
-from yolo_dali.gpu.card import CARD_FAILURES, Card, card_of, cause_of
-from yolo_dali.gpu.draw import RESIZE_MISMATCH, resize_matches_opencv
+from yolo_dali.gpu.card import Card, card_of, cause_of
+from yolo_dali.gpu.draw import why_opencv_must_resize
 from yolo_dali.picture import Pixels
+from yolo_dali.threads import Crew
 
 Device = torch.device | str | int | None
 Output = Literal["numpy", "torch"]
@@ -24,12 +25,35 @@ Self = TypeVar("Self", bound="Loader")
 
 CPU_BY_CHOICE = "the CPU was asked for"
 NO_GPU = "no CUDA device is available"
+FORKED = "CUDA was started before this process was forked; start children with the 'spawn' method"
 
 fallback_log = logging.getLogger("yolo_dali.fallback")
 
 
 class FallbackError(RuntimeError):
     """An input needs OpenCV, and the loader was made with `fallback=False`."""
+
+
+class _Placement(NamedTuple):
+    device: torch.device
+    card: Card | None
+    why_no_card: str
+    origin: Origin
+
+
+def why_cuda_cannot_start() -> str:
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return FORKED if "fork" in str(error) else f"CUDA does not start ({cause_of(error)}); run `yolo-dali doctor`"
+    return ""
+
+
+def refuse_if_inherited(work: Origin | Crew) -> None:
+    if work.inherited:
+        raise RuntimeError(
+            "this loader was started before a fork, and its threads do not survive one; start it in the child"
+        )
 
 
 class Loader:
@@ -48,12 +72,31 @@ class Loader:
         if transforms and not callable(transforms):
             raise ValueError(f"transforms must be None or a function of a BGR array, got {transforms!r}")
         self.img_size, self.stride, self.auto, self.transforms = img_size, stride, auto, transforms
-        self.device = arguments.device(device)
-        self._card = card_of(self.device)
-        self._why_no_card = NO_GPU if device is None else CPU_BY_CHOICE
+        self._asked_device = arguments.device(device, may_start_cuda=False)
+        self._any_device_will_do = arguments.leaves_device_open(device)
+        self._placement: _Placement | None = None
         self._fallback = fallback
         self._reasons_logged: set[str] = set()
         self._origin = Origin()
+
+    @property
+    def device(self) -> torch.device:
+        """Where the results are. Asking starts CUDA, which the constructor leaves alone for the sake of a fork."""
+        return self._placed().device
+
+    @property
+    def _card(self) -> Card | None:
+        return self._placed().card
+
+    def _placed(self) -> _Placement:
+        if self._placement is None or self._placement.origin.inherited:
+            device, why_no_card = self._asked_device, NO_GPU if self._any_device_will_do else CPU_BY_CHOICE
+            if device.type == "cuda" and (why_no_card := why_cuda_cannot_start()):
+                if not self._any_device_will_do:
+                    raise RuntimeError(f"{device} cannot be used, because {why_no_card}")
+                device = torch.device("cpu")
+            self._placement = _Placement(device, card_of(device), why_no_card, Origin())
+        return self._placement
 
     def close(self) -> None:
         raise NotImplementedError
@@ -65,20 +108,13 @@ class Loader:
         self.close()
 
     def _refuse_if_inherited(self) -> None:
-        if self._origin.inherited:
-            raise RuntimeError(
-                "this loader was made before a fork, and its threads and CUDA state do not survive one; "
-                "make the loader in the child, and start children with the 'spawn' method"
-            )
+        refuse_if_inherited(self._origin)
 
     def _decode_on(self) -> Card | str:
         """The card, if it may decode, or the reason why not."""
         if self._card is None:
-            return self._why_no_card
-        try:
-            return self._card if resize_matches_opencv(self._card) else RESIZE_MISMATCH
-        except CARD_FAILURES as failure:
-            return f"the GPU kernel cannot run: {cause_of(failure)}"
+            return self._placed().why_no_card
+        return why_opencv_must_resize(self._card) or self._card
 
     def _own_up(self, name: str, decoder: Decoder) -> None:
         """Logs each reason for a fallback once, or raises if fallbacks are forbidden."""

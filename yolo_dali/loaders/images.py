@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -13,19 +14,22 @@ import torch
 
 from yolo_dali import arguments
 from yolo_dali.decode.capture import open_capture
-from yolo_dali.decode.events import Decoder, Opened, Problem, Routed
+from yolo_dali.decode.events import Decoder, Event, Opened, Problem, Routed
 from yolo_dali.decode.images import ImageFile
 from yolo_dali.decode.planner import Video
 from yolo_dali.decode.sampling import Sampling
 from yolo_dali.decode.schedule import Budget
-from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
+from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms, refuse_if_inherited
 from yolo_dali.loaders.batch import Batch
-from yolo_dali.pipeline.read_ahead import ReadAhead, Rendered, Wants
+from yolo_dali.loaders.capture import Capture, rest_of
+from yolo_dali.pipeline.read_ahead import ReadAhead, Rendered, Wants, render
 from yolo_dali.pipeline.region import stack
+from yolo_dali.pipeline.renderer import Renderer
 from yolo_dali.sources import PathLike, find_files
 
 Item = tuple[str, Any, Any, cv2.VideoCapture | None, str]
 FROM_CAPTURE = ("cap", "frames", "orientation")
+TAKEN = "the caller has moved or changed `cap`"
 
 log = logging.getLogger("yolo_dali")
 
@@ -76,6 +80,7 @@ class LoadImages(Loader):
         self.skipped: dict[str, str] = {}
         self.timestamp = 0.0
         self._pass: ReadAhead | None = None
+        self._taken: Iterator[Event] | None = None
         self._batched = False
         self._rewind()
 
@@ -83,7 +88,8 @@ class LoadImages(Loader):
         """YOLOv5 opens the first video in its constructor. That decodes a frame, so we wait until it is needed."""
         if name not in FROM_CAPTURE or not any(self.video_flag):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        self._show(open_capture(self.files[self.video_flag.index(True)], threads=1))
+        first = self.video_flag.index(True)
+        self._show(first, open_capture(self.files[first], threads=1))
         return vars(self)[name]
 
     def __len__(self) -> int:
@@ -123,7 +129,10 @@ class LoadImages(Loader):
         """Stops reading and frees threads, files and GPU memory. Iterating again starts afresh."""
         if self._pass:
             self._pass.close()
-        self._release_capture()
+            self._taken = None
+            self._release_capture()
+        else:
+            self._rewind()
 
     def _rewind(self) -> None:
         self.mode, self.count = "image", 0
@@ -134,25 +143,30 @@ class LoadImages(Loader):
             for name in FROM_CAPTURE:
                 vars(self).pop(name, None)
         else:
-            self.cap: cv2.VideoCapture | None = None
+            self.cap: Any = None
 
     def _start(self, batched: bool) -> None:
-        self._refuse_if_inherited()
-        if self._pass:
+        if self._pass:  # Until then, a seek of `cap` holds.
             self.close()
-        self._rewind()
+            self._rewind()
         self._batched = batched
+        self._read_from(0)
+
+    def _read_from(self, first: int) -> None:
         images, videos = [], []
-        for index, (path, is_video) in enumerate(zip(self.files, self.video_flag, strict=True)):
-            if is_video:
-                phase = self.vid_stride - 1 if index == self._late_video else 0
-                sampling = Sampling(self.vid_stride, phase, self._interval)
-                videos.append(Video(index, path, sampling, with_capture=not batched))
+        for index in range(first, self.nf):
+            if self.video_flag[index]:
+                videos.append(Video(index, self.files[index], self._sampling(index), with_capture=not self._batched))
             else:
-                images.append(ImageFile(index, path))
-        wants = Wants(self._fit, letterbox=not self.transforms, arrays=self._as_arrays and not batched)
-        self._pass = ReadAhead(images, videos, wants, self._memory_budget(), self._card, self._decode_on())
+                images.append(ImageFile(index, self.files[index]))
+        self._pass = ReadAhead(images, videos, self._wants(), self._memory_budget(), self._card, self._decode_on())
         self._pass.crew.stop_with(self)
+
+    def _sampling(self, file: int) -> Sampling:
+        return Sampling(self.vid_stride, self.vid_stride - 1 if file == self._late_video else 0, self._interval)
+
+    def _wants(self) -> Wants:
+        return Wants(self._fit, letterbox=not self.transforms, arrays=self._as_arrays and not self._batched)
 
     def _memory_budget(self) -> Budget:
         if self._budget:
@@ -160,27 +174,51 @@ class LoadImages(Loader):
         free_bytes = min(psutil.virtual_memory().available, self._card.free_bytes() if self._card else math.inf)
         return Budget(int(free_bytes) // 4)
 
+    def _next_event(self) -> Event | None:
+        if self._pass is None:
+            return None
+        refuse_if_inherited(self._pass.crew)
+        capture = vars(self).get("cap")
+        if capture and capture.is_taken and capture.file == self._video and not self._pass.crew.stopped:
+            self._pass.close()
+            self._taken = self._read_taken(capture)
+        if self._taken:
+            if event := next(self._taken, None):
+                return event
+            first, self._taken, self._video = (self._video or 0) + 1, None, None
+            self._read_from(first)
+        return self._pass.next_event()
+
+    def _read_taken(self, capture: Capture) -> Iterator[Event]:
+        frames = rest_of(capture, self._sampling(capture.file), self.timestamp if self.frame else None)
+        with contextlib.closing(Renderer(self._card, 1)) as renderer:
+            for index, frame in enumerate(frames):
+                if not index:
+                    yield Routed(frame.file, Decoder("opencv", TAKEN, frame.number))
+                yield from render(renderer, self._card, self._wants(), [frame])
+
     def _next_frame(self) -> Rendered | None:
         """Moves the attributes on to the next frame, and reports what happened on the way there."""
-        self._refuse_if_inherited()
-        while self._pass and (event := self._pass.next_event()):
+        while event := self._next_event():
             path, is_video = self.files[event.file], self.video_flag[event.file]
             self.mode, self.count = ("video", event.file) if is_video else ("image", event.file + 1)
             if isinstance(event, Rendered):
                 if is_video:
                     self.frame += 1
+                    if self._shows(event.file):
+                        self.cap.position = event.position
                 self.timestamp = event.seconds
                 return event
             if isinstance(event, Opened) and event.file != self._video:
                 self._video, self.frame = event.file, 0
-                if event.capture:
-                    self._show(event.capture)
+                if event.capture and not self._shows(event.file):
+                    self._show(event.file, event.capture)
             elif isinstance(event, Routed):
                 self.decoders[path] = event.decoder
                 self._own_up(path, event.decoder)
             elif isinstance(event, Problem):
                 self._report(path, event, is_video)
-        self.count = self.nf
+        self.count, self._video = self.nf, None
         self._release_capture()
         return None
 
@@ -188,9 +226,12 @@ class LoadImages(Loader):
         if capture := vars(self).get("cap"):
             capture.release()
 
-    def _show(self, capture: cv2.VideoCapture) -> None:
+    def _shows(self, file: int) -> bool:
+        return getattr(vars(self).get("cap"), "file", None) == file
+
+    def _show(self, file: int, capture: cv2.VideoCapture) -> None:
         self._release_capture()
-        self.cap = capture
+        self.cap = Capture(file, self.files[file], capture)
         count, rate = capture.get(cv2.CAP_PROP_FRAME_COUNT), capture.get(cv2.CAP_PROP_FPS)
         by_time = self._interval and rate > 0 and min(math.ceil(count / rate / self._interval), count)
         self.frames = int(by_time or count / self.vid_stride)

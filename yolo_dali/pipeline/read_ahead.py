@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from yolo_dali.decode.events import Decoded, Ended, Event
+from yolo_dali.decode.events import Decoded, Ended, Event, Position
 from yolo_dali.decode.images import ImageFile
 from yolo_dali.decode.planner import Planner, Video
 from yolo_dali.decode.schedule import Budget, Schedule
@@ -31,6 +31,7 @@ CACHE_WORTH_RELEASING_BYTES = 256 * 2**20
 class Rendered(Event):
     number: int
     seconds: float
+    position: Position
     geometry: Geometry
     image: Any
     original: Any
@@ -124,7 +125,8 @@ class ReadAhead:
                         last_ended = event.file if isinstance(event, Ended) else last_ended
                 decoded = [event for event in events if isinstance(event, Decoded)]
                 try:
-                    rendered = iter(self._render(renderer, decoded) if decoded else ())
+                    (self.crew.cores.spread if any(e.picture.on_host for e in decoded) else self.crew.cores.huddle)()
+                    rendered = iter(render(renderer, self._card, self._wants, decoded) if decoded else ())
                 except CARD_FAILURES as failure:
                     if isinstance(decode_on, str):
                         raise
@@ -140,23 +142,6 @@ class ReadAhead:
             renderer.close()
             planner.close()
             self.peak_bytes = schedule.peak_bytes
-
-    def _render(self, renderer: Renderer, decoded: Sequence[Decoded]) -> list[Rendered]:
-        fit, letterbox, arrays = self._wants
-        pictures = [event.picture for event in decoded]
-        geometries = [fit.place(picture.format.shown_hw) for picture in pictures]
-        if any(picture.on_host for picture in pictures):
-            self.crew.cores.spread()
-        else:
-            self.crew.cores.huddle()
-        images: Sequence[Any] = [None] * len(pictures)
-        if letterbox:
-            images = (renderer.arrays if arrays else renderer.regions)(pictures, geometries)
-        originals = renderer.originals(pictures) if arrays else [Frame(p, self._card) for p in pictures]
-        return [
-            Rendered(event.file, event.number, event.seconds, geometry, image, original)
-            for event, geometry, image, original in zip(decoded, geometries, images, originals, strict=True)
-        ]
 
     def _hand_over(self, batch: list[Event] | Exception) -> None:
         with self.crew.lock:
@@ -179,6 +164,20 @@ class ReadAhead:
         # Giving memory back makes the whole card wait, which a small pass does not justify.
         if self._card and self.peak_bytes > CACHE_WORTH_RELEASING_BYTES:
             self._card.release_cache()
+
+
+def render(renderer: Renderer, card: Card | None, wants: Wants, decoded: Sequence[Decoded]) -> list[Rendered]:
+    fit, letterbox, arrays = wants
+    pictures = [event.picture for event in decoded]
+    geometries = [fit.place(picture.format.shown_hw) for picture in pictures]
+    images: Sequence[Any] = [None] * len(pictures)
+    if letterbox:
+        images = (renderer.arrays if arrays else renderer.regions)(pictures, geometries)
+    originals = renderer.originals(pictures) if arrays else [Frame(p, card) for p in pictures]
+    return [
+        Rendered(event.file, event.number, event.seconds, event.position, geometry, image, original)
+        for event, geometry, image, original in zip(decoded, geometries, images, originals, strict=True)
+    ]
 
 
 def _remaining(

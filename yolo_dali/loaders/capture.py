@@ -1,0 +1,102 @@
+"""`cap`: YOLOv5's capture as its callers see it, though the frames are decoded elsewhere and ahead."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import cv2
+
+from yolo_dali.decode.capture import open_capture
+from yolo_dali.decode.events import START, Decoded, Position
+from yolo_dali.decode.opencv_video import MAX_FAILED_GRABS
+from yolo_dali.decode.sampling import Sampling
+from yolo_dali.picture import Picture
+
+SEEKS = (cv2.CAP_PROP_POS_MSEC, cv2.CAP_PROP_POS_FRAMES, cv2.CAP_PROP_POS_AVI_RATIO)
+OF_THE_LAST_FRAME = tuple(
+    getattr(cv2, name) for name in ("CAP_PROP_POS_MSEC", "CAP_PROP_FRAME_TYPE", "CAP_PROP_PTS") if hasattr(cv2, name)
+)
+
+
+class Capture:
+    """Answers from the loader's position where it can. For all else, a real capture decodes its way there.
+
+    Once the caller has moved or changed it, it `is_taken`, and the loader reads the rest of the file from it.
+    """
+
+    def __init__(self, file: int, path: str, opened: cv2.VideoCapture) -> None:
+        self.file, self.position, self.is_taken = file, START, False
+        self._path, self._real, self._decodes = path, opened, False
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`. A true subclass of OpenCV's type corrupts the heap."""
+        return cv2.VideoCapture
+
+    def get(self, propId: int) -> float:  # noqa: N803  OpenCV's spelling.
+        if not self.is_taken:
+            if propId == cv2.CAP_PROP_POS_FRAMES and self._real.isOpened():
+                return float(self.position.frames)
+            if propId == cv2.CAP_PROP_POS_MSEC and self.position.milliseconds is not None:
+                return self.position.milliseconds
+            if propId in OF_THE_LAST_FRAME:
+                self._catch_up()
+        return self._real.get(propId)
+
+    def set(self, propId: int, value: float) -> bool:  # noqa: N803
+        is_refused = not self.is_taken and propId not in SEEKS and not self._real.set(propId, value)
+        return False if is_refused else self._take().set(propId, value)
+
+    def retrieve(self, *arguments: Any, **settings: Any) -> Any:
+        self._catch_up()
+        return self._real.retrieve(*arguments, **settings)
+
+    def release(self) -> None:
+        self.is_taken = True
+        self._real.release()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in ("grab", "read", "open"):
+            return lambda *arguments, **settings: getattr(self._take(), name)(*arguments, **settings)
+        return getattr(self._real, name)
+
+    def _take(self) -> cv2.VideoCapture:
+        if not (self.is_taken or self._decodes):
+            self._reopen()
+        self._catch_up()
+        self.is_taken = True
+        return self._real
+
+    def _reopen(self) -> None:
+        """The capture that only describes the file has a single thread, and a fork may have shared it."""
+        self._real, self._decodes = open_capture(self._path), True
+
+    def _catch_up(self) -> None:
+        if self.is_taken:
+            return
+        if not self._decodes and self.position.frames:
+            self._reopen()
+        failures = 0
+        while self._real.get(cv2.CAP_PROP_POS_FRAMES) < self.position.frames and failures <= MAX_FAILED_GRABS:
+            failures = 0 if self._real.grab() else failures + 1
+
+
+def rest_of(capture: Capture, sampling: Sampling, last_seconds: float | None) -> Iterator[Decoded]:
+    """Reads a taken capture as YOLOv5 does, and never ahead, since the caller may move it again."""
+    wants = Sampling(interval_seconds=sampling.interval_seconds).picker()
+    if last_seconds is not None:
+        wants(0, last_seconds)
+    while True:
+        for _ in range(sampling.stride):
+            grabbed = capture.grab()
+        position = Position(int(capture.get(cv2.CAP_PROP_POS_FRAMES)), capture.get(cv2.CAP_PROP_POS_MSEC))
+        number, rate = max(position.frames - 1, 0), capture.get(cv2.CAP_PROP_FPS)
+        seconds = round((position.milliseconds or 0) / 1000 or number / (rate or 1), 6)
+        if grabbed and not wants(number, seconds):
+            continue
+        if (image := capture.retrieve()[1]) is None:
+            return
+        yield Decoded(capture.file, Picture.from_bgr(image), number, seconds, position)
