@@ -43,7 +43,7 @@ def test_any_cut_join_and_retiming(card, sources, tmp_path, record_property, see
     rng = random.Random(-seed)
     samplings = [{"vid_stride": 1}, {"vid_stride": rng.randint(2, 60)}, {"interval": rng.choice([0.1, 0.5, 1, 2.3])}]
     print(story, samplings)
-    used = [assert_sampled_as_the_reference(path, **sampling) for sampling in samplings][0]
+    used, *_ = [assert_sampled_as_the_reference(path, **sampling) for sampling in samplings]
     record_property("route", "nvdec" if used.name == "nvdec" else "handed over" if used.from_frame else "opencv")
 
 

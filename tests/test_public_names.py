@@ -108,7 +108,7 @@ def test_commands_and_flags(command):
 
 def test_the_package_takes_its_version_from_the_module():
     settings = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
-    assert settings["tool"]["setuptools"]["dynamic"]["version"] == {"attr": "yolo_dali.__version__"}
+    assert settings["tool"]["hatch"]["version"] == {"path": "yolo_dali/__init__.py"}
     assert re.match(r"\d+\.\d+\.\d+", yolo_dali.__version__)
     assert settings["project"]["scripts"]["yolo-dali"]
     assert {"screen", "youtube"} <= set(settings["project"]["optional-dependencies"])

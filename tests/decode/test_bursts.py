@@ -16,13 +16,13 @@ from yolo_dali.threads import Crew
 
 
 @pytest.fixture
-def reader(long_clip):
+def reader(long_clip, monkeypatch):
     """Opens a video whose container gives these packets. Returns it and what reads them."""
     video, crew = VideoFile(0, str(long_clip), Sampling(), for_card=True), Crew()
     with video.container:
 
         def reader(packets, max_burst_bytes=2**20):
-            video.container = SimpleNamespace(demux=lambda stream: packets, close=lambda: None)
+            monkeypatch.setattr("yolo_dali.decode.bursts.video_packets", lambda container: packets)
             return video, read_packets(video, crew, max_burst_bytes)
 
         yield reader
