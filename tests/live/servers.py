@@ -46,10 +46,7 @@ class Footage:
         images = stamped(corpus.noisy(size_hw, count, seed=size_hw[0]))
         options = {"g": "15", "bf": "0", "x265-params": "keyint=15:open-gop=0:bframes=0", **(options or {})}
         self.path = corpus.video(path, size_hw, codec=codec, images=images, options=options, **settings)
-
-    @functools.cached_property
-    def frames(self):
-        return reference.frames(self.path)
+        self.frames = reference.frames(self.path)  # Before a test sets capture options.
 
     def number_of(self, original):
         """Also asserts that the frame is exactly OpenCV's."""

@@ -1,5 +1,6 @@
 """Slow consumers, broken cameras, and leaving."""
 
+import copy
 import itertools
 import signal
 import socket
@@ -9,6 +10,7 @@ import traceback
 
 import pytest
 
+from parity import corpus
 from tests.live import servers
 from tests.live.servers import Footage, HttpCamera
 from tests.live.watching import watch_until
@@ -40,6 +42,24 @@ def test_frames_that_nobody_will_see_are_not_converted(keep, wide, monkeypatch):
     before, target = len(converted), loader.cameras[0].decoded + 20
     eventually(lambda: loader.cameras[0].decoded >= target)
     assert len(converted) == before
+
+
+def without(footage, path, lost):
+    """The same camera, but the packets with these numbers never arrive."""
+    lossy = copy.copy(footage)
+    lossy.path = corpus.remux(footage.path, path, lambda packets: [p for n, p in enumerate(packets) if n not in lost])
+    return lossy
+
+
+def test_after_a_lost_frame_the_card_waits_for_a_key_frame(card, keep, wide, tmp_path):
+    loader = keep(LoadStreams(keep(HttpCamera(without(wide, tmp_path / "f.mp4", [20]))).url, 64, buffer=True))
+    assert [wide.number_of(item[2][0]) for item in itertools.islice(loader, 25)] == [*range(20), *range(30, 35)]
+    assert loader.cameras[0].decoder.name == "nvdec"
+
+
+def test_a_camera_that_leaves_out_frames_in_every_gop_goes_to_opencv(card, keep, wide, tmp_path):
+    loader = keep(LoadStreams(keep(HttpCamera(without(wide, tmp_path / "f.mp4", range(2, 90, 15)))).url, 64))
+    assert "not there" in eventually(lambda: loader.cameras[0].decoder.reason)
 
 
 def test_a_full_buffer_counts_what_overflows(streams, keep, wide, monkeypatch):

@@ -12,11 +12,11 @@ from tests.live import servers
 from tests.live.publish import play
 from tests.live.servers import HttpCamera
 from tests.live.watching import numbers
+from tests.support import on_card, run_cleanly
 from yolo_dali.decode.capture_options import VARIABLE
 
 
 def test_transport_options_reach_the_camera_and_keep_the_card(streams, keep, wide, device, monkeypatch, caplog):
-    streams(wide.path).close()  # The probes run before `nobuffer` is set.
     monkeypatch.setenv(VARIABLE, "headers;X-Key: hunter2|user_agent;yolo|fflags;nobuffer|passphrase;hunter3")
     camera = keep(HttpCamera(wide))
     with warnings.catch_warnings(record=True) as warned:
@@ -27,6 +27,11 @@ def test_transport_options_reach_the_camera_and_keep_the_card(streams, keep, wid
     assert (camera.headers["X-Key"], camera.headers["User-Agent"], len(camera.requests)) == ("hunter2", "yolo", 1)
     assert loader.cameras[0].decoder.name == ("opencv" if device else "nvdec")
     assert "hunter" not in caplog.text + "".join(str(warning.message) for warning in warned)
+
+
+def test_the_probes_work_under_nobuffer(best_card, keep, wide):
+    code = "import sys, yolo_dali; print(yolo_dali.LoadStreams(sys.argv[1]).cameras[0].decoder.name)"
+    assert run_cleanly(on_card(code), keep(HttpCamera(wide)).url, **{VARIABLE: "fflags;nobuffer"}) == "nvdec\n"
 
 
 def test_any_other_option_has_opencv_connect_once(streams, keep, wide, monkeypatch):

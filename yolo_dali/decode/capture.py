@@ -28,10 +28,9 @@ def open_capture(path: str, threads: int = 0) -> cv2.VideoCapture:
 
 def open_container(path: str, headers_only: bool = False) -> av.container.InputContainer:
     """FFmpeg decodes the first frames to learn about a stream, unless it is allowed no decoder."""
-    # PyAV would make up timestamps that OpenCV does not see.
-    options = (
-        transport_options(live=False) | {"fflags": "-genpts"} | ({"codec_whitelist": "none"} if headers_only else {})
-    )
+    options = transport_options(live=False) | {"fflags": "-genpts"}  # PyAV would add timestamps that OpenCV lacks.
+    if headers_only:
+        options["codec_whitelist"] = "none"
     with _plain_name(path) as name:
         return open_with_pyav(name, container_options=options)
 

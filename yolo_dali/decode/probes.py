@@ -29,6 +29,7 @@ ENCODERS = {
     "vp9": ("libvpx-vp9", {"deadline": "realtime"}),
     "mpeg2": ("mpeg2video", {}),  # FFmpeg's own, for the probes in which the codec plays no part.
 }
+COPIES = 48  # Under `fflags;nobuffer`, OpenCV loses the frames that FFmpeg studies while it opens a clip.
 
 # swscale's limited-range gains in 16.16 fixed point: V to red, U to blue, U to green, V to green.
 MATRICES = {
@@ -118,7 +119,12 @@ def _encode(
             setattr(stream.codec_context, name, value)
         if clockwise_degrees:
             stream.set_display_rotation(-clockwise_degrees)
-        container.mux(stream.encode(frame) + stream.encode(None))
+        (coded,) = stream.encode(frame) + stream.encode(None)
+        for number in range(COPIES):
+            packet = av.Packet(bytes(coded))
+            packet.stream, packet.time_base, packet.is_keyframe = stream, coded.time_base, True
+            packet.pts = packet.dts = number
+            container.mux(packet)
     return clip.getvalue()
 
 

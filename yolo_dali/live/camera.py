@@ -25,9 +25,10 @@ from yolo_dali.live.mailbox import Mailbox, Slot
 from yolo_dali.live.nvdec_feed import play_with_nvdec
 from yolo_dali.live.opencv_feed import play_directly
 from yolo_dali.live.relay import can_relay, play_relayed
-from yolo_dali.picture import Damaged
+from yolo_dali.picture import Damaged, Interrupted
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.25, 5.0
+STUTTER_FRAMES, MAX_STUTTERS = 8, 3  # A stream that breaks off this soon after each key frame is made that way.
 
 log = logging.getLogger("yolo_dali")
 
@@ -138,7 +139,7 @@ class Camera:
 
     def _try_nvdec(self, feed: Feed, card: Card, connection: Connection, unplayed: list[av.Packet]) -> str:
         """Plays the connection out, or returns why OpenCV has to, and leaves it the packets that gave no frame."""
-        self.slot.decoder, give_up_at = Decoder("nvdec"), math.inf
+        self.slot.decoder, give_up_at, stutters = Decoder("nvdec"), math.inf, 0
         while True:
             frames_before = feed.frames
             try:
@@ -147,7 +148,10 @@ class Camera:
                 # After damage or a new format, a camera keeps its last good frame until the next key frame.
                 gave_frames, now = feed.frames > frames_before, time.monotonic()
                 give_up_at = math.inf if gave_frames else min(give_up_at, now + self.timeout_seconds)
-                if connection.is_recording or not (gave_frames or (isinstance(failure, Damaged) and now < give_up_at)):
+                may_pass = gave_frames or (isinstance(failure, (Damaged, Interrupted)) and now < give_up_at)
+                is_stutter = isinstance(failure, Interrupted) and feed.frames - frames_before < STUTTER_FRAMES
+                stutters = stutters + 1 if is_stutter else 0
+                if connection.is_recording or not may_pass or stutters == MAX_STUTTERS:
                     return cause_of(failure)
                 unplayed.clear()
             else:
