@@ -101,11 +101,14 @@ def with_app1(path, *payloads):
     return path
 
 
-def audio_first(container):
-    stream = container.add_stream("aac", 8000, layout="mono")
-    frame = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), format="fltp", layout="mono")
-    frame.sample_rate, frame.pts = 8000, 0
-    return lambda: stream.encode(frame) + stream.encode(None)
+def silence(packets, at_seconds=0):
+    def before(container):
+        stream = container.add_stream("aac", 48000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 1024 * packets), np.float32), format="fltp", layout="mono")
+        frame.sample_rate, frame.pts = 48000, int(48000 * at_seconds)
+        return lambda: stream.encode(frame) + stream.encode(None)
+
+    return before
 
 
 def other_video_first(container):

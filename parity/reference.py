@@ -6,6 +6,7 @@ test_reference.py holds it to the real thing.
 from pathlib import Path
 from typing import NamedTuple
 
+import av
 import cv2
 import numpy as np
 
@@ -73,6 +74,8 @@ def sampled(path, vid_stride=1, interval=None):
     period, number = 1 / capture.get(cv2.CAP_PROP_FPS), -1
     stamp = seconds = slot = None
     offset = 0
+    with av.open(str(path)) as container:
+        starts_below_zero = (container.start_time or 0) < 0
     while True:
         for _ in range(vid_stride):
             number += 1
@@ -80,8 +83,8 @@ def sampled(path, vid_stride=1, interval=None):
                 continue
             earlier, stamp = stamp, round(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, 6)
             if earlier is None:
-                seconds = stamp
-            elif stamp in (0, earlier):
+                offset, seconds = (-stamp, 0) if starts_below_zero else (0, stamp)
+            elif stamp == earlier or stamp == 0 < earlier:
                 seconds += period
             else:
                 offset = seconds + period - stamp if seconds - (stamp + offset) > 16 * period else offset

@@ -16,7 +16,7 @@ WIDE = {"colorspace": BT2020, "color_primaries": BT2020, "color_range": LIMITED}
 ODDITIES = {
     "variable rate": ("nvdec", {"times": [0, 1, 2, 9, 10, 30, 31, 33]}),
     "late start": ("nvdec", {"times": list(range(300, 308))}),
-    "audio first": ("nvdec", {"before": corpus.audio_first}),
+    "audio first": ("nvdec", {"before": corpus.silence(47)}),
     "cover art": ("nvdec", {"before": corpus.cover_art}),
     "a smaller video first": ("nvdec", {"before": corpus.other_video_first}),
     "non-square pixels": ("nvdec", {"tags": {"sample_aspect_ratio": Fraction(4, 3)}}),

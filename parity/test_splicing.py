@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
 from parity import corpus, reference, splicing
 from parity.compare import assert_same_bytes
@@ -31,10 +32,11 @@ def assert_sampled_as_the_reference(path, device=None, **sampling):
     assert [time for batch in batches for time in batch.timestamps] == pytest.approx(
         [frame.seconds for frame in expected], abs=2e-6
     )
-    images = [pair for batch in batches for pair in zip(batch.images, batch.originals, strict=True)]
-    for (image, original), frame in zip(images, expected, strict=True):
-        assert_same_bytes(original, frame.image, f"im0 of frame {frame.number}")
-        assert_same_bytes(image, reference.boxed(frame.image, 64), f"im of frame {frame.number}")
+    if expected:  # One transfer each: beside other processes, every wait for the card is long.
+        originals = torch.stack([original.tensor() for batch in batches for original in batch.originals])
+        assert_same_bytes(originals, np.stack([frame.image for frame in expected]), "im0")
+        images = torch.cat([batch.images for batch in batches])
+        assert_same_bytes(images, np.stack([reference.boxed(frame.image, 64) for frame in expected]), "im")
     return loader.decoders[str(path)]
 
 
@@ -99,3 +101,14 @@ def test_interval_across_the_wrap_of_a_transport_streams_clock(sources, tmp_path
     path = splicing.write(tmp_path / "v.ts", clip, splicing.shifted(slow, start))
     (batch,) = LoadImages(path, 64, device=device, interval=20).batches(32)
     assert (batch.frame_numbers, batch.timestamps) == ([*range(0, 140, 25)], [*range(0, 112, 20)])
+
+
+@pytest.mark.parametrize("video_starts", [-0.6, 0.2])
+def test_a_wrapping_clock_with_sound_that_starts_first(check, tmp_path, device, video_starts):
+    wrap_seconds = splicing.CLOCK_WRAP * splicing.TICK
+    times = [int((wrap_seconds + video_starts) * 25) + number for number in range(60)]
+    sound = corpus.silence(100, at_seconds=wrap_seconds - 1)
+    path = corpus.video(tmp_path / "v.ts", count=60, rate=25, times=times, before=sound)
+    check(path, "nvdec", device=device, img_size=64)
+    (batch,) = LoadImages(path, 64, device=device, interval=1).batches(32)
+    assert (batch.frame_numbers, batch.timestamps) == ([0, 25, 50], [0, 1, 2])

@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import shutil
 import subprocess
@@ -15,6 +16,12 @@ def long_clip(tmp_path_factory):
     return corpus.video(
         tmp_path_factory.mktemp("long") / "long.mp4", count=300, options={"g": "30", "sc_threshold": "0"}
     )
+
+
+@pytest.fixture(autouse=True)
+def fallbacks_are_logged():
+    """The commands silence this logger."""
+    logging.getLogger("yolo_dali.fallback").setLevel(logging.NOTSET)
 
 
 @pytest.fixture

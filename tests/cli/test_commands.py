@@ -10,7 +10,6 @@ from tests.support import run_python
 from yolo_dali import __version__
 from yolo_dali.cli import plain_opencv, run
 from yolo_dali.cli.main import COMMANDS, main
-from yolo_dali.loaders.base import fallback_log
 
 
 @pytest.fixture(autouse=True)
@@ -18,8 +17,6 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     corpus.video(tmp_path / "v.mp4")
     corpus.image(tmp_path / "i.png")
-    yield
-    fallback_log.setLevel(0)
 
 
 def status(*arguments):

@@ -13,16 +13,6 @@ from yolo_dali.decode.capture_options import VARIABLE
 from yolo_dali.decode.truncation import is_cut_off
 
 
-def silence(packets):
-    def before(container):
-        stream = container.add_stream("aac", 48000, layout="mono")
-        frame = av.AudioFrame.from_ndarray(np.zeros((1, 1024 * packets), np.float32), format="fltp", layout="mono")
-        frame.sample_rate, frame.pts = 48000, 0
-        return lambda: stream.encode(frame) + stream.encode(None)
-
-    return before
-
-
 def long_subtitle(folder):
     (folder / "s.srt").write_text("1\n00:00:00,100 --> 00:01:00,000\nA long goodbye\n")
     with av.open(str(folder / "s.srt")) as subtitles:
@@ -53,7 +43,9 @@ def with_a_trailer(folder):
 
 
 INTACT = {
-    "FLV that starts late": lambda folder: corpus.video(folder / "v.flv", times=range(300, 308), before=silence(9)),
+    "FLV that starts late": lambda folder: corpus.video(
+        folder / "v.flv", times=range(300, 308), before=corpus.silence(9)
+    ),
     "FLV": lambda folder: corpus.video(folder / "v.flv", rate=2),
     "a subtitle that outlasts the video": long_subtitle,
     "a fragmented MP4 that overstates its duration": overstated,
@@ -72,7 +64,9 @@ def test_no_word_of_damage(check, tmp_path, device, caplog, kind):
 @pytest.mark.parametrize("frames_after", [0, 10])
 def test_opencv_gives_up_behind_4700_audio_packets(check, tmp_path, device, caplog, frames_after, vid_stride):
     times = [*range(150), *range(3160, 3160 + frames_after)]
-    path = corpus.video(tmp_path / "v.mp4", count=len(times), times=times, options={"g": "20"}, before=silence(5000))
+    path = corpus.video(
+        tmp_path / "v.mp4", count=len(times), times=times, options={"g": "20"}, before=corpus.silence(5000)
+    )
     check(path, "opencv", device=device, img_size=64, vid_stride=vid_stride)
     assert len(reference.frames(path)) < len(times)
     assert "unless OPENCV_FFMPEG_READ_ATTEMPTS allows more" in caplog.text
@@ -80,7 +74,7 @@ def test_opencv_gives_up_behind_4700_audio_packets(check, tmp_path, device, capl
 
 
 def test_a_long_soundtrack_alone_stays_on_the_card(check, tmp_path):
-    check(corpus.video(tmp_path / "v.mp4", count=110, rate=1, before=silence(5000)), "nvdec", img_size=64)
+    check(corpus.video(tmp_path / "v.mp4", count=110, rate=1, before=corpus.silence(5000)), "nvdec", img_size=64)
 
 
 @pytest.mark.parametrize(

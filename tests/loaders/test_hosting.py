@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
 
 from parity import reference
 from parity.compare import assert_same_steps
@@ -134,7 +135,8 @@ DATASET = """
 
 
 def test_a_loader_that_is_built_before_a_fork_works_in_the_children(long_clip, best_card):
-    outcomes = run_cleanly(on_card(DATASET), long_clip, "").splitlines()
+    code = DATASET if torch.cuda.is_available() else on_card(DATASET)  # Looking for a GPU would start CUDA.
+    outcomes = run_cleanly(code, long_clip, "").splitlines()
     assert [outcome.startswith("300 Decoder(name='nvdec'") for outcome in outcomes] == [True, True]
 
 

@@ -11,16 +11,13 @@ from yolo_dali.decode.capture import open_capture
 MAX_STEP_BACK_FRAMES = 16  # As far as frames can be reordered.
 MAX_STAMP_SECONDS = 1e9
 UNKNOWN_RATE = 25.0
-# These stamp a packet with the time at which it is decoded, so that B-frames make every frame late.
-CONTAINERS_WITHOUT_DISPLAY_TIMES = ("avi", "asf")
 
 
 class Clock:
     """Turns the stamps that OpenCV reports, which are 0 where there is none, into times that never go back."""
 
-    def __init__(self, path: str, container_name: str) -> None:
-        self._path = path
-        self._starts_at_zero = container_name in CONTAINERS_WITHOUT_DISPLAY_TIMES
+    def __init__(self, path: str, starts_at_zero: bool) -> None:
+        self._path, self._starts_at_zero = path, starts_at_zero
         self._stamp: float | None = None
         self._offset = self._seconds = 0.0
 
@@ -31,7 +28,7 @@ class Clock:
         last, seconds = self._stamp, stamp + self._offset
         if last is None:
             self._offset, seconds = (-stamp, 0.0) if self._starts_at_zero else (0.0, stamp)
-        elif not stamp or stamp == last:
+        elif stamp == last or (not stamp and last > 0):
             seconds = self._seconds + self._period
         elif seconds < self._seconds:
             if self._seconds - seconds > MAX_STEP_BACK_FRAMES * self._period:

@@ -57,7 +57,7 @@ def numbered(coded: Iterable[Coded], video: VideoFile) -> Iterator[Packet]:
         packet.number, packet.seconds = next(numbers), clock.seconds_of(stamp)
         packet.wanted = wants(packet.number, packet.seconds)
         # Up to 4.12, OpenCV takes a display time of 0 for none.
-        if video.start_ticks is not None and (item.pts or item.pts == decode_time or not item.reorder_depth):
+        if video.has_plain_stamps and (item.pts or item.pts == decode_time or not item.reorder_depth):
             packet.stamp_ms = stamp * 1000
 
     for item in coded:

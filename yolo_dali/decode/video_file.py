@@ -19,6 +19,8 @@ from yolo_dali.decode.sampling import Sampling
 from yolo_dali.decode.truncation import is_cut_off
 
 REMEDY = "install opencv-python 5.1 or newer"
+# These stamp a packet with the time at which it is decoded, so that B-frames make every frame late.
+CONTAINERS_WITHOUT_DISPLAY_TIMES = ("avi", "asf")
 
 
 class VideoFile:
@@ -30,6 +32,7 @@ class VideoFile:
         self.interlaced, self.stored_hw, self.tick_seconds = False, (0, 0), 0.0
         self.start_ticks: int | None = None
         self.is_probed = False
+        self.starts_below_zero = False  # As a clock that is about to wrap does. OpenCV shifts it, from 4.13 on.
         self.reading = threading.Lock()  # Closing the container under a read would crash.
         try:
             self.container = open_container(path, headers_only=True)
@@ -45,6 +48,7 @@ class VideoFile:
             self.unreadable_because = "it holds no video stream"
         else:
             self.codec, self.interlaced = codec_of(stream), is_interlaced(stream)
+            self.starts_below_zero = (self.container.start_time or 0) < 0
             self.start_ticks, self.tick_seconds = stream.start_time, float(stream.time_base or 0)
             if stream.codec_context:
                 self.stored_hw = (stream.codec_context.height, stream.codec_context.width)
@@ -56,8 +60,13 @@ class VideoFile:
                 self.container.close()
             self.stream = None
 
+    @property
+    def has_plain_stamps(self) -> bool:
+        """Whether every OpenCV counts them from the stream's start."""
+        return self.start_ticks is not None and not self.starts_below_zero
+
     def clock(self) -> Clock:
-        return Clock(self.path, self.container_name)
+        return Clock(self.path, self.starts_below_zero or self.container_name in CONTAINERS_WITHOUT_DISPLAY_TIMES)
 
     def opening_problems(self) -> list[Event]:
         if self.interlaced and probes.garbles_interlaced():
