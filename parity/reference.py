@@ -83,7 +83,7 @@ def sampled(path, vid_stride=1, interval=None):
                 continue
             earlier, stamp = stamp, round(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, 6)
             if earlier is None:
-                offset, seconds = (-stamp, 0) if starts_below_zero else (0, stamp)
+                offset, seconds = (-stamp, 0) if starts_below_zero or stamp < 0 else (0, stamp)
             elif stamp == earlier or stamp == 0 < earlier:
                 seconds += period
             else:

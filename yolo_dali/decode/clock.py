@@ -27,7 +27,7 @@ class Clock:
         stamp = round(stamp * 1e6) / 1e6 if -MAX_STAMP_SECONDS < stamp < MAX_STAMP_SECONDS else 0.0
         last, seconds = self._stamp, stamp + self._offset
         if last is None:
-            self._offset, seconds = (-stamp, 0.0) if self._starts_at_zero else (0.0, stamp)
+            self._offset, seconds = (-stamp, 0.0) if self._starts_at_zero or stamp < 0 else (0.0, stamp)
         elif stamp == last or (not stamp and last > 0):
             seconds = self._seconds + self._period
         elif seconds < self._seconds:

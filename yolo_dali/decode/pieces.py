@@ -56,6 +56,7 @@ def numbered(coded: Iterable[Coded], video: VideoFile) -> Iterator[Packet]:
         stamp = 0.0 if ticks is None else (ticks - (video.start_ticks or 0)) * video.tick_seconds
         packet.number, packet.seconds = next(numbers), clock.seconds_of(stamp)
         packet.wanted = wants(packet.number, packet.seconds)
+        video.starts_below_zero |= (ticks or 0) < 0
         # Up to 4.12, OpenCV takes a display time of 0 for none.
         if video.has_plain_stamps and (item.pts or item.pts == decode_time or not item.reorder_depth):
             packet.stamp_ms = stamp * 1000
