@@ -8,7 +8,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-CORE = Path(__file__).parent / "yolo_dali" / "core"
+CORE = Path(__file__).parent / "yolo_dali" / "device" / "core"
 OLDEST_GLIBC = "2.28"
 FLAGS = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-fvisibility=hidden", "-s"]
 

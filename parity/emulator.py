@@ -16,10 +16,10 @@ import av
 import numpy as np
 import torch
 
-from yolo_dali.gpu import kernel
-from yolo_dali.gpu.engines import VideoLimits
-from yolo_dali.gpu.recycler import Recycler
-from yolo_dali.picture import Damaged, NotExact, Picture
+from yolo_dali.device import kernel
+from yolo_dali.device.engines import VideoLimits
+from yolo_dali.device.recycler import Recycler
+from yolo_dali.render.pictures import Damaged, NotExact, Picture
 
 COMPILER = os.environ.get("CXX", "c++")
 MIN_SIZE_HW = {"h264": (16, 48), "hevc": (144, 144), "vp8": (16, 48), "vp9": (128, 128)}
@@ -164,7 +164,7 @@ class EmulatedCard:
 @functools.cache
 def best_card():
     """The GPU if there is one, and otherwise the emulator."""
-    from yolo_dali.gpu.card import card_of
+    from yolo_dali.device.card import card_of
 
     return card_of(torch.device("cuda", 0)) if torch.cuda.is_available() else EmulatedCard()
 

@@ -10,7 +10,7 @@ from PIL import Image
 from parity import corpus
 from parity.compare import assert_same_bytes
 from yolo_dali import IMG_FORMATS, LoadImages
-from yolo_dali.decode.jpeg_engine import exact_jpeg_engine
+from yolo_dali.image.jpeg_engine import exact_jpeg_engine
 
 PILLOW_KINDS = {
     "CMYK JPEG": ("i.jpg", "CMYK", {}),

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from parity import corpus, emulator, reference
 from parity.compare import assert_same_bytes
-from yolo_dali.decode import jpeg
-from yolo_dali.decode.jpeg_engine import exact_jpeg_engine
-from yolo_dali.geometry import Fit
-from yolo_dali.gpu import kernel
-from yolo_dali.gpu.draw import draw
-from yolo_dali.picture import Layout, Orientation, PixelFormat
+from yolo_dali.device import kernel
+from yolo_dali.image import jpeg
+from yolo_dali.image.jpeg_engine import exact_jpeg_engine
+from yolo_dali.render.draw import draw
+from yolo_dali.render.geometry import Fit
+from yolo_dali.render.pictures import Layout, Orientation, PixelFormat
 
 sizes = st.tuples(st.integers(1, 900), st.integers(1, 900))
 
@@ -99,7 +99,7 @@ def test_a_card_or_driver_too_old_for_nvrtc_falls_back(
 ):
     old = emulator.EmulatedCard()
     old.launch = lambda jobs: kernel.compile_for(jobs[0].source, capability)
-    monkeypatch.setattr("yolo_dali.gpu.driver.cuda_version", lambda: driver_cuda)
+    monkeypatch.setattr("yolo_dali.device.driver.cuda_version", lambda: driver_cuda)
     monkeypatch.setattr("yolo_dali.loaders.base.card_of", lambda device: old)
     (used,) = check(corpus.video(tmp_path / "v.mp4"), "opencv", device="cpu").decoders.values()
     assert reason in used.reason

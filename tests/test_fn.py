@@ -8,7 +8,7 @@ import yolo_dali
 from parity import reference
 from parity.compare import assert_same_bytes
 from tests.support import run_cleanly
-from yolo_dali.geometry import Fit
+from yolo_dali.render.geometry import Fit
 
 on_each_device = pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 sizes = st.tuples(st.integers(1, 300), st.integers(1, 300))

@@ -5,11 +5,11 @@ import cv2  # noqa: F401  Before PyAV: in the other order, cv2.imshow hangs.
 from yolo_dali import fn, printable
 from yolo_dali.loaders.base import FallbackError
 from yolo_dali.loaders.batch import Batch
+from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.images import LoadImages
 from yolo_dali.loaders.screenshots import LoadScreenshots
 from yolo_dali.loaders.streams import LoadStreams
-from yolo_dali.pipeline.frame import Frame
-from yolo_dali.resize import letterbox
+from yolo_dali.render.letterbox import letterbox
 from yolo_dali.sources import IMG_FORMATS, VID_FORMATS
 
 __version__ = "0.1.0"

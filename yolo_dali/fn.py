@@ -9,7 +9,7 @@ import numpy as np
 from nvidia.dali import fn, math, types
 
 from yolo_dali import arguments
-from yolo_dali.geometry import PAD_GREY, Fit, leading_pad
+from yolo_dali.render.geometry import PAD_GREY, Fit, leading_pad
 
 __all__ = ["letterbox"]
 

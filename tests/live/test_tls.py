@@ -10,7 +10,7 @@ from tests.live import servers
 from tests.live.watching import numbers
 from tests.support import eventually
 from yolo_dali import LoadStreams
-from yolo_dali.decode.capture_options import VARIABLE
+from yolo_dali.video.capture_options import VARIABLE
 
 
 @pytest.fixture(scope="module")

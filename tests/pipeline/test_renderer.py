@@ -3,7 +3,8 @@
 import pytest
 
 from parity import corpus
-from yolo_dali.pipeline import graph, renderer
+from yolo_dali.pipeline import renderer
+from yolo_dali.pipeline import stage as graph
 
 
 @pytest.fixture

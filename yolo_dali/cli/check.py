@@ -16,7 +16,7 @@ from yolo_dali import LoadImages
 from yolo_dali.cli import difference, plain_opencv
 from yolo_dali.cli.table import print_table
 from yolo_dali.loaders.base import fallback_log
-from yolo_dali.picture import Pixels
+from yolo_dali.render.pictures import Pixels
 
 
 @dataclass

@@ -16,7 +16,7 @@ from yolo_dali.cli import difference, samples
 from yolo_dali.cli.check import compare_file
 from yolo_dali.cli.table import print_table
 from yolo_dali.loaders.base import fallback_log
-from yolo_dali.picture import Pixels
+from yolo_dali.render.pictures import Pixels
 
 CLIPS_HW = {"landscape": (720, 1280), "portrait": (854, 480), "square": (500, 500), "ultra-wide": (350, 1400)}
 FRAMES = 60

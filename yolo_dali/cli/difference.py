@@ -7,7 +7,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from yolo_dali.picture import Pixels
+from yolo_dali.render.pictures import Pixels
 
 
 def differing_bytes(actual: Pixels, expected: Pixels) -> int:

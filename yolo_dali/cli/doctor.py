@@ -15,15 +15,15 @@ import torch
 from yolo_dali import __version__, arguments
 from yolo_dali.cli import torch_build
 from yolo_dali.cli.table import print_table
-from yolo_dali.decode import probes
-from yolo_dali.decode.demux import PROFILES, video_limits
-from yolo_dali.decode.jpeg_engine import exact_jpeg_engine
-from yolo_dali.decode.tags import ColourTags
-from yolo_dali.decode.video_file import REMEDY
-from yolo_dali.gpu import kernel
-from yolo_dali.gpu.card import CARD_FAILURES, Card, card_of, cause_of
-from yolo_dali.gpu.draw import RESIZE_MISMATCH, resize_matches_opencv
-from yolo_dali.picture import NotExact
+from yolo_dali.device import kernel
+from yolo_dali.device.card import CARD_FAILURES, Card, card_of, cause_of
+from yolo_dali.image.jpeg_engine import exact_jpeg_engine
+from yolo_dali.render.draw import RESIZE_MISMATCH, resize_matches_opencv
+from yolo_dali.render.pictures import NotExact
+from yolo_dali.video import probes
+from yolo_dali.video.demux import PROFILES, video_limits
+from yolo_dali.video.file import REMEDY
+from yolo_dali.video.tags import ColourTags
 
 TRIAL_TAGS = {
     "untagged": ColourTags("h264", "yuv420p", 2, 0, 2, 2),

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 import cv2
 import numpy as np
 
-from yolo_dali.decode.capture import open_capture, read_image
-from yolo_dali.picture import Pixels
+from yolo_dali.render.pictures import Pixels
 from yolo_dali.sources import kind_of
+from yolo_dali.video.capture import open_capture, read_image
 
 
 def frames(path: str, stride: int = 1) -> Iterator[Pixels]:

@@ -10,7 +10,7 @@ import av
 import cv2
 import numpy as np
 
-from yolo_dali.picture import Pixels
+from yolo_dali.render.pictures import Pixels
 
 FPS = 30
 PAN_PIXELS = 256

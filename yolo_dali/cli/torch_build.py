@@ -7,7 +7,7 @@ import subprocess
 from importlib import util
 from typing import NamedTuple
 
-from yolo_dali.gpu.driver import cuda_version
+from yolo_dali.device.driver import cuda_version
 
 OLDEST_CARD_OF_CUDA_13 = 7.5
 FIRST_BLACKWELL = 10.0  # torch's builds for CUDA 12.6 end before it.

@@ -14,9 +14,8 @@ from dataclasses import dataclass
 import av
 import cv2
 
-from yolo_dali.decode.capture_options import capture_options, why_opencv_must_read
-from yolo_dali.decode.events import Decoder
-from yolo_dali.gpu.card import CARD_FAILURES, Card, cause_of
+from yolo_dali.device.card import CARD_FAILURES, Card, cause_of
+from yolo_dali.events import Decoder
 from yolo_dali.live import tls
 from yolo_dali.live.address import Address, Kind, is_hls
 from yolo_dali.live.connection import Connection
@@ -25,7 +24,8 @@ from yolo_dali.live.mailbox import Mailbox, Slot
 from yolo_dali.live.nvdec_feed import play_with_nvdec
 from yolo_dali.live.opencv_feed import play_directly
 from yolo_dali.live.relay import can_relay, play_relayed
-from yolo_dali.picture import Damaged, Interrupted
+from yolo_dali.render.pictures import Damaged, Interrupted
+from yolo_dali.video.capture_options import capture_options, why_opencv_must_read
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.25, 5.0
 STUTTER_FRAMES, MAX_STUTTERS = 8, 3  # A stream that breaks off this soon after each key frame is made that way.

@@ -10,12 +10,12 @@ from collections.abc import Generator, Iterator
 
 import av
 
-from yolo_dali.decode.capture import open_container, open_with_pyav
-from yolo_dali.decode.capture_options import transport_options
 from yolo_dali.live import hls, tls
 from yolo_dali.live.address import is_hls
 from yolo_dali.live.feed import Feed, duration_slack
 from yolo_dali.live.interrupt import interrupted_when
+from yolo_dali.video.capture import open_container, open_with_pyav
+from yolo_dali.video.capture_options import transport_options
 
 MAX_PROBE_SECONDS = 5.0
 MAX_PACKET_GAP_SECONDS = 10.0  # A longer step is a jump of the clock.

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from yolo_dali.live.mailbox import Slot
-from yolo_dali.picture import Picture
+from yolo_dali.render.pictures import Picture
 from yolo_dali.threads import Crew
 
 MAX_CLOCK_JUMP_SECONDS = 2.0

@@ -12,8 +12,8 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import av
 
-from yolo_dali.decode.capture import open_with_pyav
 from yolo_dali.live.tls import Trust
+from yolo_dali.video.capture import open_with_pyav
 
 CHUNK_BYTES = 1 << 18
 HEADER_OPTIONS = {"user_agent": "User-Agent", "user-agent": "User-Agent", "referer": "Referer"}

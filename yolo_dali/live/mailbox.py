@@ -7,8 +7,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from yolo_dali.decode.events import Decoder
-from yolo_dali.picture import Picture
+from yolo_dali.events import Decoder
+from yolo_dali.render.pictures import Picture
 from yolo_dali.threads import Crew
 
 BUFFERED_FRAMES = 64

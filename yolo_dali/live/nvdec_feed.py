@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 import av
 
-from yolo_dali.decode.bitstream import Role
-from yolo_dali.decode.demux import Coded, codec_of, coded_pictures, in_one_format, video_limits
-from yolo_dali.gpu.card import Card
-from yolo_dali.gpu.engines import DAMAGE_REPORTED_FOR, VideoDecoder
+from yolo_dali.device.card import Card
+from yolo_dali.device.engines import DAMAGE_REPORTED_FOR, VideoDecoder
 from yolo_dali.live.feed import Feed
-from yolo_dali.picture import NotExact, Picture
+from yolo_dali.render.pictures import NotExact, Picture
+from yolo_dali.video.bitstream import Role
+from yolo_dali.video.demux import Coded, codec_of, coded_pictures, in_one_format, video_limits
 
 
 def play_with_nvdec(feed: Feed, card: Card, stream: av.VideoStream, packets: Iterable[av.Packet]) -> None:

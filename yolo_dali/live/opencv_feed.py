@@ -10,11 +10,11 @@ from collections.abc import Iterator
 
 import cv2
 
-from yolo_dali.decode.capture import open_capture
 from yolo_dali.live.address import Kind
 from yolo_dali.live.feed import Feed, duration_slack
-from yolo_dali.picture import Picture
+from yolo_dali.render.pictures import Picture
 from yolo_dali.threads import Crew
+from yolo_dali.video.capture import open_capture
 
 DECODER_THREADS = 2  # Each further thread delays every frame by one more.
 OPENCV_TIMEOUT_SECONDS = 30.0  # Its default. One read may have to last until the next key frame.

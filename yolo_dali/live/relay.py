@@ -14,11 +14,11 @@ from typing import cast
 
 import av
 
-from yolo_dali.decode.tags import ColourTags, decode_alone
 from yolo_dali.live.connection import Connection
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.opencv_feed import DECODER_THREADS, open_stream, retrieved
-from yolo_dali.picture import Damaged
+from yolo_dali.render.pictures import Damaged
+from yolo_dali.video.tags import ColourTags, decode_alone
 
 # NUT takes almost any codec, and writes each packet at once. These options make it carry new codec parameters too.
 NUT_OPTIONS = {"flush_packets": "1", "write_index": "0", "syncpoints": "timestamped", "strict": "experimental"}

@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 
 from yolo_dali import arguments
-from yolo_dali.decode.events import Decoder
+from yolo_dali.device.card import Card, card_of, cause_of
+from yolo_dali.events import Decoder
 from yolo_dali.forks import Origin
-from yolo_dali.geometry import Fit
-from yolo_dali.gpu.card import Card, card_of, cause_of
-from yolo_dali.gpu.draw import why_opencv_must_resize
-from yolo_dali.picture import Pixels
+from yolo_dali.render.draw import why_opencv_must_resize
+from yolo_dali.render.geometry import Fit
+from yolo_dali.render.pictures import Pixels
 from yolo_dali.threads import Crew
 
 Device = torch.device | str | int | None

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from yolo_dali.geometry import Geometry
-from yolo_dali.pipeline.frame import Frame
+from yolo_dali.loaders.frame import Frame
+from yolo_dali.render.geometry import Geometry
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,11 +7,11 @@ from typing import Any
 
 import cv2
 
-from yolo_dali.decode.capture import open_capture
-from yolo_dali.decode.events import START, Decoded, Position
-from yolo_dali.decode.opencv_video import MAX_FAILED_GRABS
-from yolo_dali.decode.sampling import Sampling
-from yolo_dali.picture import Picture
+from yolo_dali.events import START, Decoded, Position
+from yolo_dali.render.pictures import Picture
+from yolo_dali.video.capture import open_capture
+from yolo_dali.video.opencv import MAX_FAILED_GRABS
+from yolo_dali.video.sampling import Sampling
 
 SEEKS = (cv2.CAP_PROP_POS_MSEC, cv2.CAP_PROP_POS_FRAMES, cv2.CAP_PROP_POS_AVI_RATIO)
 OF_THE_LAST_FRAME = tuple(

@@ -13,19 +13,19 @@ import psutil
 import torch
 
 from yolo_dali import arguments
-from yolo_dali.decode.capture import open_capture
-from yolo_dali.decode.events import Decoder, Event, Opened, Problem, Routed
-from yolo_dali.decode.images import ImageFile
-from yolo_dali.decode.planner import Video
-from yolo_dali.decode.sampling import Sampling
-from yolo_dali.decode.schedule import Budget
+from yolo_dali.events import Decoder, Event, Opened, Problem, Routed
+from yolo_dali.image.opencv import ImageFile
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms, refuse_if_inherited
 from yolo_dali.loaders.batch import Batch
 from yolo_dali.loaders.capture import Capture, rest_of
-from yolo_dali.pipeline.read_ahead import ReadAhead, Rendered, Wants, render
+from yolo_dali.pipeline.ordered import Budget
+from yolo_dali.pipeline.reading import ReadAhead, Rendered, Wants, render
 from yolo_dali.pipeline.region import stack
 from yolo_dali.pipeline.renderer import Renderer
+from yolo_dali.pipeline.videos import Video
 from yolo_dali.sources import PathLike, find_files
+from yolo_dali.video.capture import open_capture
+from yolo_dali.video.sampling import Sampling
 
 Item = tuple[str, Any, Any, cv2.VideoCapture | None, str]
 FROM_CAPTURE = ("cap", "frames", "orientation")

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
-from yolo_dali.picture import Picture
-from yolo_dali.pipeline.frame import Frame
+from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.region import stack
 from yolo_dali.pipeline.renderer import Renderer
+from yolo_dali.render.pictures import Picture
 
 
 class LoadScreenshots(Loader):

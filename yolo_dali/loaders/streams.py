@@ -13,15 +13,15 @@ import torch
 
 from yolo_dali import arguments
 from yolo_dali.forks import leak_at_fork
-from yolo_dali.geometry import Geometry
 from yolo_dali.live.address import StreamSources, parse_sources
 from yolo_dali.live.camera import Camera
 from yolo_dali.live.mailbox import CameraState, Mailbox
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
-from yolo_dali.picture import Picture, Pixels
-from yolo_dali.pipeline.frame import Frame
+from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.region import stack
 from yolo_dali.pipeline.renderer import Renderer
+from yolo_dali.render.geometry import Geometry
+from yolo_dali.render.pictures import Picture, Pixels
 from yolo_dali.threads import Crew, Stopped
 
 UNFIT_FOR_FILE_NAMES = re.compile("[|@#!¡·$€%&()=?¿^*;:,¨´><+]")  # noqa: RUF001

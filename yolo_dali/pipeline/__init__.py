@@ -1,1 +1,1 @@
-"""Pictures become model inputs, through DALI."""
+"""One pass: routing and fallback, the DALI stage, and the ordered queue."""

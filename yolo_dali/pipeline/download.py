@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from yolo_dali.gpu.card import Card
-from yolo_dali.gpu.lane import Lane
+from yolo_dali.device.card import Card
+from yolo_dali.device.lane import Lane
 from yolo_dali.once import once
-from yolo_dali.picture import Pixels
 from yolo_dali.pipeline.region import Region
+from yolo_dali.render.pictures import Pixels
 
 MAX_PINNED_BYTES = 2**30
 RECENT_REQUESTS = 64

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from yolo_dali.gpu.card import Card
+from yolo_dali.device.card import Card
 
 
 class Region(NamedTuple):

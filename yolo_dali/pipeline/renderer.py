@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from yolo_dali.geometry import Geometry, unchanged
-from yolo_dali.gpu.card import Card
-from yolo_dali.gpu.draw import DrawJob
-from yolo_dali.gpu.lane import Lane
-from yolo_dali.picture import Picture, Pixels
+from yolo_dali.device.card import Card
+from yolo_dali.device.lane import Lane
 from yolo_dali.pipeline.download import download
-from yolo_dali.pipeline.graph import CardGraph, HostGraph
 from yolo_dali.pipeline.region import Region, allocate
+from yolo_dali.pipeline.stage import CardGraph, HostGraph
+from yolo_dali.render.draw import DrawJob
+from yolo_dali.render.geometry import Geometry, unchanged
+from yolo_dali.render.pictures import Picture, Pixels
 
 MAX_SPARE_BYTES = 32 * 2**20
 

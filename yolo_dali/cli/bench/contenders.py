@@ -18,12 +18,12 @@ import yolo_dali
 from yolo_dali.cli import plain_opencv
 from yolo_dali.cli.bench.measure import FINISHED
 from yolo_dali.cores import usable_cores
-from yolo_dali.decode.capture import open_container
-from yolo_dali.decode.demux import codec_of, coded_pictures, video_limits
-from yolo_dali.geometry import PAD_GREY, Fit
-from yolo_dali.gpu.card import Card
-from yolo_dali.picture import Pixels
+from yolo_dali.device.card import Card
+from yolo_dali.render.geometry import PAD_GREY, Fit
+from yolo_dali.render.pictures import Pixels
 from yolo_dali.sources import suffix_of
+from yolo_dali.video.capture import open_container
+from yolo_dali.video.demux import codec_of, coded_pictures, video_limits
 
 BATCH = 32
 STOCK_SEQUENCE = 30

@@ -17,7 +17,7 @@ from yolo_dali.cli import plain_opencv
 from yolo_dali.cli.bench.contenders import BATCH
 from yolo_dali.cli.difference import differing_bytes
 from yolo_dali.cores import usable_cores
-from yolo_dali.picture import Pixels
+from yolo_dali.render.pictures import Pixels
 
 NOTHING = np.empty(0, np.uint8)
 SMALL_FILE_BYTES, SMALL_FILES_AT_ONCE, FRAMES_READ_AHEAD = 2**21, 8, 60

@@ -19,8 +19,8 @@ from yolo_dali.cli.bench.measure import OURS, YOLOV5, Bench, Result, Run
 from yolo_dali.cli.bench.media import FULL_HD, ULTRA_HD, Media
 from yolo_dali.cli.bench.verify import count_differences
 from yolo_dali.cli.difference import differing_bytes
-from yolo_dali.gpu.card import card_of
-from yolo_dali.picture import Pixels
+from yolo_dali.device.card import card_of
+from yolo_dali.render.pictures import Pixels
 from yolo_dali.sources import suffix_of
 
 LONG_FRAMES = 18_000

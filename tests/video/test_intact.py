@@ -1,0 +1,126 @@
+"""Intact files that look suspicious get no word of damage, and cut-off ones do."""
+
+import struct
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+
+from parity import corpus, reference
+from yolo_dali import LoadImages
+from yolo_dali.video.capture_options import VARIABLE
+from yolo_dali.video.truncation import is_cut_off
+
+
+def long_subtitle(folder):
+    (folder / "s.srt").write_text("1\n00:00:00,100 --> 00:01:00,000\nA long goodbye\n")
+    with av.open(str(folder / "s.srt")) as subtitles:
+
+        def before(container):
+            stream = container.add_stream_from_template(subtitles.streams[0])
+            packet = av.Packet(b"A long goodbye")
+            packet.stream, packet.time_base, packet.pts, packet.dts = stream, Fraction(1, 1000), 100, 100
+            packet.duration = 60_000
+            return lambda: [packet]
+
+        return corpus.video(folder / "v.mkv", count=90, options={"g": "15"}, before=before)
+
+
+def overstated(folder):
+    path = corpus.video(folder / "v.mp4", count=90, options={"g": "15"}, muxing={"movflags": "frag_keyframe"})
+    data = bytearray(path.read_bytes())
+    for box in (b"mvhd", b"mdhd"):
+        struct.pack_into(">I", data, data.index(box) + 20, 10**6)
+    path.write_bytes(data)
+    return path
+
+
+def with_a_trailer(folder):
+    path = corpus.video(folder / "v.mp4", times=[0, 1, 2, 3, 4, 5, 6, 60])
+    path.write_bytes(path.read_bytes() + b"a phone's own notes on the recording")
+    return path
+
+
+INTACT = {
+    "FLV that starts late": lambda folder: corpus.video(
+        folder / "v.flv", times=range(300, 308), before=corpus.silence(9)
+    ),
+    "FLV": lambda folder: corpus.video(folder / "v.flv", rate=2),
+    "a subtitle that outlasts the video": long_subtitle,
+    "a fragmented MP4 that overstates its duration": overstated,
+    "an MP4 with a trailer": with_a_trailer,
+    "VP9 Profile 1": lambda folder: corpus.video(folder / "v.mkv", codec="vp9", pix_fmt="yuv444p"),
+}
+
+
+@pytest.mark.parametrize("kind", INTACT)
+def test_no_word_of_damage(check, tmp_path, device, caplog, kind):
+    check(INTACT[kind](tmp_path), "opencv" if "VP9" in kind else "nvdec", device=device, img_size=64)
+    assert [record.message for record in caplog.records if record.name == "yolo_dali"] == []
+
+
+@pytest.mark.parametrize("vid_stride", [1, 7])
+@pytest.mark.parametrize("frames_after", [0, 10])
+def test_opencv_gives_up_behind_4700_audio_packets(check, tmp_path, device, caplog, frames_after, vid_stride):
+    times = [*range(150), *range(3160, 3160 + frames_after)]
+    path = corpus.video(
+        tmp_path / "v.mp4", count=len(times), times=times, options={"g": "20"}, before=corpus.silence(5000)
+    )
+    check(path, "opencv", device=device, img_size=64, vid_stride=vid_stride)
+    assert len(reference.frames(path)) < len(times)
+    assert "unless OPENCV_FFMPEG_READ_ATTEMPTS allows more" in caplog.text
+    assert "damaged" not in caplog.text
+
+
+def test_a_long_soundtrack_alone_stays_on_the_card(check, tmp_path):
+    check(corpus.video(tmp_path / "v.mp4", count=110, rate=1, before=corpus.silence(5000)), "nvdec", img_size=64)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "muxing"),
+    [
+        ("v.mp4", "h264", {"movflags": "faststart"}),
+        ("v.mp4", "h264", {"movflags": "frag_keyframe+empty_moov"}),
+        ("v.mkv", "h264", {}),
+        ("v.mkv", "h264", {"live": "1"}),
+        ("v.avi", "mpeg4", {}),
+        ("v.flv", "h264", {}),
+        ("v.wmv", "wmv2", {}),
+        ("v.mpg", "mpeg1video", {}),
+        ("v.vob", "mpeg2video", {}),
+        ("v.ts", "h264", {}),
+    ],
+    ids=str,
+)
+def test_each_container_shows_a_cut(tmp_path, name, codec, muxing):
+    path = corpus.video(tmp_path / name, count=40, codec=codec, options={"g": "10"}, muxing=muxing)
+    with av.open(str(path)) as container:
+        container_name, whole = container.format.name, path.read_bytes()
+    assert not is_cut_off(path, container_name)
+    for share in (0.3, 0.55, 0.9):
+        path.write_bytes(whole[: int(len(whole) * share) | 5])
+        assert is_cut_off(path, container_name)
+
+
+def hidden_start(folder):
+    def start_early(packets):
+        for packet in packets:
+            packet.pts, packet.dts = packet.pts - 5 * packet.duration, packet.dts - 5 * packet.duration
+        return packets
+
+    return corpus.remux(corpus.video(folder / "w.mp4", count=30, options={"g": "10"}), folder / "v.mp4", start_early)
+
+
+@pytest.mark.parametrize(
+    ("options", "decoder", "frames"),
+    [("avdiscard;nonkey", "opencv", 2), ("ignore_editlist;1", "opencv", 30), ("rtsp_transport;udp", "nvdec", 25)],
+)
+def test_capture_options_on_a_file(card, tmp_path, monkeypatch, options, decoder, frames):
+    path = hidden_start(tmp_path)
+    monkeypatch.setenv(VARIABLE, options)
+    loader = LoadImages(path, 64)
+    assert np.array_equal([item[2] for item in loader], reference.frames(path))
+    used = loader.decoders[str(path)]
+    assert (loader.frame, used.name) == (frames, decoder)
+    assert (options.partition(";")[0] in used.reason) == (decoder == "opencv")

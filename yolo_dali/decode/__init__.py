@@ -1,1 +1,0 @@
-"""Files become an ordered run of pictures, each from the fastest decoder that is exact."""

@@ -1,1 +1,0 @@
-"""The card: its memory and streams, our kernel, and its decode engines."""

@@ -1,0 +1,1 @@
+"""Still images become pictures, on the JPEG engine or with OpenCV."""

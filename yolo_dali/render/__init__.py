@@ -1,0 +1,1 @@
+"""Pictures, their letterboxes, and the kernel that draws them."""

@@ -1,0 +1,96 @@
+"""Runs render.cu, which draws a picture or its letterbox."""
+
+from __future__ import annotations
+
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+
+from yolo_dali.device import kernel
+from yolo_dali.device.card import CARD_FAILURES, Card, cause_of
+from yolo_dali.once import once
+from yolo_dali.render.geometry import PAD_GREY, Fit, Geometry, unchanged
+from yolo_dali.render.pictures import Layout, PixelFormat, Pixels
+
+RESIZE_MISMATCH = "this OpenCV build resizes with arithmetic that the GPU kernel does not reproduce"
+JOB = struct.Struct("2P 2d 16i 4B 4x")
+
+
+class DrawJob(NamedTuple):
+    """One picture to draw, as HWC in the source's channel order or as CHW in the reverse order."""
+
+    source_address: int
+    output_address: int
+    format: PixelFormat
+    geometry: Geometry
+    planar_rgb: bool = False
+    fill: tuple[int, ...] = (PAD_GREY,) * 3
+
+    @property
+    def source(self) -> Path:
+        return kernel.RENDER
+
+    @property
+    def threads(self) -> int:
+        return self.geometry.output_hw[0] * self.geometry.output_hw[1]
+
+    def pack(self) -> bytes:
+        pixels, place = self.format, self.geometry
+        # OpenCV takes the reciprocal of the scale, which is not always source / resized.
+        step_y = 1.0 / (place.resized_hw[0] / place.source_hw[0])
+        step_x = 1.0 / (place.resized_hw[1] / place.source_hw[1])
+        return JOB.pack(
+            self.source_address, self.output_address, step_y, step_x,
+            pixels.layout, pixels.orientation, *pixels.stored_hw,
+            *place.resized_hw, *place.output_hw, place.top, place.left,
+            *pixels.gains, *self.fill, self.planar_rgb,
+        )  # fmt: skip
+
+
+def draw(
+    card: Card,
+    source: torch.Tensor,
+    pixels: PixelFormat,
+    geometry: Geometry | None = None,
+    fill: tuple[int, ...] = (PAD_GREY,) * 3,
+) -> torch.Tensor:
+    """Returns an (H, W, 3) tensor: the picture as OpenCV shows it, or its letterbox. Uses the current stream."""
+    geometry = geometry or unchanged(pixels.shown_hw)
+    output = source.new_empty((*geometry.output_hw, 3))
+    card.launch([DrawJob(source.data_ptr(), output.data_ptr(), pixels, geometry, fill=fill)])
+    return output
+
+
+def draws_the_same(
+    card: Card, source: torch.Tensor, pixels: PixelFormat, expected: Pixels, geometry: Geometry | None = None
+) -> bool:
+    return np.array_equal(draw(card, source, pixels, geometry).cpu().numpy(), expected)
+
+
+def why_opencv_must_resize(card: Card) -> str:
+    try:
+        return "" if resize_matches_opencv(card) else RESIZE_MISMATCH
+    except CARD_FAILURES as failure:
+        return f"the GPU kernel cannot run: {cause_of(failure)}"
+
+
+@once
+def resize_matches_opencv(card: Card) -> bool:
+    noise = np.random.default_rng(0).integers(0, 256, (173, 211, 3), dtype=np.uint8)
+    pixels = PixelFormat(Layout.BGR, (173, 211))
+    with card.working():
+        source = card.upload(torch.from_numpy(noise))
+        return all(
+            draws_the_same(
+                card,
+                source,
+                pixels,
+                cv2.resize(noise, size_hw[::-1], interpolation=cv2.INTER_LINEAR),
+                Fit(size_hw, auto=False, stretch=True).place(pixels.shown_hw),
+            )
+            for size_hw in ((61, 97), (160, 192), (333, 402))
+        )

@@ -1,0 +1,73 @@
+"""YOLOv5's `letterbox`, for arrays and for tensors."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import TypeVar
+
+import cv2
+import numpy as np
+import torch
+
+from yolo_dali import arguments
+from yolo_dali.device.card import card_of
+from yolo_dali.once import once
+from yolo_dali.render.draw import draw, why_opencv_must_resize
+from yolo_dali.render.geometry import PAD_GREY, Fit, Geometry
+from yolo_dali.render.pictures import Layout, PixelFormat, Pixels
+
+Image = TypeVar("Image", Pixels, torch.Tensor)
+GREY = (PAD_GREY, PAD_GREY, PAD_GREY)
+
+log = logging.getLogger("yolo_dali")
+
+
+def letterbox(
+    im: Image,
+    new_shape: int | Sequence[int] = (640, 640),
+    color: Sequence[float] = GREY,
+    auto: bool = True,
+    scaleFill: bool = False,  # noqa: N803  YOLOv5's spelling.
+    scaleup: bool = True,
+    stride: int = 32,
+) -> tuple[Image, tuple[float, float], tuple[float, float]]:
+    """Resizes and pads an HWC image. Returns it, the (x, y) scale, and half the (x, y) padding.
+
+    A tensor comes back as a tensor on its device. One on a GPU must be uint8 with three channels.
+    """
+    target_hw = arguments.size_hw("new_shape", new_shape)
+    fit = Fit(target_hw, arguments.whole("stride", stride), bool(auto), bool(scaleFill), bool(scaleup))
+    if im.ndim not in (2, 3) or 0 in im.shape:
+        raise ValueError(f"im must be a (height, width, channels) image, got shape {tuple(im.shape)}")
+    geometry = fit.place((im.shape[0], im.shape[1]))
+    pad_y, pad_x = (out - resized for out, resized in zip(geometry.output_hw, geometry.resized_hw, strict=True))
+    if isinstance(im, torch.Tensor):
+        return _letterbox_tensor(im, geometry, color), geometry.scale_xy, (pad_x / 2, pad_y / 2)
+    return letterbox_on_host(im, geometry, color), geometry.scale_xy, (pad_x / 2, pad_y / 2)
+
+
+def letterbox_on_host(image: Pixels, geometry: Geometry, color: Sequence[float] = GREY) -> Pixels:
+    (height, width), top, left = geometry.resized_hw, geometry.top, geometry.left
+    if geometry.resized_hw != geometry.source_hw:
+        image = cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)
+    bottom, right = geometry.output_hw[0] - height - top, geometry.output_hw[1] - width - left
+    return cv2.copyMakeBorder(image, top, bottom, left, right, cv2.BORDER_CONSTANT, value=color)
+
+
+def _letterbox_tensor(image: torch.Tensor, geometry: Geometry, color: Sequence[float]) -> torch.Tensor:
+    if card := card_of(image.device):
+        if image.dtype != torch.uint8 or image.shape[2:] != (3,):
+            raise ValueError(f"a GPU image must be uint8 (height, width, 3), got {image.dtype} {tuple(image.shape)}")
+        if not (refusal := why_opencv_must_resize(card)):
+            # OpenCV rounds, saturates and extends a colour; one padded pixel shows the result.
+            fill = cv2.copyMakeBorder(np.zeros((1, 1, 3), np.uint8), 1, 0, 0, 0, cv2.BORDER_CONSTANT, value=color)
+            pixels = PixelFormat(Layout.BGR, geometry.source_hw)
+            return draw(card, image.contiguous(), pixels, geometry, tuple(fill[0, 0].tolist()))
+        _warn_of_host_resize(refusal)
+    return torch.from_numpy(letterbox_on_host(image.cpu().numpy(), geometry, color)).to(image.device)
+
+
+@once
+def _warn_of_host_resize(reason: str) -> None:
+    log.warning("letterbox runs on the CPU: %s", reason)

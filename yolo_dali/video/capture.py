@@ -1,0 +1,59 @@
+"""Opens files with OpenCV and PyAV in the one way that all callers need."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import av
+import cv2
+
+from yolo_dali.render.pictures import Pixels
+from yolo_dali.video.capture_options import transport_options
+
+# Before version 19, PyAV refuses a file whose metadata is not UTF-8 unless it is told otherwise.
+LENIENT_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
+UNUSED_OPTIONS = "The demuxer did not use these options"
+
+
+def open_capture(path: str, threads: int = 0) -> cv2.VideoCapture:
+    """Naming the backend keeps OpenCV from taking `%d` or digits for a sequence of images."""
+    with _plain_name(path) as name:
+        return cv2.VideoCapture(name, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, threads] if threads else [])
+
+
+def open_container(path: str, headers_only: bool = False) -> av.container.InputContainer:
+    """FFmpeg decodes the first frames to learn about a stream, unless it is allowed no decoder."""
+    options = transport_options(live=False) | {"fflags": "-genpts"}  # PyAV would add timestamps that OpenCV lacks.
+    if headers_only:
+        options["codec_whitelist"] = "none"
+    with _plain_name(path) as name:
+        return open_with_pyav(name, container_options=options)
+
+
+def open_with_pyav(name: str, **settings: Any) -> av.container.InputContainer:
+    # PyAV 19 warns of options that are meant for other protocols, and shows their values, which may be secrets.
+    if not warnings.filters or getattr(warnings.filters[0][1], "pattern", "") != UNUSED_OPTIONS:
+        warnings.filterwarnings("ignore", UNUSED_OPTIONS, module=__name__)
+    return av.open(name, "r", **settings, **LENIENT_METADATA)
+
+
+def read_image(path: str) -> Pixels | None:
+    with _plain_name(path) as name:
+        return cv2.imread(name)
+
+
+@contextlib.contextmanager
+def _plain_name(path: str) -> Iterator[str]:
+    """OpenCV crashes on a name that is not valid UTF-8, so such a file is opened through a link."""
+    if path.isprintable():
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        link = os.path.join(folder, "file" + os.path.splitext(path)[1])
+        os.symlink(path, link)
+        yield link

@@ -1,0 +1,108 @@
+"""An open video file, and what is wrong with it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+
+import av
+import cv2
+
+from yolo_dali.events import Ended, Event, Problem
+from yolo_dali.video import probes
+from yolo_dali.video.capture import open_container
+from yolo_dali.video.clock import Clock
+from yolo_dali.video.demux import codec_of, is_interlaced
+from yolo_dali.video.interleaving import MAX_HELD_FRAMES, Crowded, video_packets
+from yolo_dali.video.sampling import Sampling
+from yolo_dali.video.truncation import is_cut_off
+
+REMEDY = "install opencv-python 5.1 or newer"
+# These stamp a packet with the time at which it is decoded, so that B-frames make every frame late.
+CONTAINERS_WITHOUT_DISPLAY_TIMES = ("avi", "asf")
+
+
+class VideoFile:
+    def __init__(self, index: int, path: str, sampling: Sampling, for_card: bool) -> None:
+        self.index, self.path, self.sampling = index, path, sampling
+        self.taken_over_at = math.inf  # The card's work from this frame on is void.
+        self.stream: av.VideoStream | None = None
+        self.codec, self.container_name, self.unreadable_because = "unknown", "", ""
+        self.interlaced, self.stored_hw, self.tick_seconds = False, (0, 0), 0.0
+        self.start_ticks: int | None = None
+        self.is_probed = False
+        self.starts_below_zero = False  # As a clock that is about to wrap does. OpenCV shifts it, from 4.13 on.
+        self.reading = threading.Lock()  # Closing the container under a read would crash.
+        try:
+            self.container = open_container(path, headers_only=True)
+            # An MP4's index has all that the card needs. Other containers take FFmpeg's trial decoding.
+            if for_card and "mp4" not in self.container.format.name:
+                self.container.close()
+                self.container, self.is_probed = open_container(path), True
+            self.container_name = self.container.format.name
+            self.stream = stream = self.container.streams.video[0]  # OpenCV takes the first, not the best.
+        except av.FFmpegError as error:
+            self.unreadable_because = str(error.strerror).lower()
+        except IndexError:
+            self.unreadable_because = "it holds no video stream"
+        else:
+            self.codec, self.interlaced = codec_of(stream), is_interlaced(stream)
+            self.starts_below_zero = (self.container.start_time or 0) < 0
+            self.start_ticks, self.tick_seconds = stream.start_time, float(stream.time_base or 0)
+            if stream.codec_context:
+                self.stored_hw = (stream.codec_context.height, stream.codec_context.width)
+
+    def close(self) -> None:
+        """PyAV's objects form cycles, so without this they would wait for the garbage collector."""
+        with self.reading:
+            if self.container_name:
+                self.container.close()
+            self.stream = None
+
+    @property
+    def has_plain_stamps(self) -> bool:
+        """Whether every OpenCV counts them from the stream's start."""
+        return self.start_ticks is not None and not self.starts_below_zero
+
+    def clock(self) -> Clock:
+        return Clock(self.path, self.starts_below_zero or self.container_name in CONTAINERS_WITHOUT_DISPLAY_TIMES)
+
+    def opening_problems(self) -> list[Event]:
+        if self.interlaced and probes.garbles_interlaced():
+            cause = f"OpenCV {cv2.__version__} turns interlaced video into garbage; {REMEDY}, or deinterlace the file"
+            return [Problem(self.index, cause)]
+        return []
+
+    def ending(self, frames: int, stopped_early: bool = False) -> list[Event]:
+        """The last events of a file in which that many frames were found."""
+        if not frames:
+            return [Problem(self.index, self._why_no_frames(), unreadable=True), Ended(self.index)]
+        if stopped_early:
+            return [Problem(self.index, f"{self.why_opencv_failed(frames)}; the rest is not read"), Ended(self.index)]
+        if is_cut_off(self.path, self.container_name):
+            return [Problem(self.index, f"cut off or damaged at frame {frames}"), Ended(self.index)]
+        return [Ended(self.index)]
+
+    def why_opencv_failed(self, frames: int) -> str:
+        """Explains a failed read after that many frames, where more follow."""
+        crowding = self._crowding(frames)
+        return f"at frame {frames}, {crowding}" if crowding else f"damaged at frame {frames}"
+
+    def _why_no_frames(self) -> str:
+        if self.unreadable_because:
+            return f"it cannot be opened: {self.unreadable_because}"
+        if self.codec == "av1":
+            return f"OpenCV {cv2.__version__} gives no frames for this AV1 video; {REMEDY}"
+        return self._crowding(0) or f"OpenCV gives no frames for its {self.codec} video"
+
+    def _crowding(self, frames: int) -> str:
+        try:
+            with open_container(self.path) as container:
+                for _ in itertools.islice(video_packets(container), frames + MAX_HELD_FRAMES + 1):
+                    pass
+        except Crowded as crowding:
+            return str(crowding)
+        except (av.FFmpegError, IndexError):
+            pass
+        return ""

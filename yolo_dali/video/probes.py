@@ -1,0 +1,136 @@
+"""Finds out how the installed OpenCV treats a kind of video, by giving it a tiny one.
+
+Its version number is not enough: builds of one version differ.
+"""
+
+from __future__ import annotations
+
+import io
+import tempfile
+from collections.abc import Iterator
+from typing import Any, cast
+
+import av
+import numpy as np
+import torch
+
+from yolo_dali.device.card import Card
+from yolo_dali.once import once
+from yolo_dali.render.draw import draws_the_same
+from yolo_dali.render.pictures import ColourGains, Layout, NotExact, Orientation, PixelFormat, Pixels
+from yolo_dali.video.capture import open_capture
+from yolo_dali.video.tags import ColourTags
+
+ENCODERS = {
+    "h264": ("libx264", {"preset": "ultrafast"}),
+    # With B-frames allowed, x265 gives a lone frame a random timestamp.
+    "hevc": ("libx265", {"preset": "ultrafast", "x265-params": "log-level=none:pools=none:bframes=0"}),
+    "vp8": ("libvpx", {"deadline": "realtime"}),
+    "vp9": ("libvpx-vp9", {"deadline": "realtime"}),
+    "mpeg2": ("mpeg2video", {}),  # FFmpeg's own, for the probes in which the codec plays no part.
+}
+COPIES = 48  # Under `fflags;nobuffer`, OpenCV loses the frames that FFmpeg studies while it opens a clip.
+
+# swscale's limited-range gains in 16.16 fixed point: V to red, U to blue, U to green, V to green.
+MATRICES = {
+    "BT.601": (104597, 132201, -25675, -53279),
+    "BT.709": (117489, 138438, -13975, -34925),
+    "BT.2020": (110013, 140363, -12277, -42626),
+    "FCC": (104448, 132798, -24759, -53109),
+    "SMPTE 240M": (117579, 136230, -16907, -35559),
+}
+
+
+def _conversions() -> Iterator[tuple[str, ColourGains]]:
+    for name, limited in MATRICES.items():
+        full = [int(gain * 224 / 255) for gain in limited]
+        yield f"{name}, limited range", ColourGains(16, *((g + 4) >> 3 for g in (65536 * 255 // 219, *limited)))
+        yield f"{name}, full range", ColourGains(0, *((g + 4) >> 3 for g in (65536, *full)))
+
+
+CONVERSIONS = dict(_conversions())
+
+
+@once
+def conversion_for(card: Card, tags: ColourTags) -> str | None:
+    """Names the one of `CONVERSIONS` with which the kernel equals OpenCV, if any does."""
+    noise = np.random.default_rng(0).integers(0, 256, (96, 64), dtype=np.uint8)
+    frame = av.VideoFrame.from_ndarray(noise, format=tags.pixel_format)
+    settings = dict(zip(("colorspace", "color_range", "color_primaries", "color_trc"), tags[2:], strict=True))
+    try:
+        clip = _encode(frame, tags.codec, "matroska", settings)
+        with av.open(io.BytesIO(clip), "r") as container:
+            decoded = next(container.decode(video=0))
+    except av.FFmpegError:
+        return None
+    shown = _read_with_opencv(clip)
+    if shown is None or ColourTags.of(tags.codec, decoded) != tags:
+        return None
+    planar = decoded.to_ndarray().ravel()
+    nv12 = np.concatenate([planar[: 64 * 64], planar[64 * 64 :].reshape(2, -1).T.ravel()])
+    with card.working():
+        planes = card.upload(torch.from_numpy(nv12))
+        for name, gains in CONVERSIONS.items():
+            if draws_the_same(card, planes, PixelFormat(Layout.NV12, (64, 64), gains=gains), shown):
+                return name
+    return None
+
+
+@once
+def orientation_for(clockwise_degrees: int) -> Orientation:
+    """What OpenCV does to a video for which it reports this rotation."""
+    if not clockwise_degrees:
+        return Orientation.UPRIGHT
+    frame = av.VideoFrame.from_ndarray(Orientation.marker(), format="bgr24").reformat(format="yuv420p")
+    shown = _read_with_opencv(_encode(frame, "mpeg2", "mp4", {}, clockwise_degrees))
+    return Orientation.UPRIGHT if shown is None else Orientation.of_marker(shown)
+
+
+@once
+def garbles_interlaced() -> bool | None:
+    """None if there is no way to find out."""
+    frame = av.VideoFrame.from_ndarray(np.full((96, 64), 128, np.uint8), format="yuv420p")
+    try:
+        shown = _read_with_opencv(_encode(frame, "mpeg2", "mp4", {"flags": av.codec.context.Flags.interlaced_dct}))
+    except NotExact:
+        return None
+    return shown is None or bool(np.abs(shown.astype(int) - 130).max() > 8)
+
+
+def missing_encoder(codec: str) -> str:
+    """Why this codec cannot be probed, or nothing."""
+    encoder = ENCODERS[codec][0]
+    if encoder in av.codecs_available:
+        return ""
+    return f"PyAV has no {encoder} encoder to probe OpenCV with (its wheel on PyPI has one)"
+
+
+def _encode(
+    frame: av.VideoFrame, codec: str, container_format: str, settings: dict[str, Any], clockwise_degrees: int = 0
+) -> bytes:
+    if reason := missing_encoder(codec):
+        raise NotExact(reason)
+    encoder, options = ENCODERS[codec]
+    clip = io.BytesIO()
+    with av.open(clip, "w", format=container_format) as container:
+        stream = cast(av.VideoStream, container.add_stream(encoder, 30, options))
+        shape = {"width": frame.width, "height": frame.height, "pix_fmt": frame.format.name}
+        for name, value in {"thread_count": 1, **shape, **settings}.items():
+            setattr(stream.codec_context, name, value)
+        if clockwise_degrees:
+            stream.set_display_rotation(-clockwise_degrees)
+        (coded,) = stream.encode(frame) + stream.encode(None)
+        for number in range(COPIES):
+            packet = av.Packet(bytes(coded))
+            packet.stream, packet.time_base, packet.is_keyframe = stream, coded.time_base, True
+            packet.pts = packet.dts = number
+            container.mux(packet)
+    return clip.getvalue()
+
+
+def _read_with_opencv(clip: bytes) -> Pixels | None:
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(clip)
+        file.flush()
+        was_read, image = open_capture(file.name, threads=1).read()
+    return image if was_read else None
