@@ -2,12 +2,11 @@
 // pictures, and refuses the first picture for which the stream does not bear that out.
 #pragma once
 #include "bits.h"
-
-#define EXPORT __attribute__((visibility("default")))
+#include "export.h"
 
 enum { MAX_HELD = 16, MAX_SEQUENCE_SETS = 32, MAX_PICTURE_SETS = 256, MAX_VIDEO_SETS = 16 };
 
-// Both are mirrored in bitstream.py.
+// Mirrored in packet.py and bitstream.py.
 typedef enum { ORDINARY, RESET, OPEN_ENTRY, LEADING, HIDDEN, ORPHAN } Role;
 typedef enum {
   ACCEPTED,
