@@ -3,6 +3,7 @@
 import cv2  # noqa: F401  Before PyAV: in the other order, cv2.imshow hangs.
 
 from yolo_dali import fn, printable
+from yolo_dali.device.card import release
 from yolo_dali.loaders.base import FallbackError
 from yolo_dali.loaders.batch import Batch
 from yolo_dali.loaders.frame import Frame
@@ -25,6 +26,7 @@ __all__ = [
     "LoadStreams",
     "fn",
     "letterbox",
+    "release",
 ]
 
 printable.escape_logs()

@@ -1,13 +1,16 @@
-"""What decoding reports, in order. `file` is an index into the list of files."""
+"""What travels from the decoders to the caller, in order. `file` is an index into the list of files."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import cv2
+import torch
 
-from yolo_dali.render.pictures import Picture
+from yolo_dali.render.geometry import Geometry
+from yolo_dali.render.pictures import Pictures
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,12 @@ class Decoder:
 
 
 class Position(NamedTuple):
-    """What OpenCV's capture reports once it has read a frame. The time is None where only OpenCV can tell."""
+    """A frame's place in its file. The last two are what OpenCV's capture reports once it has read the frame."""
 
-    frames: int = 0
-    milliseconds: float | None = None
+    number: int = 0
+    seconds: float = 0.0
+    frames_read: int = 0
+    stamp_ms: float | None = None  # None where only OpenCV can tell.
 
 
 START = Position()
@@ -46,10 +51,25 @@ class Routed(Event):
 
 @dataclass(slots=True)
 class Decoded(Event):
-    picture: Picture
-    number: int = 0
-    seconds: float = 0.0
-    position: Position = START
+    """A run of frames."""
+
+    pictures: Pictures
+    positions: Sequence[Position] = (START,)
+
+
+@dataclass(slots=True)
+class Rendered(Event):
+    """A run of frames, with what the caller asked for. `arrays` has each one's `im` and `im0` on the host."""
+
+    positions: Sequence[Position]
+    geometry: Geometry
+    images: torch.Tensor | None
+    pictures: Pictures | None
+    arrays: Sequence[tuple[Any, Any]] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return (0 if self.images is None else self.images.nbytes) + (self.pictures.nbytes if self.pictures else 0)
 
 
 @dataclass(slots=True)
@@ -59,5 +79,7 @@ class Problem(Event):
 
 
 @dataclass(slots=True)
-class Ended(Event):
-    """A video is over. What follows for the same file comes from overtaken work."""
+class Failed(Event):
+    """An error that no fallback is for. It is raised at its place."""
+
+    error: Exception

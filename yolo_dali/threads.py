@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import atexit
+import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import nvidia.dali  # noqa: F401  Its exit handler must be registered first, so that it runs after ours.
 
-from yolo_dali.cores import Cores
 from yolo_dali.forks import Origin
 
 T = TypeVar("T")
 
 _crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
 
 
 class Stopped(BaseException):
@@ -27,15 +31,13 @@ class Stopped(BaseException):
 class Crew:
     """Daemon threads that share one lock and one stop signal."""
 
-    def __init__(self, cores: Cores | None = None) -> None:
-        self.cores = cores or Cores()
+    def __init__(self) -> None:
         self.stopped = False
         # Re-entrant, because the garbage collector may call `stop` on a thread that holds it.
         self.lock = threading.RLock()
         self._starting = threading.RLock()
         self._conditions: list[threading.Condition] = []
         self._threads: list[threading.Thread] = []
-        self._subcrews: list[Crew] = []
         self._origin = Origin()
         self._sleepers = self.condition()
         _crews.add(self)
@@ -48,53 +50,35 @@ class Crew:
         self._conditions.append(threading.Condition(self.lock))
         return self._conditions[-1]
 
-    def subcrew(self) -> Crew:
-        """A crew that stops with this one, and can also be closed on its own."""
-        with self.lock:
-            self.check()
-            self._subcrews.append(crew := Crew(self.cores))
-            return crew
-
-    def spawn(self, work: Callable[..., T], *arguments: Any) -> Callable[[], T]:
-        """Starts a thread. Returns a function that waits for its result."""
+    def spawn(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Starts a thread. Its result is None if it was stopped."""
         outcome: Future[Any] = Future()
 
         def run() -> None:
             try:
-                self.cores.spread()  # A thread inherits its starter's cores.
                 outcome.set_result(work(*arguments))
             except Stopped:
                 outcome.set_result(None)  # Storing the exception would tie its frames' files into a cycle.
             except BaseException as error:
                 outcome.set_exception(error)
 
-        def result() -> T:
-            value: T = outcome.result()
-            self.check()
-            return value
-
         with self._starting:  # Not the shared lock: a start takes long enough to hold up all the others.
             self.check()
             thread = threading.Thread(target=run, name="yolo_dali", daemon=True)
             thread.start()
             self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-        return result
+        return outcome
 
     def check(self) -> None:
         if self.stopped:
             raise Stopped
-
-    def until_stopped(self, items: Iterable[T]) -> Iterator[T]:
-        for item in items:
-            self.check()
-            yield item
 
     def wait(self, condition: threading.Condition, ready: Callable[[], object], seconds: float | None = None) -> None:
         """Call with the lock held. Returns when ready or out of time, and raises when stopped."""
         condition.wait_for(lambda: self.stopped or ready(), seconds)
         self.check()
 
-    def sleep(self, seconds: float) -> None:
+    def sleep(self, seconds: float | None) -> None:
         with self.lock:
             self.wait(self._sleepers, lambda: False, seconds)
 
@@ -105,8 +89,6 @@ class Crew:
             self.stopped = True
             for condition in self._conditions:
                 condition.notify_all()
-        for subcrew in self._subcrews:
-            subcrew.stop()
 
     def stop_with(self, owner: object) -> None:
         """Stops when the owner is collected. The threads must not refer to it."""

@@ -1,4 +1,4 @@
-"""One GPU, as the rest of the package sees it.
+"""One GPU, as the rest of the package sees it, and the owner of all that outlives a loader there.
 
 One rule keeps its memory safe across threads and streams: whoever queues work on a buffer waits
 for that work before passing the buffer on or dropping it. Only `lend` lets a buffer out of that rule.
@@ -8,69 +8,145 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import os
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from cuda.bindings import driver as cuda
 from nvidia.dali.backend import ReleaseUnusedMemory
 
-from yolo_dali.device import kernel, nvjpeg
+from yolo_dali import forks
+from yolo_dali.device import core, driver, kernel
 from yolo_dali.device.driver import check
-from yolo_dali.device.engines import JpegDecoder, VideoDecoder, VideoLimits
 from yolo_dali.device.lane import Lane
-from yolo_dali.device.recycler import Recycler
+from yolo_dali.device.nvjpeg import Nvjpeg
+from yolo_dali.errors import CardFailure, NotExact
 from yolo_dali.once import once
-from yolo_dali.render.pictures import NotExact, Pixels
-from yolo_dali.video import nvdec
 
-# What the card raises when it cannot go on: torch, DALI and the driver all use RuntimeError.
-CARD_FAILURES = (NotExact, RuntimeError, MemoryError)
+T = TypeVar("T")
+
+_cards: weakref.WeakSet[Card] = weakref.WeakSet()
 
 
 class Card:
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.name = torch.cuda.get_device_name(device)
-        self._context = check(cuda.cuDevicePrimaryCtxRetain(check(cuda.cuDeviceGet(device.index))))
-        self.recycler = Recycler(self.empty)
-        os.register_at_fork(after_in_child=_skip_native_exit_handlers)
-        with self._current():
-            # torch pools memory per stream. Allocating on one stream gives all threads one pool.
-            self._pool = torch.cuda.ExternalStream(Lane().handle, device)
+        self.device, self.origin = device, forks.Origin()
+        self._kept: dict[Hashable, Any] = {}
+        self._keeping = threading.RLock()
+        self._attach()
+        _cards.add(self)
+        forks.leak_at_fork(self)
+
+    def keep(self, make: Callable[..., T], *arguments: Hashable) -> T:
+        """`make(card, *arguments)`, made once. A refusal is kept too, unless it is a failure that may pass."""
+        key = (make, *arguments)
+        if key not in self._kept:
+            with self._keeping, self.working():
+                try:
+                    if key not in self._kept:
+                        self._kept[key] = make(self, *arguments)
+                except CardFailure:
+                    raise
+                except NotExact as refusal:
+                    self._kept[key] = NotExact(str(refusal))
+        if isinstance(kept := self._kept[key], NotExact):
+            raise NotExact(str(kept))
+        return kept
+
+    def release(self) -> None:
+        """Has all that is kept free what no loader is using."""
+        with self.working():
+            for kept in list(self._kept.values()):
+                if hasattr(kept, "release"):
+                    kept.release()
+        self.release_cache()
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """Wrap all use of `empty`, lanes and decoders in this."""
-        with self._current(), torch.cuda.stream(self._pool):
-            yield
+        """Wrap all use of the card's memory, lanes and engines in this. It names torch's failures as the card's."""
+        try:
+            with self._on_own_stream():
+                yield
+        except CardFailure:
+            raise
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, (torch.cuda.OutOfMemoryError, MemoryError)) or str(error).startswith("CUDA error"):
+                raise CardFailure.of(error) from None
+            raise
 
-    def empty(self, nbytes: int) -> torch.Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+    def empty(self, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.uint8, device=self.device)
 
     def upload(self, host: torch.Tensor) -> torch.Tensor:
-        return host.to(self.device)
+        return host.to(self.device, copy=True)
 
-    def gather(self, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The flat buffers, back to back in one."""
+    def joined(self, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The buffers back to back in one. Those that already lie so, as a decoder leaves them, are not copied."""
+        first = buffers[0]
         if len(buffers) == 1:
-            return buffers[0]
-        packed = torch.cat(list(buffers))
-        self._pool.synchronize()
-        return packed
+            return first
+        is_one_stretch = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(buffers))
+        if is_one_stretch and first.untyped_storage().data_ptr() == buffers[-1].untyped_storage().data_ptr():
+            return first.as_strided((sum(buffer.nbytes for buffer in buffers),), (1,))
+        have_one_width = len({buffer.shape[1:] for buffer in buffers}) == 1
+        joined = torch.cat(list(buffers) if have_one_width else [buffer.view(-1) for buffer in buffers])
+        self._finish_own_stream()
+        return joined
+
+    # The rest calls CUDA.
+
+    def _attach(self) -> None:
+        self.name = torch.cuda.get_device_name(self.device)
+        self._context = check(cuda.cuDevicePrimaryCtxRetain(check(cuda.cuDeviceGet(self.device.index))))
+        with self._current():
+            # torch pools memory per stream. Allocating on one stream gives all threads one pool.
+            self._own_lane = self.lane()
+            self._own_stream = torch.cuda.ExternalStream(self._own_lane.handle, self.device)
+        os.register_at_fork(after_in_child=_survive_inherited_destructors)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        check(cuda.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            cuda.cuCtxPopCurrent()
+
+    @contextlib.contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        with self._current(), torch.cuda.stream(self._own_stream):
+            yield
+
+    def _finish_own_stream(self) -> None:
+        self._own_stream.synchronize()
 
     def pinned(self, nbytes: int) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
 
-    def pinned_array(self, nbytes: int) -> Pixels:
+    def pinned_array(self, nbytes: int) -> np.ndarray:
         """Unlike torch's pinned memory, this goes back to the system when it is dropped."""
         address = check(cuda.cuMemHostAlloc(nbytes, cuda.CU_MEMHOSTALLOC_PORTABLE))
         memory = (ctypes.c_ubyte * nbytes).from_address(address)
-        weakref.finalize(memory, self._unpin, address).atexit = False
+        self.when_dropped(memory, cuda.cuMemFreeHost, address)
         return np.asarray(memory)
+
+    def when_dropped(self, owner: object, free: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+        """Frees something of the driver's along with its owner, except in a forked child. The result frees it now."""
+
+        def run() -> None:
+            if not self.origin.inherited:
+                with self._current():
+                    free(*arguments)
+
+        finalizer = weakref.finalize(owner, run)
+        finalizer.atexit = False
+        return finalizer
 
     def lend(self, buffer: torch.Tensor) -> None:
         """Keeps a buffer from reuse until the caller's current stream has finished with it."""
@@ -85,7 +161,7 @@ class Card:
         def has_run() -> bool:
             return not cuda.cuEventQuery(event)[0]
 
-        weakref.finalize(has_run, cuda.cuEventDestroy, event).atexit = False
+        self.when_dropped(has_run, cuda.cuEventDestroy, event)
         check(cuda.cuEventRecord(event, 0))
         return has_run
 
@@ -98,50 +174,35 @@ class Card:
             ReleaseUnusedMemory()
 
     def lane(self) -> Lane:
-        return Lane()
+        lane = Lane()
+        self.when_dropped(lane, Lane.destroy, lane.handle, lane.event)
+        return lane
 
     def launch(self, jobs: Sequence[kernel.Job], stream: int | None = None, repeats: int = 1) -> None:
         """Queues jobs of one kind on a stream, by default torch's current one."""
         if stream is None:
             stream = torch.cuda.current_stream(self.device).cuda_stream
+        function = self.keep(_load_kernel, jobs[0].source)
         with self._current():
-            function = _load_kernel(self.device, jobs[0].source)
-            for blocks, count, argument in list(kernel.launches(jobs)) * repeats:
+            for grid, argument in list(kernel.launches(jobs)) * repeats:
                 arguments = (ctypes.c_char_p * 1)(argument)
-                shape = (blocks, count, 1, kernel.THREADS_PER_BLOCK, 1, 1)
+                shape = (*grid, kernel.THREADS_PER_BLOCK, 1, 1)
                 check(cuda.cuLaunchKernel(function, *shape, 0, stream, ctypes.addressof(arguments), 0))
 
-    def video_limits(self, codec: str) -> VideoLimits:
-        return nvdec.video_limits(codec)
+    def video_driver(self) -> driver.Functions:
+        return driver.video_functions()
 
-    def video_decoder(self, live: bool = False) -> VideoDecoder:
-        return nvdec.Nvdec(self.lane(), self.recycler, live)
-
-    def jpeg_decoder(self) -> JpegDecoder:
-        return nvjpeg.Nvjpeg(self.recycler)
-
-    def _unpin(self, address: int) -> None:
-        with self._current():
-            check(cuda.cuMemFreeHost(address))
-
-    @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
-        check(cuda.cuCtxPushCurrent(self._context))
-        try:
-            yield
-        finally:
-            cuda.cuCtxPopCurrent()
+    def jpeg_decoder(self) -> Nvjpeg:
+        return Nvjpeg(self.lane())
 
 
-def _skip_native_exit_handlers() -> None:
-    """DALI's would call CUDA, which aborts a forked child. Ours runs first, after Python's, and keeps the status."""
-    libc = ctypes.CDLL(None)
-    libc.on_exit(libc._exit, None)
+def _survive_inherited_destructors() -> None:
+    set_terminate = ctypes.CDLL("libstdc++.so.6")["_ZSt13set_terminatePFvvE"]
+    core.function("survive_inherited_destructors", None, ctypes.c_void_p)(set_terminate)
 
 
-@once
-def _load_kernel(device: torch.device, source: Path) -> object:
-    major, minor = torch.cuda.get_device_capability(device)
+def _load_kernel(card: Card, source: Path) -> object:
+    major, minor = torch.cuda.get_device_capability(card.device)
     module = check(cuda.cuModuleLoadData(kernel.compile_for(source, 10 * major + minor)))
     return check(cuda.cuModuleGetFunction(module, b"run"))
 
@@ -152,8 +213,8 @@ def card_of(device: torch.device) -> Card | None:
     return Card(device) if device.type == "cuda" else None
 
 
-def cause_of(failure: Exception) -> str:
-    """One of the `CARD_FAILURES` as a short reason."""
-    if isinstance(failure, MemoryError) or "out of memory" in str(failure).lower().replace("_", " "):
-        return "the card ran out of memory"
-    return str(failure).strip().partition("\n")[0]
+def release() -> None:
+    """Gives back the decoders, pipelines and memory that are kept between loaders. Running loaders go on."""
+    for card in list(_cards):
+        if not card.origin.inherited:
+            card.release()

@@ -1,4 +1,4 @@
-"""Calls to the CUDA driver and NVRTC, and their errors."""
+"""The driver's libraries, and their errors."""
 
 from __future__ import annotations
 
@@ -6,33 +6,48 @@ import ctypes
 import functools
 from typing import Any
 
-from cuda.bindings import driver as cuda
+from yolo_dali.errors import CardFailure, NotExact
+
+CUDA_LIBRARY, VIDEO_LIBRARY = "libcuda.so.1", "libnvcuvid.so.1"
+
+# The `Driver` of driver.h.
+FUNCTION_NAMES = (
+    "cuMemcpy2DAsync_v2", "cuEventRecord", "cuEventSynchronize", "cuvidGetDecoderCaps",
+    "cuvidCreateVideoParser", "cuvidParseVideoData", "cuvidDestroyVideoParser",
+    "cuvidCreateDecoder", "cuvidDestroyDecoder", "cuvidDecodePicture", "cuvidGetDecodeStatus",
+    "cuvidMapVideoFrame64", "cuvidUnmapVideoFrame64",
+)  # fmt: skip
+
+Functions = ctypes.Array
 
 
 def check(result: tuple[Any, ...]) -> Any:
     """Unpacks the (status, value) pair that every binding returns."""
     status, *values = result
     if status:
-        raise RuntimeError(f"CUDA call failed: {status.name}")
+        raise CardFailure.of(f"CUDA call failed: {status.name}")
     return values[0] if values else None
-
-
-@functools.cache
-def _library() -> ctypes.PyDLL:
-    return ctypes.PyDLL("libcuda.so.1")
 
 
 def cuda_version() -> tuple[int, int] | None:
     """The newest CUDA that the driver is made for, or None where there is no driver. It starts no CUDA."""
     version = ctypes.c_int()
     try:
-        _library().cuDriverGetVersion(ctypes.byref(version))
+        ctypes.CDLL(CUDA_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
     except OSError:
         return None
     return (version.value // 1000, version.value % 1000 // 10) if version.value else None
 
 
-def call_briefly(name: str, *arguments: object) -> None:
-    """Keeps the interpreter lock, which the bindings hand over. For calls that only queue work."""
-    if status := getattr(_library(), name)(*arguments):
-        check((cuda.CUresult(status),))
+@functools.cache
+def video_functions() -> Functions:
+    """The table through which the core calls the driver."""
+    try:
+        video, cuda = ctypes.CDLL(VIDEO_LIBRARY), ctypes.CDLL(CUDA_LIBRARY)
+    except OSError:
+        raise NotExact(
+            f"the driver's video library, {VIDEO_LIBRARY}, is missing; in a container, "
+            "set NVIDIA_DRIVER_CAPABILITIES=compute,utility,video"
+        ) from None
+    found = [getattr(video if name.startswith("cuvid") else cuda, name) for name in FUNCTION_NAMES]
+    return (ctypes.c_void_p * len(found))(*(ctypes.cast(function, ctypes.c_void_p) for function in found))

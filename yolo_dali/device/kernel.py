@@ -1,4 +1,4 @@
-"""Compiles the CUDA sources beside this file, and packs jobs into launches.
+"""Compiles the CUDA sources, and packs jobs into launches.
 
 Each source has one kernel, `run`, whose argument is an array of jobs; a row of the grid serves each.
 The parity suite also builds them with the host compiler, so they use no CUDA intrinsics.
@@ -17,8 +17,8 @@ from cuda.bindings import nvrtc
 
 from yolo_dali.device import driver
 from yolo_dali.device.driver import check
+from yolo_dali.errors import NotExact
 from yolo_dali.once import once
-from yolo_dali.render.pictures import NotExact
 
 RENDER, SCAN = (Path(__file__).parents[1] / name for name in ("render/render.cu", "image/scan.cu"))
 JOBS_PER_LAUNCH = 32  # A kernel's argument may take 4 KiB.
@@ -31,16 +31,19 @@ class Job(Protocol):
     def source(self) -> Path: ...
     @property
     def threads(self) -> int: ...
+    @property
+    def layers(self) -> int: ...
     def pack(self) -> bytes: ...
 
 
-def launches(jobs: Sequence[Job]) -> Iterator[tuple[int, int, bytes]]:
-    """Yields the grid's two sizes and the packed argument of each launch that the jobs need."""
+def launches(jobs: Sequence[Job]) -> Iterator[tuple[tuple[int, int, int], bytes]]:
+    """Yields the grid and the packed argument of each launch that the jobs need."""
     for start in range(0, len(jobs), JOBS_PER_LAUNCH):
         group = jobs[start : start + JOBS_PER_LAUNCH]
         packed = [job.pack() for job in group]
         argument = b"".join(packed).ljust(len(packed[0]) * JOBS_PER_LAUNCH, b"\0")
-        yield -(-max(job.threads for job in group) // THREADS_PER_BLOCK), len(group), argument
+        blocks = -(-max(job.threads for job in group) // THREADS_PER_BLOCK)
+        yield (blocks, len(group), max(job.layers for job in group)), argument
 
 
 @once
@@ -54,7 +57,10 @@ def nvrtc_version() -> tuple[int, int]:
         # NVRTC 13.0 cannot find the builtins that lie beside it.
         for library in (*found[0].parent.glob(f"libnvrtc-builtins.so.{major}.*"), found[0]):
             ctypes.CDLL(str(library))
-    status, *version = nvrtc.nvrtcVersion()
+    try:
+        status, *version = nvrtc.nvrtcVersion()
+    except RuntimeError as error:  # The library is missing.
+        raise NotExact(f"NVRTC cannot be loaded; {REMEDY}") from error
     return check((status, tuple(version)))
 
 

@@ -11,22 +11,23 @@ import numpy as np
 import torch
 
 from yolo_dali.device import kernel
-from yolo_dali.device.card import CARD_FAILURES, Card, cause_of
-from yolo_dali.once import once
+from yolo_dali.device.card import Card
+from yolo_dali.errors import NotExact
 from yolo_dali.render.geometry import PAD_GREY, Fit, Geometry, unchanged
 from yolo_dali.render.pictures import Layout, PixelFormat, Pixels
 
 RESIZE_MISMATCH = "this OpenCV build resizes with arithmetic that the GPU kernel does not reproduce"
-JOB = struct.Struct("2P 2d 16i 4B 4x")
+JOB = struct.Struct("2P 2d 16i 4B i q")
 
 
 class DrawJob(NamedTuple):
-    """One picture to draw, as HWC in the source's channel order or as CHW in the reverse order."""
+    """A run of pictures to draw, as HWC in the source's channel order or as CHW in the reverse order."""
 
     source_address: int
     output_address: int
     format: PixelFormat
     geometry: Geometry
+    layers: int = 1
     planar_rgb: bool = False
     fill: tuple[int, ...] = (PAD_GREY,) * 3
 
@@ -47,7 +48,7 @@ class DrawJob(NamedTuple):
             self.source_address, self.output_address, step_y, step_x,
             pixels.layout, pixels.orientation, *pixels.stored_hw,
             *place.resized_hw, *place.output_hw, place.top, place.left,
-            *pixels.gains, *self.fill, self.planar_rgb,
+            *pixels.gains, *self.fill, self.planar_rgb, self.layers, pixels.nbytes,
         )  # fmt: skip
 
 
@@ -71,26 +72,22 @@ def draws_the_same(
     return np.array_equal(draw(card, source, pixels, geometry).cpu().numpy(), expected)
 
 
-def why_opencv_must_resize(card: Card) -> str:
+def require_exact_resize(card: Card) -> None:
+    """Raises `NotExact` unless the kernel runs, and resizes as this OpenCV does."""
     try:
-        return "" if resize_matches_opencv(card) else RESIZE_MISMATCH
-    except CARD_FAILURES as failure:
-        return f"the GPU kernel cannot run: {cause_of(failure)}"
+        matches = card.keep(_resize_matches_opencv)
+    except NotExact as refusal:
+        raise NotExact(f"the GPU kernel cannot run: {refusal}") from None
+    if not matches:
+        raise NotExact(RESIZE_MISMATCH)
 
 
-@once
-def resize_matches_opencv(card: Card) -> bool:
+def _resize_matches_opencv(card: Card) -> bool:
     noise = np.random.default_rng(0).integers(0, 256, (173, 211, 3), dtype=np.uint8)
-    pixels = PixelFormat(Layout.BGR, (173, 211))
-    with card.working():
-        source = card.upload(torch.from_numpy(noise))
-        return all(
-            draws_the_same(
-                card,
-                source,
-                pixels,
-                cv2.resize(noise, size_hw[::-1], interpolation=cv2.INTER_LINEAR),
-                Fit(size_hw, auto=False, stretch=True).place(pixels.shown_hw),
-            )
-            for size_hw in ((61, 97), (160, 192), (333, 402))
-        )
+    pixels, source = PixelFormat(Layout.BGR, (173, 211)), card.upload(torch.from_numpy(noise))
+    for size_hw in ((61, 97), (160, 192), (333, 402)):
+        expected = cv2.resize(noise, size_hw[::-1], interpolation=cv2.INTER_LINEAR)
+        geometry = Fit(size_hw, auto=False, stretch=True).place(pixels.shown_hw)
+        if not draws_the_same(card, source, pixels, expected, geometry):
+            return False
+    return True

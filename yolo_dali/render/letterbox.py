@@ -12,8 +12,9 @@ import torch
 
 from yolo_dali import arguments
 from yolo_dali.device.card import card_of
+from yolo_dali.errors import NotExact
 from yolo_dali.once import once
-from yolo_dali.render.draw import draw, why_opencv_must_resize
+from yolo_dali.render.draw import draw, require_exact_resize
 from yolo_dali.render.geometry import PAD_GREY, Fit, Geometry
 from yolo_dali.render.pictures import Layout, PixelFormat, Pixels
 
@@ -59,12 +60,15 @@ def _letterbox_tensor(image: torch.Tensor, geometry: Geometry, color: Sequence[f
     if card := card_of(image.device):
         if image.dtype != torch.uint8 or image.shape[2:] != (3,):
             raise ValueError(f"a GPU image must be uint8 (height, width, 3), got {image.dtype} {tuple(image.shape)}")
-        if not (refusal := why_opencv_must_resize(card)):
+        try:
+            require_exact_resize(card)
+        except NotExact as refusal:
+            _warn_of_host_resize(str(refusal))
+        else:
             # OpenCV rounds, saturates and extends a colour; one padded pixel shows the result.
             fill = cv2.copyMakeBorder(np.zeros((1, 1, 3), np.uint8), 1, 0, 0, 0, cv2.BORDER_CONSTANT, value=color)
             pixels = PixelFormat(Layout.BGR, geometry.source_hw)
             return draw(card, image.contiguous(), pixels, geometry, tuple(fill[0, 0].tolist()))
-        _warn_of_host_resize(refusal)
     return torch.from_numpy(letterbox_on_host(image.cpu().numpy(), geometry, color)).to(image.device)
 
 

@@ -1,10 +1,8 @@
-"""A decoded picture: BGR from OpenCV on the host, or raw planes from an engine on the card."""
+"""Decoded pictures: BGR from OpenCV on the host, or raw planes from an engine on the card."""
 
 from __future__ import annotations
 
 import enum
-import weakref
-from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -23,18 +21,6 @@ def over_the_limit(size_hw: tuple[int, int]) -> str:
     height, width = size_hw
     is_over = height * width > MAX_PIXELS
     return f"its header claims {width}x{height} pixels, and the limit is {MAX_PIXELS:,}" if is_over else ""
-
-
-class NotExact(Exception):
-    """The card cannot give OpenCV's bytes for this input. The message says why."""
-
-
-class Damaged(NotExact):
-    """The input breaks its format. Each decoder hides damage in its own way."""
-
-
-class Interrupted(NotExact):
-    """The stream does not go on from what came before, as after a cut, a join or a loss."""
 
 
 class Layout(enum.IntEnum):
@@ -118,25 +104,37 @@ class PixelFormat:
 
 
 @dataclass(eq=False, slots=True)
-class Picture:
-    """`data` is an (H, W, 3) array on the host, or a flat tensor that the card has finished writing."""
+class Pictures:
+    """A run of one format: (H, W, 3) arrays on the host, or the rows of a tensor that the card has finished writing."""
 
     format: PixelFormat
-    data: Pixels | torch.Tensor
-    recycle_into: weakref.ref[deque[Any]] | None = None
-
-    def __del__(self) -> None:
-        if self.recycle_into and (idle := self.recycle_into()) is not None:
-            idle.append(self.data)
+    data: tuple[Pixels, ...] | torch.Tensor
 
     @classmethod
-    def from_bgr(cls, image: Pixels) -> Picture:
-        return cls(PixelFormat(Layout.BGR, (image.shape[0], image.shape[1])), image)
+    def from_bgr(cls, *images: Pixels) -> Pictures:
+        return cls(PixelFormat(Layout.BGR, (images[0].shape[0], images[0].shape[1])), images)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def each(self) -> list[Pictures]:
+        """For a run on the card."""
+        return [self] if len(self) == 1 else [Pictures(self.format, one) for one in self.planes.split(1)]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.format.nbytes
 
     @property
     def on_host(self) -> bool:
-        return isinstance(self.data, np.ndarray)
+        return isinstance(self.data, tuple)
+
+    @property
+    def arrays(self) -> tuple[Pixels, ...]:
+        assert isinstance(self.data, tuple)
+        return self.data
 
     @property
     def planes(self) -> torch.Tensor:
-        return self.data if isinstance(self.data, torch.Tensor) else torch.from_numpy(self.data)
+        assert not isinstance(self.data, tuple)
+        return self.data

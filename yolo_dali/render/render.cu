@@ -18,6 +18,8 @@ struct Job {
   int black, luma, v_to_red, u_to_blue, u_to_green, v_to_green;
   Byte fill[3];
   Byte planar_rgb;
+  int count;  // Pictures lie back to back, and so do their results. A layer of the grid serves each.
+  long long source_bytes;
 };
 
 struct Jobs { Job at[JOBS_PER_LAUNCH]; };
@@ -110,9 +112,11 @@ __device__ inline Pixel resized_pixel(const Job& job, int column, int row) {
 }
 
 extern "C" __global__ void run(const Jobs jobs) {
-  const Job job = jobs.at[blockIdx.y];
+  Job job = jobs.at[blockIdx.y];
   const int at = blockIdx.x * blockDim.x + threadIdx.x, area = job.output_h * job.output_w;
-  if (at >= area) return;
+  if (at >= area || (int)blockIdx.z >= job.count) return;
+  job.source += blockIdx.z * job.source_bytes;
+  job.output += blockIdx.z * 3LL * area;
 
   const int column = at % job.output_w - job.left, row = at / job.output_w - job.top;
   const bool inside = column >= 0 && column < job.resized_w && row >= 0 && row < job.resized_h;

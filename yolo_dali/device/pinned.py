@@ -1,0 +1,74 @@
+"""The pinned host memory behind NumPy results."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable
+
+import numpy as np
+
+from yolo_dali.device.card import Card
+from yolo_dali.errors import CardFailure
+
+MAX_PINNED_BYTES = 2**30
+RECENT_REQUESTS = 64
+
+
+class PinnedBlocks:
+    """Host memory that one card fills at no cost to the CPU. Pinning is slow, so blocks are kept for reuse.
+
+    Get it with `card.keep`: only that card's stream tells when a dropped block is safe to reuse.
+    """
+
+    def __init__(self, card: Card) -> None:
+        self.total_bytes = 0
+        self._card = card
+        self._idle: dict[int, list[np.ndarray]] = defaultdict(list)
+        self._dropped: deque[np.ndarray] = deque()
+        self._resting: deque[tuple[Callable[[], bool], list[np.ndarray]]] = deque()
+        self._recent_sizes: deque[int] = deque(maxlen=RECENT_REQUESTS)
+        self._lock = threading.Lock()
+
+    def array(self, nbytes: int) -> np.ndarray | None:
+        """A flat array whose block can be reclaimed once it and all its views are gone. None at the limit."""
+        block_bytes = 1 << (nbytes - 1).bit_length()
+        with self._lock:
+            self._recent_sizes.append(block_bytes)
+            idle = self._idle[block_bytes]
+            if not idle:
+                if not self._make_room(block_bytes):
+                    return None
+                try:
+                    idle.append(self._card.pinned_array(block_bytes))
+                except CardFailure:
+                    return None
+                self.total_bytes += block_bytes
+            block = idle.pop()
+        array = np.frombuffer(block.data, np.uint8, nbytes)
+        weakref.finalize(array, self._dropped.append, block).atexit = False
+        return array
+
+    def reclaim(self) -> None:
+        """A caller's `non_blocking` upload may outlive its array, so a dropped block rests until that has run."""
+        with self._lock:
+            if dropped := [self._dropped.popleft() for _ in range(len(self._dropped))]:
+                self._resting.append((self._card.mark_default_stream(), dropped))
+            while self._resting and self._resting[0][0]():
+                for block in self._resting.popleft()[1]:
+                    self._idle[block.size].append(block)
+
+    def release(self) -> None:
+        self.reclaim()
+        with self._lock:
+            self.total_bytes -= sum(size * len(idle) for size, idle in self._idle.items())
+            self._idle.clear()
+
+    def _make_room(self, nbytes: int) -> bool:
+        """Frees blocks of sizes that are no longer asked for. Freeing others would only have them pinned again."""
+        for block_bytes, idle in self._idle.items():
+            while idle and self.total_bytes + nbytes > MAX_PINNED_BYTES and block_bytes not in self._recent_sizes:
+                idle.pop()
+                self.total_bytes -= block_bytes
+        return self.total_bytes + nbytes <= MAX_PINNED_BYTES

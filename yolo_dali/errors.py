@@ -1,0 +1,22 @@
+"""Why the card stops. These are the only exceptions that lead to a fallback; any other reaches the caller."""
+
+
+class NotExact(Exception):
+    """The card cannot give OpenCV's bytes for this input. The message says why."""
+
+
+class Damaged(NotExact):
+    """The input breaks its format. Each decoder hides damage in its own way."""
+
+
+class Interrupted(NotExact):
+    """The stream does not go on from what came before, as after a cut, a join or a loss."""
+
+
+class CardFailure(NotExact, RuntimeError):
+    """The driver, an engine or DALI has failed, or memory has run out."""
+
+    @classmethod
+    def of(cls, error: Exception | str) -> "CardFailure":
+        is_full = isinstance(error, MemoryError) or "out of memory" in str(error).lower().replace("_", " ")
+        return cls("the card ran out of memory" if is_full else str(error).strip().partition("\n")[0])
