@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import struct
 from collections import defaultdict
 from typing import NamedTuple
@@ -10,8 +11,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from yolo_dali.errors import NotExact
 from yolo_dali.image.scan_check import Scan
-from yolo_dali.render.pictures import Layout, NotExact, Orientation, PixelFormat
+from yolo_dali.render.pictures import Layout, Orientation, PixelFormat
 
 SIGNATURE = b"\xff\xd8\xff"
 BASELINE, HUFFMAN_TABLES, SCAN = 0xC0, 0xC4, 0xDA
@@ -26,6 +28,8 @@ LAYOUTS = {
     b"\x21\x11\x11": Layout.JPEG_422,
     b"\x22\x11\x11": Layout.JPEG_420,
 }
+MAX_FILE_BYTES = 128 * 2**20
+WITHOUT_WAITING = os.O_RDONLY | os.O_NONBLOCK  # Opening a pipe waits for a writer, and nothing interrupts that.
 IRREGULAR = "the JPEG data is cut off, damaged or irregular"
 
 
@@ -42,6 +46,20 @@ class Jpeg(NamedTuple):
 class _Segment(NamedTuple):
     offset: int
     payload: bytes
+
+
+def read(path: str) -> Jpeg:
+    """Raises `NotExact` for all that is OpenCV's to read, or to find fault with."""
+    try:
+        descriptor = os.open(path, WITHOUT_WAITING)
+        try:
+            size = min(os.fstat(descriptor).st_size, MAX_FILE_BYTES)
+            may_be_jpeg = path.endswith(".jpg") or os.pread(descriptor, len(SIGNATURE), 0) == SIGNATURE
+            return parse(os.read(descriptor, size) if may_be_jpeg else b"")
+        finally:
+            os.close(descriptor)
+    except (OSError, cv2.error) as error:
+        raise NotExact(str(error).strip().partition("\n")[0]) from None
 
 
 def parse(file: bytes) -> Jpeg:

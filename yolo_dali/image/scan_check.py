@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import struct
 from collections.abc import Sequence
@@ -53,6 +52,10 @@ class _ScanJob(NamedTuple):
     def threads(self) -> int:
         return 1 if self.verdict_address else self.scan.stretches
 
+    @property
+    def layers(self) -> int:
+        return 1
+
     def pack(self) -> bytes:
         scan = self.scan
         return JOB.pack(
@@ -80,13 +83,13 @@ def are_sound(card: Card, scans: Sequence[Scan]) -> list[bool]:
     ]
     # The card writes its verdicts straight into pinned memory.
     judgements = [walk._replace(verdict_address=verdicts.data_ptr() + 4 * index) for index, walk in enumerate(walks)]
-    with contextlib.closing(card.lane()) as lane:
-        lane.copy(files.data_ptr(), staging.data_ptr(), file_offsets[-1])
-        lane.clear(records.data_ptr(), record_offsets[-1])
-        for look in range(MAX_LOOKS):
-            card.launch(walks, lane.handle, repeats=LATER_LAUNCHES if look else FIRST_LAUNCHES)
-            card.launch(judgements, lane.handle)
-            lane.wait()
-            if UNDECIDED not in (outcomes := verdicts.numpy().view(np.int32).tolist()):
-                break
+    lane = card.lane()
+    lane.copy(files.data_ptr(), staging.data_ptr(), file_offsets[-1])
+    lane.clear(records.data_ptr(), record_offsets[-1])
+    for look in range(MAX_LOOKS):
+        card.launch(walks, lane.handle, repeats=LATER_LAUNCHES if look else FIRST_LAUNCHES)
+        card.launch(judgements, lane.handle)
+        lane.wait()
+        if UNDECIDED not in (outcomes := verdicts.numpy().view(np.int32).tolist()):
+            break
     return [outcome == SOUND for outcome in outcomes]

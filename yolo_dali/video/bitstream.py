@@ -3,30 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-import enum
 import itertools
 import weakref
-from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from typing import NamedTuple, Protocol
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p, string_at
+from typing import Protocol
 
 import av
 
 from yolo_dali.device import core
-from yolo_dali.render.pictures import Damaged, Interrupted, NotExact
+from yolo_dali.errors import Damaged, Interrupted, NotExact
+from yolo_dali.video.packet import Packet, Role
 
-
-class Role(enum.IntEnum):
-    """Mirrored in stream.h."""
-
-    ORDINARY = 0
-    RESET = 1  # Nothing after it refers to anything before it.
-    OPEN_ENTRY = 2  # Only the leading pictures after it do.
-    LEADING = 3  # Decoded after an entry, and shown before it.
-    HIDDEN = 4  # Decoded, but not shown.
-    ORPHAN = 5  # A leading picture whose references the stream does not hold.
-
-
-ROLES, ENTRIES = tuple(Role), (Role.RESET, Role.OPEN_ENTRY)
+ROLES = tuple(Role)
 
 # In the order of stream.h.
 REFUSALS = (
@@ -46,25 +34,8 @@ REFUSALS = (
 )
 
 
-class Unit(NamedTuple):
-    """One coded picture. An entry brings all the headers it needs, and names its format."""
-
-    data: bytes
-    role: Role
-    order: int  # Rises in display order.
-    format_signature: bytes = b""
-
-    @property
-    def is_entry(self) -> bool:
-        return self.role in ENTRIES
-
-
 class Framer(Protocol):
-    @property
-    def reorder_depth(self) -> int:
-        """How many pictures FFmpeg holds back now."""
-
-    def frame(self, packet: av.Packet) -> Unit: ...
+    def frame(self, coded: av.Packet) -> Packet: ...
 
 
 def framer_for(codec: str, extradata: bytes, reorder_depth: int) -> Framer:
@@ -74,15 +45,13 @@ def framer_for(codec: str, extradata: bytes, reorder_depth: int) -> Framer:
 
 
 class _Vpx:
-    reorder_depth = 0
-
     def __init__(self) -> None:
         self._orders = itertools.count()
 
-    def frame(self, packet: av.Packet) -> Unit:
-        data = bytes(packet)
+    def frame(self, coded: av.Packet) -> Packet:
+        data = bytes(coded)
         role, signature = self._classify(data)
-        return Unit(data, role, next(self._orders), signature)
+        return Packet(data, role, next(self._orders), signature=signature)
 
     def _classify(self, data: bytes) -> tuple[Role, bytes]:
         raise NotImplementedError
@@ -139,19 +108,15 @@ class NalFramer:
         if refusal := _configure(self._stream, extradata, len(extradata)):
             raise _error(refusal)
 
-    @property
-    def reorder_depth(self) -> int:
-        return self._found.reorder_depth
-
-    def frame(self, packet: av.Packet) -> Unit:
-        if refusal := _read(self._stream, packet.buffer_ptr, packet.size):
+    def frame(self, coded: av.Packet) -> Packet:
+        if refusal := _read(self._stream, coded.buffer_ptr, coded.size):
             raise _error(refusal)
         found = self._found
-        data, role = ctypes.string_at(found.nals, found.nals_size), ROLES[found.role]
-        if role not in ENTRIES:
-            return Unit(data, role, found.order)
-        headers = ctypes.string_at(found.headers, found.headers_size)
-        return Unit(headers + data, role, found.order, ctypes.string_at(found.sequence, found.sequence_size))
+        packet = Packet(string_at(found.nals, found.nals_size), ROLES[found.role], found.order, found.reorder_depth)
+        if found.headers_size:
+            packet.data = string_at(found.headers, found.headers_size) + packet.data
+            packet.signature = string_at(found.sequence, found.sequence_size)
+        return packet
 
 
 def _error(refusal: int) -> Exception:

@@ -1,59 +1,86 @@
-"""Reuses video decoders, which take tens of milliseconds to start and to close."""
+"""A card's idle decoders. They take tens of milliseconds to start, so they stay warm between pieces and loaders."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Iterator
 
-from yolo_dali.device.card import CARD_FAILURES, Card
-from yolo_dali.device.engines import VideoDecoder
-from yolo_dali.render.pictures import PixelFormat
-from yolo_dali.video.demux import video_limits
-
-RUNS_PER_FURTHER_DECODER = 4
-
-# One decoder per card outlives its loader, so that a program that opens clip after clip stays fast.
-_spares: dict[Card, VideoDecoder] = {}
+from yolo_dali.device.card import Card
+from yolo_dali.errors import CardFailure
+from yolo_dali.video.nvdec import Nvdec, video_limits
+from yolo_dali.video.packet import Packet
 
 
-class DecoderPool:
+class DecoderCache:
+    """Get it with `card.keep`. It holds as many as fill the engines, and closes the longest idle beyond that."""
+
     def __init__(self, card: Card) -> None:
-        self.card = card
-        self._idle: list[VideoDecoder] = []
-        self._runs = 0
-        self._lock = threading.Lock()
-
-    def concurrency(self, codec: str) -> int:
-        """Only a long job repays starting all the decoders that the card can use."""
-        limits = video_limits(self.card, codec)
-        return min(limits.engines + 1 + self._runs // RUNS_PER_FURTHER_DECODER, limits.decoders)
+        self._card = card
+        self._idle: list[Nvdec] = []
+        self._line: deque[object] = deque()
+        self._is_starting = False
+        self._change = threading.Condition()
 
     @contextlib.contextmanager
-    def borrow(self, codec: str, pixels: PixelFormat) -> Iterator[VideoDecoder]:
-        """Lends a decoder that has begun a run."""
-        with self.card.working():
-            with self._lock:
-                self._runs += 1
-                self._idle.sort(key=lambda idle: idle.setup == (codec, pixels.stored_hw))
-                decoder = self._idle.pop() if self._idle else _spares.pop(self.card, None)
-            decoder = decoder or self.card.video_decoder()
-            try:
-                decoder.begin(codec, pixels)
-                yield decoder
-            except CARD_FAILURES:
-                decoder.close()
-                decoder = None
-                raise
-            finally:
-                if decoder:
-                    decoder.end()
-                    with self._lock:
-                        self._idle.append(decoder)
+    def borrow(self, entry: Packet, delay: int, first_place: int = 0) -> Iterator[Nvdec]:
+        """Lends a decoder that is ready for this packet. Use it inside `card.working()`."""
+        decoder = self._wait_for_idle(entry) or self._start(entry, delay)
+        try:
+            decoder.begin(entry.format, delay, first_place)
+            yield decoder
+        except CardFailure:
+            decoder.close()
+            raise
+        except BaseException:
+            self._put_back(decoder)
+            raise
+        self._put_back(decoder)
 
-    def close(self) -> None:
-        with self.card.working():
-            while self._idle:
-                decoder = self._idle.pop()
-                if _spares.setdefault(self.card, decoder) is not decoder:
-                    decoder.close()
+    def release(self) -> None:
+        self._close_beyond(0)
+
+    def _wait_for_idle(self, entry: Packet) -> Nvdec | None:
+        """Returns None when it is the caller's turn to start one.
+
+        The driver starts one at a time, and holds several that are asked for at once back until the last is done.
+        """
+
+        def suitable() -> list[Nvdec]:
+            return [decoder for decoder in self._idle if decoder.suits(entry.format)]
+
+        with self._change:
+            self._line.append(ticket := object())
+            self._change.wait_for(lambda: self._line[0] is ticket and (suitable() or not self._is_starting))
+            self._line.popleft()
+            self._change.notify_all()
+            if found := suitable():
+                self._idle.remove(found[-1])
+                return found[-1]
+            self._is_starting = True
+            return None
+
+    def _start(self, entry: Packet, delay: int) -> Nvdec:
+        """The hardware session starts with the first picture."""
+        try:
+            decoder = Nvdec(self._card)
+            decoder.begin(entry.format, delay)
+            decoder.feed([Packet(entry.data, entry.role, entry.order)])
+            return decoder
+        finally:
+            with self._change:
+                self._is_starting = False
+                self._change.notify_all()
+
+    def _put_back(self, decoder: Nvdec) -> None:
+        with self._change:
+            self._idle.append(decoder)
+            self._change.notify_all()
+        self._close_beyond(video_limits(self._card, decoder.format.codec).decoders)
+
+    def _close_beyond(self, most: int) -> None:
+        with self._change:
+            surplus = [self._idle.pop(0) for _ in range(len(self._idle) - most)]
+        for decoder in surplus:
+            decoder.close()

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import av
 
 from yolo_dali.device.card import Card
-from yolo_dali.device.engines import VideoLimits
-from yolo_dali.render.pictures import Damaged, Layout, NotExact, PixelFormat
+from yolo_dali.errors import Damaged, NotExact
+from yolo_dali.render.pictures import Layout, PixelFormat
 from yolo_dali.video import probes
-from yolo_dali.video.bitstream import Unit, framer_for
+from yolo_dali.video.bitstream import framer_for
+from yolo_dali.video.nvdec import video_limits
+from yolo_dali.video.packet import NO_FORMAT, Packet, Role, VideoFormat
 from yolo_dali.video.tags import ColourTags, decode_alone
 
 # The profiles that NVDEC decodes to the same planes as FFmpeg.
@@ -24,15 +24,6 @@ PROFILES = {
 }
 
 
-class Coded(NamedTuple):
-    unit: Unit
-    pixels: PixelFormat
-    pts: int | None
-    discarded: bool
-    dts: int | None
-    reorder_depth: int
-
-
 def codec_of(stream: av.VideoStream) -> str:
     return stream.codec_context.codec.canonical_name if stream.codec_context else "unknown"
 
@@ -42,43 +33,35 @@ def is_interlaced(stream: av.VideoStream) -> bool:
     return bool(stream.codec_context) and stream.codec_context.field_order > progressive
 
 
-@functools.cache
-def video_limits(card: Card, codec: str) -> VideoLimits:
-    if codec not in PROFILES:
-        raise NotExact(f"NVDEC is not exact for {codec} video")
-    with card.working():
-        return card.video_limits(codec)
+def demuxed(
+    card: Card, stream: av.VideoStream, coded_packets: Iterable[av.Packet], may_change_format: bool
+) -> Iterator[Packet]:
+    """They must start at an entry. Raises `NotExact` where the card has to stop.
 
-
-def coded_pictures(card: Card, stream: av.VideoStream, packets: Iterable[av.Packet]) -> Iterator[Coded]:
-    """The packets must start at an entry point. Raises `NotExact` where the card has to stop."""
-    codec = codec_of(stream)
+    In a file, OpenCV scales a picture that changes size back to the first size, and we do not.
+    """
+    codec, context = codec_of(stream), stream.codec_context
     video_limits(card, codec)
-    framer = framer_for(codec, stream.codec_context.extradata or b"", stream.codec_context.reorder_depth)
-    pixels, signature = None, b""
-    for packet in packets:
-        if not packet.size:
+    frame, current = framer_for(codec, context.extradata or b"", context.reorder_depth).frame, NO_FORMAT
+    for coded in coded_packets:
+        if not coded.size:
             continue
-        if packet.is_corrupt:
+        if coded.is_corrupt:
             raise Damaged("a packet is incomplete")
-        if packet.has_sidedata("new_extradata"):
+        if coded.has_sidedata("new_extradata"):
             raise NotExact("the container swaps the codec's parameters")
-        unit = framer.frame(packet)
-        if unit.is_entry and (pixels is None or unit.format_signature != signature):
-            pixels, signature = _pixel_format(card, stream, packet), unit.format_signature
-        if pixels is None:
+        packet = frame(coded)
+        if packet.signature and packet.signature != current.signature:
+            pixels = _pixel_format(card, stream, coded)
+            if not (may_change_format or current is NO_FORMAT or pixels == current.pixels):
+                raise NotExact("the size or the colour tags change within the file")
+            current = VideoFormat(codec, pixels, packet.signature)
+        if current is NO_FORMAT:
             raise NotExact("the video does not start at a self-contained key frame")
-        yield Coded(unit, pixels, packet.pts, packet.is_discard, packet.dts, framer.reorder_depth)
-
-
-def in_one_format(coded: Iterable[Coded]) -> Iterator[Coded]:
-    """For files: OpenCV scales a picture that changes size back to the first size, and we do not."""
-    first = None
-    for item in coded:
-        first = first or item.pixels
-        if item.pixels is not first and item.pixels != first:
-            raise NotExact("the size or the colour tags change within the file")
-        yield item
+        if packet.role is not Role.ORPHAN:
+            packet.format, packet.is_discarded = current, coded.is_discard
+            packet.pts, packet.dts = coded.pts, coded.dts
+            yield packet
 
 
 def _pixel_format(card: Card, stream: av.VideoStream, key_packet: av.Packet) -> PixelFormat:
@@ -95,7 +78,7 @@ def _pixel_format(card: Card, stream: av.VideoStream, key_packet: av.Packet) -> 
         raise NotExact("the width or height is odd")
     if not all(low <= side <= high for low, side, high in zip(limits.min_hw, size_hw, limits.max_hw, strict=True)):
         raise NotExact(f"NVDEC takes {codec} only {limits.sizes}")
-    conversion = probes.conversion_for(card, ColourTags.of(codec, frame))
+    conversion = card.keep(probes.conversion_for, ColourTags.of(codec, frame))
     if conversion is None:
         raise NotExact("OpenCV converts these colours (HDR, wide gamut or an ARM build) in a way the kernel does not")
     orientation = probes.orientation_for(-frame.rotation % 360)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import math
-import threading
 
 import av
 import cv2
 
-from yolo_dali.events import Ended, Event, Problem
+from yolo_dali.errors import Damaged
+from yolo_dali.events import Event, Problem
 from yolo_dali.video import probes
 from yolo_dali.video.capture import open_container
 from yolo_dali.video.clock import Clock
@@ -26,14 +25,12 @@ CONTAINERS_WITHOUT_DISPLAY_TIMES = ("avi", "asf")
 class VideoFile:
     def __init__(self, index: int, path: str, sampling: Sampling, for_card: bool) -> None:
         self.index, self.path, self.sampling = index, path, sampling
-        self.taken_over_at = math.inf  # The card's work from this frame on is void.
         self.stream: av.VideoStream | None = None
         self.codec, self.container_name, self.unreadable_because = "unknown", "", ""
         self.interlaced, self.stored_hw, self.tick_seconds = False, (0, 0), 0.0
         self.start_ticks: int | None = None
         self.is_probed = False
         self.starts_below_zero = False  # As a clock that is about to wrap does. OpenCV shifts it, from 4.13 on.
-        self.reading = threading.Lock()  # Closing the container under a read would crash.
         try:
             self.container = open_container(path, headers_only=True)
             # An MP4's index has all that the card needs. Other containers take FFmpeg's trial decoding.
@@ -55,10 +52,9 @@ class VideoFile:
 
     def close(self) -> None:
         """PyAV's objects form cycles, so without this they would wait for the garbage collector."""
-        with self.reading:
-            if self.container_name:
-                self.container.close()
-            self.stream = None
+        if self.container_name:
+            self.container.close()
+        self.stream = None
 
     @property
     def has_plain_stamps(self) -> bool:
@@ -74,15 +70,15 @@ class VideoFile:
             return [Problem(self.index, cause)]
         return []
 
-    def ending(self, frames: int, stopped_early: bool = False) -> list[Event]:
-        """The last events of a file in which that many frames were found."""
+    def closing_problems(self, frames: int, stopped_early: bool = False) -> list[Event]:
+        """What is wrong with a file in which that many frames were found."""
         if not frames:
-            return [Problem(self.index, self._why_no_frames(), unreadable=True), Ended(self.index)]
+            return [Problem(self.index, self._why_no_frames(), unreadable=True)]
         if stopped_early:
-            return [Problem(self.index, f"{self.why_opencv_failed(frames)}; the rest is not read"), Ended(self.index)]
+            return [Problem(self.index, f"{self.why_opencv_failed(frames)}; the rest is not read")]
         if is_cut_off(self.path, self.container_name):
-            return [Problem(self.index, f"cut off or damaged at frame {frames}"), Ended(self.index)]
-        return [Ended(self.index)]
+            return [Problem(self.index, f"cut off or damaged at frame {frames}")]
+        return []
 
     def why_opencv_failed(self, frames: int) -> str:
         """Explains a failed read after that many frames, where more follow."""
@@ -103,6 +99,6 @@ class VideoFile:
                     pass
         except Crowded as crowding:
             return str(crowding)
-        except (av.FFmpegError, IndexError):
+        except (av.FFmpegError, IndexError, Damaged):
             pass
         return ""

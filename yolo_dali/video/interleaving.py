@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import av
 
-from yolo_dali.render.pictures import NotExact
+from yolo_dali.errors import Damaged, NotExact
 
 VARIABLE, DEFAULT_LIMIT = "OPENCV_FFMPEG_READ_ATTEMPTS", 4096
 MAX_HELD_FRAMES = 32  # FFmpeg holds up to 16 to reorder them, and one for each of up to 16 threads.
@@ -23,10 +23,13 @@ def video_packets(container: av.container.InputContainer) -> Iterator[av.Packet]
     setting = os.environ.get(VARIABLE, "")
     limit, index = int(setting) if setting.isdecimal() else DEFAULT_LIMIT, container.streams.video[0].index
     others, others_before = 0, deque([0], maxlen=MAX_HELD_FRAMES + 2)  # As many packets as one read may take.
-    for packet in container.demux():
-        if packet.stream_index == index:
-            if others and not packet.is_discard:
-                others_before.append(others)
-            yield packet
-        elif (others := others + 1) - others_before[0] > limit:
-            raise Crowded(f"OpenCV gives up after {limit} packets of other streams, unless {VARIABLE} allows more")
+    try:
+        for packet in container.demux():
+            if packet.stream_index == index:
+                if others and not packet.is_discard:
+                    others_before.append(others)
+                yield packet
+            elif (others := others + 1) - others_before[0] > limit:
+                raise Crowded(f"OpenCV gives up after {limit} packets of other streams, unless {VARIABLE} allows more")
+    except (av.FFmpegError, IndexError):  # PyAV raises IndexError for a stream that appears late.
+        raise Damaged("the container cannot be read on") from None

@@ -1,201 +1,138 @@
-"""Video decoding on NVDEC.
-
-This calls the driver directly because wrappers keep each picture's decode status to themselves.
-Without it, a damaged picture would pass as exact.
-"""
+"""One NVDEC decoder, through the core's nvdec.c."""
 
 from __future__ import annotations
 
-import threading
-import time
-from collections.abc import Callable
-from ctypes import byref, c_uint, c_ulonglong, c_void_p
-from typing import Any
+import contextlib
+import ctypes
+from array import array
+from collections.abc import Sequence
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_uint64, c_void_p
+from typing import NamedTuple
 
-from yolo_dali.device.engines import DAMAGE_REPORTED_FOR, VideoLimits
-from yolo_dali.device.lane import Lane
-from yolo_dali.device.recycler import Recycler
-from yolo_dali.render.pictures import Damaged, NotExact, Picture, PixelFormat
-from yolo_dali.video import cuvid
+from yolo_dali.device import core
+from yolo_dali.device.card import Card
+from yolo_dali.errors import CardFailure, Damaged, NotExact
+from yolo_dali.render.pictures import Pictures
+from yolo_dali.video.packet import NO_FORMAT, UNWANTED, Packet, VideoFormat
 
-FRAMES_IN_FLIGHT = 4  # Keeps the engine busy while earlier frames are copied out.
-FRAMES_PER_WAIT = 8
-MAX_PICTURE_SECONDS, POLL_SECONDS = 10.0, 0.0005
+CODECS = {"h264": 4, "hevc": 8, "vp8": 9, "vp9": 10}
+DAMAGE_REPORTED_FOR = ("h264", "hevc")
+DECODERS_PER_ENGINE = 2
+CUDA_OUT_OF_MEMORY = 2
 
-# The driver starts sessions one at a time. Asked for several at once, it holds all back until the last is done.
-_starting = threading.Lock()
+Waiting = contextlib.AbstractContextManager[object]
+UNMARKED = contextlib.nullcontext()
+
+# In the order of nvdec.c, after a failed call.
+FAILURES = (
+    (NotExact, "the video is interlaced"),
+    (NotExact, "the video is not 8-bit 4:2:0 throughout"),
+    (NotExact, "the picture changes size, or is cropped at the top or left"),
+    (NotExact, "the stream's parameters change within a run of packets"),
+    (Damaged, "NVDEC found damaged data"),
+    (NotExact, "NVDEC does not vouch for a picture"),
+    (NotExact, "NVDEC drops a frame, or shows it in another order than the stream gives"),
+)
+
+_limits = core.function("decoder_limits", c_int, c_void_p, c_int, c_void_p, waits=True)
+_open = core.function("decoder_open", c_void_p, c_void_p, c_void_p, c_void_p)
+_begin = core.function("decoder_begin", c_int, c_void_p, c_int, c_int, c_int, c_int, c_int64, waits=True)
+_feed = core.function("decoder_feed", c_int, *[c_void_p] * 4, c_int, c_bool, c_uint64, c_int, waits=True)
+_close = core.function("decoder_close", None, c_void_p, waits=True)
 
 
-def video_limits(codec: str) -> VideoLimits:
-    caps = cuvid.Capabilities(codec=cuvid.CODECS[codec], chroma=cuvid.CHROMA_420)
-    cuvid.call("cuvidGetDecoderCaps", byref(caps))
-    if not caps.supported:
+class VideoLimits(NamedTuple):
+    """The coded sizes that the card takes for one codec."""
+
+    engines: int
+    min_hw: tuple[int, int]
+    max_hw: tuple[int, int]
+
+    @property
+    def decoders(self) -> int:
+        """How many it takes to keep every engine busy."""
+        return DECODERS_PER_ENGINE * self.engines
+
+    @property
+    def sizes(self) -> str:
+        return "from {1}x{0} to {3}x{2}".format(*self.min_hw, *self.max_hw)
+
+
+def video_limits(card: Card, codec: str) -> VideoLimits:
+    if codec not in CODECS:
+        raise NotExact(f"NVDEC is not exact for {codec} video")
+    return card.keep(_ask_limits, codec)
+
+
+def _ask_limits(card: Card, codec: str) -> VideoLimits:
+    found = (c_int * 5)()
+    if error := _limits(card.video_driver(), CODECS[codec], found):
+        raise _failed_call("cuvidGetDecoderCaps", error)
+    if not found[0]:
         raise NotExact(f"this card does not decode {codec}")
-    return VideoLimits(max(caps.engines, 1), (caps.min_height, caps.min_width), (caps.max_height, caps.max_width))
+    return VideoLimits(found[0], (found[1], found[2]), (found[3], found[4]))
+
+
+class _Outcome(ctypes.Structure):
+    _fields_ = (("failure", c_int), ("error", c_int), ("failed_call", c_char_p))
 
 
 class Nvdec:
-    """A `VideoDecoder`. The costly hardware session outlives a run; the parser does not."""
+    """Use it inside `card.working()`. `owed` counts the wanted frames that were fed and are not yet out."""
 
-    def __init__(self, lane: Lane, recycler: Recycler, live: bool) -> None:
-        self._lane, self._recycler = lane, recycler
-        self._live = live
-        self.setup: tuple[str, tuple[int, int]] | None = None
-        self._parser, self._session = c_void_p(), c_void_p()
-        self._session_shape: tuple[int, ...] = ()
-        self._surfaces = 0
-        self._map_settings = byref(cuvid.MapSettings(progressive=1, stream=lane.handle))
-        self._address, self._pitch, self._report = c_ulonglong(), c_uint(), cuvid.DecodeStatus()
-        self._ready: list[tuple[int, Picture | None]] = []
-        self._failure: Exception | None = None
+    def __init__(self, card: Card) -> None:
+        self.format, self.owed = NO_FORMAT, 0
+        self._card, self._lane = card, card.lane()
+        self._handle = _open(card.video_driver(), self._lane.handle, self._lane.event)
+        if not self._handle:
+            raise MemoryError
+        self._outcome = _Outcome.from_address(self._handle)
+        self.close = card.when_dropped(self, _close, self._handle)
 
-    def begin(self, codec: str, pixels: PixelFormat) -> None:
-        self.end()
-        self.setup = (codec, pixels.stored_hw)
-        self._pixels = pixels
-        self._reports_damage = codec in DAMAGE_REPORTED_FOR  # The others do not reorder frames either.
-        self._delay = FRAMES_IN_FLIGHT if self._reports_damage and not self._live else 0
-        # The parser sorts the timestamps that it is given, so frames are followed by surface instead.
-        self._surface_holds: dict[int, tuple[int, bool]] = {}
-        self._unchecked: list[int] = []
-        self._settings: cuvid.ParserSettings | None = cuvid.ParserSettings(
-            codec=cuvid.CODECS[codec],
-            surfaces=1,
-            error_threshold=100,  # Pass damaged pictures on, so that their status tells of them.
-            display_delay=self._delay,
-            on_sequence=cuvid.OnSequence(self._callback(self._on_sequence)),
-            on_decode=cuvid.OnDecode(self._callback(self._on_decode)),
-            on_display=cuvid.OnDisplay(self._callback(self._on_display)),
-        )
-        cuvid.call("cuvidCreateVideoParser", byref(self._parser), byref(self._settings))
+    def suits(self, other: VideoFormat) -> bool:
+        """Whether its hardware session, which takes tens of milliseconds to start, is likely to do."""
+        return (self.format.codec, self.format.pixels.stored_hw) == (other.codec, other.pixels.stored_hw)
 
-    def feed(self, data: bytes, number: int, wanted: bool) -> list[tuple[int, Picture | None]]:
-        self._feeding = (number, wanted)
-        self._parse(cuvid.Packet(cuvid.END_OF_PICTURE, len(data), data))
-        return self._take_ready() if self._live or len(self._ready) >= FRAMES_PER_WAIT else []
+    def begin(self, video_format: VideoFormat, delay: int, first_place: int = 0) -> None:
+        """Starts afresh. Decoding `delay` pictures ahead keeps the engine busy while a frame is copied out."""
+        self.format, self.owed = video_format, 0
+        _begin(self._handle, CODECS[video_format.codec], *video_format.pixels.stored_hw, delay, first_place)
+        self._raise_failure()
 
-    def finish(self) -> list[tuple[int, Picture | None]]:
-        self._parse(cuvid.Packet(cuvid.END_OF_STREAM))
-        if self._unchecked:
-            self._check_through(self._unchecked[-1])
-        return self._take_ready()
+    def feed(
+        self, packets: Sequence[Packet], is_last: bool = False, room: int = 0, waiting: Waiting = UNMARKED
+    ) -> Pictures | None:
+        """Returns the wanted frames that became ready. Their buffer has `room` for at least that many.
 
-    def close(self) -> None:
-        try:
-            self.end()
-            self._drop_session()
-        finally:
-            self._lane.close()
+        The wait for the engine is within `waiting`.
+        """
+        count, pixels = len(packets), self.format.pixels
+        contents = [packet.data for packet in packets]
+        sizes, places = array("q", map(len, contents)), array("q", [packet.place for packet in packets])
+        self.owed += count - places.count(UNWANTED)
+        buffer = self._card.empty(max(self.owed, room), pixels.nbytes) if self.owed else None
+        with waiting:
+            written = _feed(
+                self._handle, (c_char_p * count)(*contents), sizes.buffer_info()[0], places.buffer_info()[0], count,
+                is_last, 0 if buffer is None else buffer.data_ptr(), self.owed,
+            )  # fmt: skip
+        self._raise_failure()
+        self.owed -= written
+        if is_last and self.owed:
+            raise Damaged("NVDEC dropped a frame")
+        if buffer is None or not written:
+            return None
+        return Pictures(pixels, buffer if written == len(buffer) else buffer[:written])
 
-    def _parse(self, packet: cuvid.Packet) -> None:
-        try:
-            # Parsing is brief. The waiting is done in our callbacks, which let go of the lock for it.
-            cuvid.call("cuvidParseVideoData", self._parser, byref(packet), brief=True)
-        finally:
-            if self._failure:
-                raise self._failure
+    def _raise_failure(self) -> None:
+        if (failure := self._outcome.failure) == 1:
+            raise _failed_call(self._outcome.failed_call.decode(), self._outcome.error)
+        if failure:
+            kind, message = FAILURES[failure - 2]
+            raise kind(message)
 
-    def _take_ready(self) -> list[tuple[int, Picture | None]]:
-        if any(picture for _, picture in self._ready):
-            self._lane.wait()
-        ready, self._ready = self._ready, []
-        return ready
 
-    def _callback(self, handler: Callable[[Any], int]) -> Callable[[int, Any], int]:
-        """Exceptions cannot cross the driver, so `_parse` raises them afterwards."""
-
-        def guarded(_: int, info: Any) -> int:
-            try:
-                return 0 if self._failure else handler(info.contents) if info else 1
-            except Exception as error:
-                self._failure = error
-                return 0
-
-        return guarded
-
-    def _on_sequence(self, info: cuvid.SequenceInfo) -> int:
-        height, width = self._pixels.stored_hw
-        if not info.progressive:
-            raise NotExact("the video is interlaced")
-        if info.chroma != cuvid.CHROMA_420 or info.extra_luma_bits or info.extra_chroma_bits:
-            raise NotExact("the video is not 8-bit 4:2:0 throughout")
-        if tuple(info.shown_ltrb) != (0, 0, width, height):
-            raise NotExact("the picture changes size, or is cropped at the top or left")
-        shape = (info.codec, info.coded_height, info.coded_width, height, width)
-        surfaces = info.min_surfaces + self._delay
-        if shape != self._session_shape or surfaces > self._surfaces:
-            if self._surface_holds:  # Pictures that are still to be shown would go with the session.
-                raise NotExact("the stream's parameters change within a run of packets")
-            settings = cuvid.DecoderSettings(
-                coded_width=info.coded_width,
-                coded_height=info.coded_height,
-                surfaces=surfaces,
-                codec=info.codec,
-                chroma=info.chroma,
-                flags=cuvid.PREFER_HARDWARE,
-                shown_ltrb=(0, 0, width, height),
-                output_width=width,
-                output_height=height,
-                output_surfaces=1,
-            )
-            with _starting:
-                self._drop_session()  # Not sooner, or the piece that is awaited first would lose its turn.
-                cuvid.call("cuvidCreateDecoder", byref(self._session), byref(settings))
-            self._session_shape, self._surfaces = shape, surfaces
-        return self._surfaces
-
-    def _on_decode(self, info: cuvid.PictureInfo) -> int:
-        self._check_through(info.surface)  # Reusing a surface would overwrite its status.
-        cuvid.call("cuvidDecodePicture", self._session, byref(info))
-        if self._reports_damage:
-            self._surface_holds[info.surface] = self._feeding
-            self._unchecked.append(info.surface)
-        return 1
-
-    def _on_display(self, info: cuvid.DisplayInfo) -> int:
-        number, wanted = self._surface_holds.get(info.surface, self._feeding)
-        self._ready.append((number, self._copy_out(info.surface) if wanted else None))
-        return 1
-
-    def _copy_out(self, surface: int) -> Picture:
-        height, width = self._pixels.stored_hw
-        address, pitch = self._address, self._pitch
-        cuvid.call("cuvidMapVideoFrame64", self._session, surface, byref(address), byref(pitch), self._map_settings)
-        try:
-            self._check_through(surface, is_decoded=True)
-            picture = self._recycler.picture(self._pixels)
-            self._lane.copy_rows(picture.planes.data_ptr(), address.value, pitch.value, (height * 3 // 2, width))
-        finally:
-            cuvid.call("cuvidUnmapVideoFrame64", self._session, address, brief=True)
-        return picture
-
-    def _check_through(self, surface: int, is_decoded: bool = False) -> None:
-        """Checks this picture and all decoded before it, since it may be predicted from any."""
-        while surface in self._unchecked:
-            status = self._await_status(self._unchecked.pop(0), is_decoded)
-            if status in (cuvid.STATUS_ERROR, cuvid.STATUS_CONCEALED):
-                raise Damaged("NVDEC found damaged data")
-            if status != cuvid.STATUS_SUCCESS:
-                raise NotExact(f"NVDEC does not vouch for a picture (status {status})")
-
-    def _await_status(self, surface: int, is_decoded: bool) -> int:
-        give_up_at = time.monotonic() + MAX_PICTURE_SECONDS
-        while True:
-            cuvid.call("cuvidGetDecodeStatus", self._session, surface, byref(self._report), brief=is_decoded)
-            if self._report.status != cuvid.STATUS_IN_PROGRESS or time.monotonic() > give_up_at:
-                return self._report.status
-            time.sleep(POLL_SECONDS)
-
-    def end(self) -> None:
-        self._take_ready()
-        parser, self._parser = self._parser, c_void_p()
-        if parser:
-            cuvid.call("cuvidDestroyVideoParser", parser)
-        self._settings = self._failure = None
-
-    def _drop_session(self) -> None:
-        session, self._session, self._session_shape = self._session, c_void_p(), ()
-        self._unchecked = []
-        if session:
-            self._lane.wait()
-            cuvid.call("cuvidDestroyDecoder", session)
+def _failed_call(name: str, error: int) -> CardFailure:
+    return CardFailure.of(
+        MemoryError() if error == CUDA_OUT_OF_MEMORY else f"NVDEC failed: {name} returned CUDA error {error}"
+    )

@@ -1,152 +1,118 @@
-"""Spreads one video file over the card's decode engines."""
+"""A video file as NVDEC takes it: its pieces, and the runs of frames that each decodes to."""
 
 from __future__ import annotations
 
-import functools
-import heapq
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import TypeVar
 
 import cv2
 
-from yolo_dali.device.card import CARD_FAILURES, cause_of
-from yolo_dali.device.engines import VideoDecoder
-from yolo_dali.events import Decoded, Decoder, Position, Problem, Routed
-from yolo_dali.pipeline.ordered import Schedule, Task
-from yolo_dali.render.pictures import Damaged, NotExact, Orientation, Picture
+from yolo_dali.device.card import Card
+from yolo_dali.errors import NotExact
+from yolo_dali.events import Decoded, Position
+from yolo_dali.precedence import Precedence
+from yolo_dali.render.pictures import Orientation, PixelFormat
 from yolo_dali.video import probes
-from yolo_dali.video.bursts import read_packets
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.capture_options import why_opencv_must_read
-from yolo_dali.video.decoder_cache import DecoderPool
-from yolo_dali.video.demux import coded_pictures, in_one_format
+from yolo_dali.video.decoder_cache import DecoderCache
+from yolo_dali.video.demux import demuxed
 from yolo_dali.video.file import VideoFile
-from yolo_dali.video.opencv import read_with_opencv
-from yolo_dali.video.pieces import UNSHOWN, Packet, numbered, pieces, trimmed
+from yolo_dali.video.interleaving import video_packets
+from yolo_dali.video.numbering import Numbering
+from yolo_dali.video.packet import Packet
+from yolo_dali.video.pieces import Stretch
 
-DECODER_OVERHEAD_BYTES = 24 * 2**20
-DECODER_SURFACES = 24  # Its reference pictures, and those on their way out.
-MAX_PIECE_BYTES = 64 * 2**20
+T = TypeVar("T")
 
-Shown = list[tuple[Packet, Picture | None]]
+CHUNK_PACKETS, CHUNK_BYTES = 64, 2**20
+FRAMES_IN_FLIGHT = 1
+MIN_NEW_FRAMES, MAX_RUN_PACKETS = 4, 256
+DECODER_OVERHEAD_BYTES, DECODER_SURFACES = 12 * 2**20, 9
 
 
-class NvdecVideo:
-    """Making one reads the first packet, and raises one of `CARD_FAILURES` if the card cannot take the file."""
+class CardVideo:
+    """Making one reads the first packet, and raises `NotExact` if the card cannot take the file."""
 
-    def __init__(self, video: VideoFile, schedule: Schedule, pool: DecoderPool) -> None:
+    def __init__(self, video: VideoFile, card: Card) -> None:
         if reason := why_opencv_must_read(live=False):
             raise NotExact(reason)
         if not (video.stream and video.tick_seconds):
             raise NotExact("the file cannot be opened")
-        self._video, self._schedule, self._pool = video, schedule, pool
-        coded = coded_pictures(pool.card, video.stream, read_packets(video, schedule.crew, schedule.budget.batch))
-        first = next(coded, None)
-        if first is None:
+        packets = demuxed(
+            card,
+            video.stream,
+            _in_chunks(video_packets(video.container), lambda coded: coded.size),
+            may_change_format=False,
+        )
+        if (first := next(packets, None)) is None:
             raise NotExact("the file holds no packets")
-        self._pixels = first.pixels
-        if video.is_probed and self._pixels.stored_hw != video.stored_hw:
+        self.card, self.pixels = card, first.format.pixels
+        if video.is_probed and self.pixels.stored_hw != video.stored_hw:
             raise NotExact("the container and the stream disagree on the picture's size")
-        if self._pixels.orientation and self._pixels.orientation != _opencv_orientation(video.path):
+        if self.pixels.orientation and self.pixels.orientation != _opencv_orientation(video.path):
             raise NotExact("the stream has a rotation that its container does not")
-        self._packets = numbered(in_one_format(itertools.chain([first], coded)), video)
+        self.numbering = Numbering(video)
+        self.packets = self.numbering.numbered(
+            itertools.chain([first], _in_chunks(packets, lambda packet: len(packet.data)))
+        )
 
-    def submit(self) -> None:
-        """Submits the whole file. Where the card has to stop, OpenCV goes on."""
-        video, schedule = self._video, self._schedule
-        schedule.post(Routed(video.index, Decoder("nvdec")))
-        schedule.crew.cores.huddle()
-        frames_submitted = 0
+
+def _in_chunks(items: Iterator[T], nbytes_of: Callable[[T], int]) -> Iterator[T]:
+    """Reads a little ahead. A step that runs on its own for a while stays in the processor's caches."""
+    while True:
+        chunk, nbytes = [], 0
         try:
-            for piece in pieces(self._packets):
-                if video.taken_over_at <= frames_submitted:
-                    return
-                frames_submitted = self._submit_piece(piece, frames_submitted)
-        except CARD_FAILURES as failure:
-            schedule.submit(functools.partial(self._take_over, failure.with_traceback(None), frames_submitted), 0, 1)
-        else:
-            schedule.post(*video.ending(frames_submitted))
-
-    def _submit_piece(self, piece: Iterator[Packet], first_number: int) -> int:
-        """Returns the number of the next piece's first frame."""
-        concurrency = self._pool.concurrency(self._video.codec)
-        next_number = first_number
-
-        def counted() -> Iterator[Packet]:
-            nonlocal next_number
-            for packet in piece:
-                next_number = max(next_number, packet.number + 1)
-                yield packet
-
-        unread, held, held_bytes = counted(), [], 0
-        limit = min(self._schedule.budget.tasks // concurrency // 2, MAX_PIECE_BYTES)
-        for packet in unread:
-            held.append(packet)
-            if (held_bytes := held_bytes + len(packet.unit.data)) > limit:
-                break
-        is_whole = held_bytes <= limit
-        packets = trimmed(held) if is_whole else itertools.chain(held, unread)
-        if packets:
-            nbytes = held_bytes + DECODER_OVERHEAD_BYTES + DECODER_SURFACES * self._pixels.nbytes
-            wait = self._schedule.submit(functools.partial(self._decode, packets, first_number), nbytes, concurrency)
-            if not is_whole:
-                wait()  # The task demuxes the rest of its piece itself, as it goes.
-        return next_number
-
-    def _decode(self, packets: Iterable[Packet], first_number: int, task: Task) -> None:
-        file, next_number = self._video.index, first_number
-        task.crew.cores.huddle()
-        try:
-            with self._pool.borrow(self._video.codec, self._pixels) as decoder:
-                for ready in _in_display_order(decoder, packets):
-                    task.crew.check()
-                    if self._video.taken_over_at < first_number:
-                        return
-                    if frames := [_decoded(file, packet, picture) for packet, picture in ready if picture]:
-                        task.reserve(len(frames) * self._pixels.nbytes)
-                        task.emit(*frames)
-                        next_number = frames[-1].number + 1
-                return
-        except CARD_FAILURES as error:
-            failure = error.with_traceback(None)
-        self._take_over(failure, next_number, task)
-
-    def _take_over(self, failure: Exception, number: int, task: Task) -> None:
-        video = self._video
-        with self._schedule.crew.lock:
-            video.taken_over_at = min(video.taken_over_at, number)
-        if isinstance(failure, Damaged):
-            task.emit(Problem(video.index, f"damaged at or after frame {number}: {failure}"))
-        read_with_opencv(video, cause_of(failure), number, task)
+            for item in itertools.islice(items, CHUNK_PACKETS):
+                chunk.append(item)
+                if (nbytes := nbytes + nbytes_of(item)) > CHUNK_BYTES:
+                    break
+        except NotExact:
+            yield from chunk
+            raise
+        if not chunk:
+            return
+        yield from chunk
 
 
-def _decoded(file: int, packet: Packet, picture: Picture) -> Decoded:
-    return Decoded(file, picture, packet.number, packet.seconds, Position(packet.number + 1, packet.stamp_ms))
+def decoder_bytes(pixels: PixelFormat) -> int:
+    """About what a decoder takes for its reference pictures, and for those on their way out."""
+    return DECODER_OVERHEAD_BYTES + DECODER_SURFACES * pixels.nbytes
+
+
+def decode_piece(
+    card: Card, file: int, first: Stretch, rest: Iterable[Packet], run_frames: int, precedence: Precedence
+) -> Generator[Decoded, None, None]:
+    """Each run's buffer has room for `run_frames`, counting those that the decoder still owes."""
+    owed: list[Position] = []
+    # Buffers of one size are reused without a remainder.
+    room = min(run_frames, first.wanted) if first.ends_piece else run_frames
+    with (
+        card.working(),
+        card.keep(DecoderCache).borrow(first.packets[0], FRAMES_IN_FLIGHT, first.first_place) as decoder,
+    ):
+
+        def decode(run: list[Packet], is_last: bool) -> Iterator[Decoded]:
+            if pictures := decoder.feed(run, is_last, room, precedence.claimed(False)):
+                owed.sort()
+                positions, owed[: len(pictures)] = owed[: len(pictures)], []
+                return iter([Decoded(file, pictures, positions)])
+            return iter(())
+
+        run: list[Packet] = []
+        for packet in itertools.chain(first.packets, rest):
+            is_full = packet.position and len(owed) >= run_frames and len(owed) >= decoder.owed + MIN_NEW_FRAMES
+            if is_full or len(run) >= MAX_RUN_PACKETS:
+                yield from decode(run, is_last=False)
+                run = []
+            run.append(packet)
+            if packet.position:
+                owed.append(packet.position)
+        room = 0 if len(owed) < first.wanted and first.ends_piece else room  # A short last run takes no full buffer.
+        last = decode(run, is_last=True)
+    yield from last  # The decoder is free by now.
 
 
 def _opencv_orientation(path: str) -> Orientation:
     return probes.orientation_for(int(open_capture(path, threads=1).get(cv2.CAP_PROP_ORIENTATION_META)) % 360)
-
-
-def _in_display_order(decoder: VideoDecoder, packets: Iterable[Packet]) -> Iterator[Shown]:
-    """Holds the decoder to the order that the stream gives, with no frame lost or added."""
-    expected: list[tuple[int, Packet]] = []
-
-    def checked(ready: list[tuple[int, Picture | None]]) -> Shown:
-        shown: Shown = []
-        for number, picture in ready:
-            if number == UNSHOWN:
-                continue
-            if not expected or expected[0][0] != number:
-                raise NotExact("NVDEC shows the frames in another order than the stream gives")
-            shown.append((heapq.heappop(expected)[1], picture))
-        return shown
-
-    for packet in packets:
-        if packet.number != UNSHOWN:
-            heapq.heappush(expected, (packet.number, packet))
-        if ready := decoder.feed(packet.unit.data, packet.number, packet.wanted):
-            yield checked(ready)
-    yield checked(decoder.finish())
-    if expected:
-        raise Damaged("NVDEC dropped a frame")

@@ -15,9 +15,10 @@ import numpy as np
 import torch
 
 from yolo_dali.device.card import Card
+from yolo_dali.errors import NotExact
 from yolo_dali.once import once
 from yolo_dali.render.draw import draws_the_same
-from yolo_dali.render.pictures import ColourGains, Layout, NotExact, Orientation, PixelFormat, Pixels
+from yolo_dali.render.pictures import ColourGains, Layout, Orientation, PixelFormat, Pixels
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.tags import ColourTags
 
@@ -51,9 +52,8 @@ def _conversions() -> Iterator[tuple[str, ColourGains]]:
 CONVERSIONS = dict(_conversions())
 
 
-@once
 def conversion_for(card: Card, tags: ColourTags) -> str | None:
-    """Names the one of `CONVERSIONS` with which the kernel equals OpenCV, if any does."""
+    """Names the one of `CONVERSIONS` with which the kernel equals OpenCV, if any does. Ask through `card.keep`."""
     noise = np.random.default_rng(0).integers(0, 256, (96, 64), dtype=np.uint8)
     frame = av.VideoFrame.from_ndarray(noise, format=tags.pixel_format)
     settings = dict(zip(("colorspace", "color_range", "color_primaries", "color_trc"), tags[2:], strict=True))

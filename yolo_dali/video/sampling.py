@@ -13,7 +13,6 @@ class Sampling(NamedTuple):
     stride: int = 1
     phase: int = 0
     interval_seconds: float | None = None
-    first_number: int = 0
 
     def picker(self) -> Picker:
         """Returns a test to be called with every frame's number and time, in display order."""
@@ -27,9 +26,6 @@ class Sampling(NamedTuple):
                 # The microsecond keeps a frame that lies on a boundary from rounding below it.
                 slot = math.floor((seconds + 1e-6) / self.interval_seconds)
                 due, last_slot = slot != last_slot, slot
-            return due and number >= self.first_number
+            return due
 
         return wants
-
-    def resumed_at(self, number: int) -> Sampling:
-        return self._replace(first_number=max(number, self.first_number))

@@ -1,0 +1,69 @@
+"""Gives each of a video's packets the number that OpenCV would count for its frame, and picks the wanted ones."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from heapq import heappop, heappush
+
+from yolo_dali.errors import NotExact
+from yolo_dali.events import Position
+from yolo_dali.video.file import VideoFile
+from yolo_dali.video.interleaving import MAX_HELD_FRAMES
+from yolo_dali.video.packet import Packet, Role
+
+MAX_DELAY = 256
+
+
+class Numbering:
+    def __init__(self, video: VideoFile) -> None:
+        self.frames = self._wanted = 0
+        self._video, self._clock, self._wants = video, video.clock(), video.sampling.picker()
+        self._decode_times: deque[int | None] = deque()
+
+    def numbered(self, packets: Iterable[Packet]) -> Iterator[Packet]:
+        """Yields the packets in decode order.
+
+        A number is settled once FFmpeg must have handed that frame out, so that nothing later can change it.
+        """
+        waiting: deque[Packet] = deque()
+        unsettled: list[tuple[int, Packet]] = []
+        for packet in packets:
+            waiting.append(packet)
+            if packet.role is Role.HIDDEN:
+                packet.is_settled = True
+            else:
+                heappush(unsettled, (packet.order, packet))
+                self._decode_times.append(packet.dts)
+            if len(unsettled) > MAX_HELD_FRAMES:
+                self._settle(heappop(unsettled)[1])
+            while waiting and waiting[0].is_settled:
+                yield waiting.popleft()
+            if len(waiting) > MAX_DELAY:
+                raise NotExact("a frame is shown long after it is decoded")
+        while unsettled:
+            self._settle(heappop(unsettled)[1])
+        yield from waiting
+
+    def _settle(self, packet: Packet) -> None:
+        video, pts, depth = self._video, packet.pts, packet.reorder_depth
+        # For want of a display time, OpenCV reports the decode time of the packet that pushes the frame out.
+        pushed_at = self._decode_times[depth] if depth < len(self._decode_times) else None
+        self._decode_times.popleft()
+        packet.is_settled = True
+        if packet.is_discarded:
+            return
+        if pts is None and depth and video.codec == "hevc" and video.start_ticks is not None:
+            raise NotExact("the video has B-frames without timestamps")
+        ticks = pushed_at if pts is None else pts
+        stamp = 0.0 if ticks is None else (ticks - (video.start_ticks or 0)) * video.tick_seconds
+        if ticks and ticks < 0:
+            video.starts_below_zero = True
+        number, seconds = self.frames, self._clock.seconds_of(stamp)
+        self.frames += 1
+        if self._wants(number, seconds):
+            # Up to 4.12, OpenCV takes a display time of 0 for none.
+            is_sure = video.has_plain_stamps and (pts or pts == pushed_at or not depth)
+            packet.position = Position(number, seconds, number + 1, stamp * 1000 if is_sure else None)
+            packet.place = self._wanted
+            self._wanted += 1
