@@ -16,13 +16,15 @@ from yolo_dali import __version__, arguments
 from yolo_dali.cli import torch_build
 from yolo_dali.cli.table import print_table
 from yolo_dali.device import kernel
-from yolo_dali.device.card import CARD_FAILURES, Card, card_of, cause_of
-from yolo_dali.image.jpeg_engine import exact_jpeg_engine
-from yolo_dali.render.draw import RESIZE_MISMATCH, resize_matches_opencv
-from yolo_dali.render.pictures import NotExact
+from yolo_dali.device.card import Card, card_of
+from yolo_dali.errors import NotExact
+from yolo_dali.image.jpeg_engine import JpegEngine
+from yolo_dali.pipeline.fallback import attempt
+from yolo_dali.render.draw import RESIZE_MISMATCH, require_exact_resize
 from yolo_dali.video import probes
-from yolo_dali.video.demux import PROFILES, video_limits
+from yolo_dali.video.demux import PROFILES
 from yolo_dali.video.file import REMEDY
+from yolo_dali.video.nvdec import video_limits
 from yolo_dali.video.tags import ColourTags
 
 TRIAL_TAGS = {
@@ -52,11 +54,13 @@ def execute(options: argparse.Namespace) -> int:
     try:
         if card := card_of(device):
             rows.extend(_card_rows(card))  # Keeps the rows that came before a failure.
-            usable = resize_matches_opencv(card) and bool(probes.conversion_for(card, TRIAL_TAGS["untagged"]))
+            usable = not attempt(require_exact_resize, card) and bool(
+                card.keep(probes.conversion_for, TRIAL_TAGS["untagged"])
+            )
         else:
             rows.append(("GPU", f"none: {misfit or _why_no_gpu(driver)}"))
-    except CARD_FAILURES as failure:
-        rows.append(("GPU decoding", f"not usable: {cause_of(failure)}"))
+    except NotExact as failure:
+        rows.append(("GPU decoding", f"not usable: {failure}"))
     if driver and misfit and not usable:
         rows.append(("Remedy", torch_build.remedy(driver)))
     print_table(rows)
@@ -99,16 +103,17 @@ def _opencv_rows() -> Iterator[Row]:
 def _card_rows(card: Card) -> Iterator[Row]:
     yield "GPU", f"{card.name}, {card.free_bytes() / 2**30:.1f} GiB free"
     yield "NVRTC", "{}.{}".format(*kernel.nvrtc_version())
-    yield "Resize", "exact" if resize_matches_opencv(card) else f"{RESIZE_MISMATCH}; {OTHER_OPENCV}"
-    engine = exact_jpeg_engine(card)
-    yield "JPEG engine", f"{engine}; OpenCV decodes JPEG" if isinstance(engine, str) else "exact"
+    refusal = attempt(require_exact_resize, card)
+    yield "Resize", f"{refusal}; {OTHER_OPENCV}" if str(refusal) == RESIZE_MISMATCH else str(refusal or "exact")
+    engine = attempt(card.keep, JpegEngine)
+    yield "JPEG engine", f"{engine}; OpenCV decodes JPEG" if isinstance(engine, NotExact) else "exact"
     for name, tags in TRIAL_TAGS.items():
-        conversion = probes.conversion_for(card, tags)
+        conversion = card.keep(probes.conversion_for, tags)
         yield f"Colour, {name}", f"exact, as {conversion}" if conversion else f"not reproduced; {OTHER_OPENCV}"
     video_limits(card, "h264")  # Every card decodes H.264, so a failure here is the driver's.
     for codec in PROFILES:
         try:
             limits = video_limits(card, codec)
             yield f"NVDEC {codec}", f"{limits.engines} engines, {limits.sizes}"
-        except CARD_FAILURES as failure:
-            yield f"NVDEC {codec}", f"{cause_of(failure)}; OpenCV decodes it"
+        except NotExact as failure:
+            yield f"NVDEC {codec}", f"{failure}; OpenCV decodes it"

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
 from yolo_dali import arguments
-from yolo_dali.device.card import Card, card_of, cause_of
+from yolo_dali.device.card import Card, card_of
+from yolo_dali.errors import CardFailure
 from yolo_dali.events import Decoder
 from yolo_dali.forks import Origin
-from yolo_dali.render.draw import why_opencv_must_resize
 from yolo_dali.render.geometry import Fit
 from yolo_dali.render.pictures import Pixels
-from yolo_dali.threads import Crew
+from yolo_dali.render.placement import Placement
 
 Device = torch.device | str | int | None
 Output = Literal["numpy", "torch"]
@@ -34,23 +34,18 @@ class FallbackError(RuntimeError):
     """An input needs OpenCV, and the loader was made with `fallback=False`."""
 
 
-class _Placement(NamedTuple):
-    device: torch.device
-    card: Card | None
-    why_no_card: str
-    origin: Origin
-
-
 def why_cuda_cannot_start() -> str:
     try:
         torch.cuda.init()
     except RuntimeError as error:
-        return FORKED if "fork" in str(error) else f"CUDA does not start ({cause_of(error)}); run `yolo-dali doctor`"
+        return (
+            FORKED if "fork" in str(error) else f"CUDA does not start ({CardFailure.of(error)}); run `yolo-dali doctor`"
+        )
     return ""
 
 
-def refuse_if_inherited(work: Origin | Crew) -> None:
-    if work.inherited:
+def refuse_if_inherited(origin: Origin) -> None:
+    if origin.inherited:
         raise RuntimeError(
             "this loader was started before a fork, and its threads do not survive one; start it in the child"
         )
@@ -74,7 +69,7 @@ class Loader:
         self.img_size, self.stride, self.auto, self.transforms = img_size, stride, auto, transforms
         self._asked_device = arguments.device(device, may_start_cuda=False)
         self._any_device_will_do = arguments.leaves_device_open(device)
-        self._placement: _Placement | None = None
+        self._placement: Placement | None = None
         self._fallback = fallback
         self._reasons_logged: set[str] = set()
         self._origin = Origin()
@@ -88,14 +83,14 @@ class Loader:
     def _card(self) -> Card | None:
         return self._placed().card
 
-    def _placed(self) -> _Placement:
+    def _placed(self) -> Placement:
         if self._placement is None or self._placement.origin.inherited:
             device, why_no_card = self._asked_device, NO_GPU if self._any_device_will_do else CPU_BY_CHOICE
             if device.type == "cuda" and (why_no_card := why_cuda_cannot_start()):
                 if not self._any_device_will_do:
                     raise RuntimeError(f"{device} cannot be used, because {why_no_card}")
                 device = torch.device("cpu")
-            self._placement = _Placement(device, card_of(device), why_no_card, Origin())
+            self._placement = Placement(device, card_of(device), why_no_card, Origin())
         return self._placement
 
     def close(self) -> None:
@@ -109,12 +104,6 @@ class Loader:
 
     def _refuse_if_inherited(self) -> None:
         refuse_if_inherited(self._origin)
-
-    def _decode_on(self) -> Card | str:
-        """The card, if it may decode, or the reason why not."""
-        if self._card is None:
-            return self._placed().why_no_card
-        return why_opencv_must_resize(self._card) or self._card
 
     def _own_up(self, name: str, decoder: Decoder) -> None:
         """Logs each reason for a fallback once, or raises if fallbacks are forbidden."""

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
+from yolo_dali.device.card import Card
+from yolo_dali.events import Position, Rendered
 from yolo_dali.loaders.frame import Frame
+from yolo_dali.pipeline.renderer import stack
 from yolo_dali.render.geometry import Geometry
 
 
@@ -32,3 +37,35 @@ class Batch:
         rows = [[(g.left, g.top) * 2, g.scale_xy * 2, g.source_hw[::-1] * 2] for g in self.geometries]
         pads, scales, sides = torch.tensor(rows, dtype=torch.float32, device=boxes_xyxy.device)[index].unbind(-2)
         return ((boxes_xyxy - pads) / scales).clamp(min=0).minimum(sides)
+
+
+class Slice(NamedTuple):
+    """Some frames of a run."""
+
+    run: Rendered
+    start: int
+    stop: int
+
+    @property
+    def positions(self) -> Sequence[Position]:
+        return self.run.positions[self.start : self.stop]
+
+    @property
+    def images(self) -> torch.Tensor:
+        images = self.run.images
+        assert images is not None
+        return images if self.stop - self.start == len(self.run.positions) else images[self.start : self.stop]
+
+
+def assemble(slices: Sequence[Slice], files: Sequence[str], card: Card | None, dtype: torch.dtype) -> Batch:
+    images = stack([part.images for part in slices], card)
+    positions = [position for part in slices for position in part.positions]
+    frames = [(run, index) for run, start, stop in slices for index in range(start, stop)]
+    return Batch(
+        images if dtype == torch.uint8 else images.to(dtype).div_(255),
+        [files[run.file] for run, _ in frames],
+        [position.number for position in positions],
+        [position.seconds for position in positions],
+        [run.geometry for run, _ in frames],
+        [Frame(run.pictures, card, index) for run, index in frames if run.pictures is not None],
+    )

@@ -8,7 +8,7 @@ from typing import Any
 import cv2
 
 from yolo_dali.events import START, Decoded, Position
-from yolo_dali.render.pictures import Picture
+from yolo_dali.render.pictures import Pictures
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.opencv import MAX_FAILED_GRABS
 from yolo_dali.video.sampling import Sampling
@@ -37,9 +37,9 @@ class Capture:
     def get(self, propId: int) -> float:  # noqa: N803  OpenCV's spelling.
         if not self.is_taken:
             if propId == cv2.CAP_PROP_POS_FRAMES and self._real.isOpened():
-                return float(self.position.frames)
-            if propId == cv2.CAP_PROP_POS_MSEC and self.position.milliseconds is not None:
-                return self.position.milliseconds
+                return float(self.position.frames_read)
+            if propId == cv2.CAP_PROP_POS_MSEC and self.position.stamp_ms is not None:
+                return self.position.stamp_ms
             if propId in OF_THE_LAST_FRAME:
                 self._catch_up()
         return self._real.get(propId)
@@ -77,10 +77,10 @@ class Capture:
     def _catch_up(self) -> None:
         if self.is_taken:
             return
-        if not self._decodes and self.position.frames:
+        if not self._decodes and self.position.frames_read:
             self._reopen()
         failures = 0
-        while self._real.get(cv2.CAP_PROP_POS_FRAMES) < self.position.frames and failures <= MAX_FAILED_GRABS:
+        while self._real.get(cv2.CAP_PROP_POS_FRAMES) < self.position.frames_read and failures <= MAX_FAILED_GRABS:
             failures = 0 if self._real.grab() else failures + 1
 
 
@@ -92,11 +92,11 @@ def rest_of(capture: Capture, sampling: Sampling, last_seconds: float | None) ->
     while True:
         for _ in range(sampling.stride):
             grabbed = capture.grab()
-        position = Position(int(capture.get(cv2.CAP_PROP_POS_FRAMES)), capture.get(cv2.CAP_PROP_POS_MSEC))
-        number, rate = max(position.frames - 1, 0), capture.get(cv2.CAP_PROP_FPS)
-        seconds = round((position.milliseconds or 0) / 1000 or number / (rate or 1), 6)
+        frames_read, stamp_ms = int(capture.get(cv2.CAP_PROP_POS_FRAMES)), capture.get(cv2.CAP_PROP_POS_MSEC)
+        number = max(frames_read - 1, 0)
+        seconds = round(stamp_ms / 1000 or number / (capture.get(cv2.CAP_PROP_FPS) or 1), 6)
         if grabbed and not wants(number, seconds):
             continue
         if (image := capture.retrieve()[1]) is None:
             return
-        yield Decoded(capture.file, Picture.from_bgr(image), number, seconds, position)
+        yield Decoded(capture.file, Pictures.from_bgr(image), [Position(number, seconds, frames_read, stamp_ms)])

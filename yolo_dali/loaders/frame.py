@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from yolo_dali.device.card import Card
 from yolo_dali.render.draw import draw
-from yolo_dali.render.pictures import Picture, Pixels
+from yolo_dali.render.pictures import Pictures, Pixels
 
 
 class Frame:
@@ -17,26 +17,25 @@ class Frame:
     dtype = np.dtype(np.uint8)
     ndim = 3
 
-    def __init__(self, picture: Picture, card: Card | None) -> None:
-        self._picture, self._card = picture, card
+    def __init__(self, run: Pictures, card: Card | None, index: int = 0) -> None:
+        self._run, self._card, self._index = run, card, index
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return (*self._picture.format.shown_hw, 3)
+        return (*self._run.format.shown_hw, 3)
 
     def tensor(self) -> torch.Tensor:
         """The picture on the loader's device, ready on the current stream."""
-        planes = self._picture.planes
-        if self._card is None or self._picture.on_host:
-            return planes.to(self._card.device if self._card else "cpu", copy=True)
-        self._picture.recycle_into = None  # Only torch knows when the caller's stream is done with it.
-        self._card.lend(planes)
-        return draw(self._card, planes, self._picture.format)
+        if self._card is None or self._run.on_host:
+            return torch.from_numpy(self._run.arrays[self._index]).to(
+                self._card.device if self._card else "cpu", copy=True
+            )
+        self._card.lend(self._run.planes)
+        return draw(self._card, self._run.planes[self._index], self._run.format)
 
     def copy(self) -> Pixels:
         """The picture as a NumPy array."""
-        data = self._picture.data
-        return data.copy() if isinstance(data, np.ndarray) else self.tensor().cpu().numpy()
+        return self._run.arrays[self._index].copy() if self._run.on_host else self.tensor().cpu().numpy()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Pixels:
         if copy is False:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -13,15 +12,14 @@ import psutil
 import torch
 
 from yolo_dali import arguments
-from yolo_dali.events import Decoder, Event, Opened, Problem, Routed
-from yolo_dali.image.opencv import ImageFile
-from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms, refuse_if_inherited
-from yolo_dali.loaders.batch import Batch
-from yolo_dali.loaders.capture import Capture, rest_of
-from yolo_dali.pipeline.ordered import Budget
-from yolo_dali.pipeline.reading import ReadAhead, Rendered, Wants, render
-from yolo_dali.pipeline.region import stack
-from yolo_dali.pipeline.renderer import Renderer
+from yolo_dali.events import Decoder, Event, Opened, Problem, Rendered, Routed
+from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
+from yolo_dali.loaders.batch import Batch, Slice, assemble
+from yolo_dali.loaders.capture import Capture
+from yolo_dali.loaders.frame import Frame
+from yolo_dali.loaders.passes import Pass
+from yolo_dali.pipeline.finish import Wants
+from yolo_dali.pipeline.renderer import stack
 from yolo_dali.pipeline.videos import Video
 from yolo_dali.sources import PathLike, find_files
 from yolo_dali.video.capture import open_capture
@@ -29,7 +27,6 @@ from yolo_dali.video.sampling import Sampling
 
 Item = tuple[str, Any, Any, cv2.VideoCapture | None, str]
 FROM_CAPTURE = ("cap", "frames", "orientation")
-TAKEN = "the caller has moved or changed `cap`"
 
 log = logging.getLogger("yolo_dali")
 
@@ -79,8 +76,7 @@ class LoadImages(Loader):
         self.decoders: dict[str, Decoder] = {}
         self.skipped: dict[str, str] = {}
         self.timestamp = 0.0
-        self._pass: ReadAhead | None = None
-        self._taken: Iterator[Event] | None = None
+        self._pass: Pass | None = None
         self._batched = False
         self._rewind()
 
@@ -92,44 +88,62 @@ class LoadImages(Loader):
         self._show(first, open_capture(self.files[first], threads=1))
         return vars(self)[name]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has not started, and shares no pass and no capture."""
+        state = {name: value for name, value in vars(self).items() if name not in FROM_CAPTURE}
+        return state | {"_pass": None, "_placement": None, "decoders": {}, "skipped": {}, "_reasons_logged": set()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._rewind()
+
     def __len__(self) -> int:
         return self.nf
 
     def __iter__(self) -> Iterator[Item]:
-        self._start(batched=False)
-        return iter(self.__next__, None)
+        own = self._start(batched=False)
+
+        def next_item() -> Item | None:
+            own.check()
+            return next(self) if own is self._pass else None
+
+        return iter(next_item, None)
 
     def __next__(self) -> Item:
-        if self._pass is None or self._batched:
-            self._start(batched=False)
-        frame = self._next_frame()
-        if frame is None:
+        own = self._start(batched=False) if self._pass is None or self._batched else self._pass
+        if (run := self._next_run(own)) is None:
             raise StopIteration
-        path, place = self.files[frame.file], f"{frame.file + 1}/{self.nf}"
-        if self.transforms:
-            image = self.transforms(frame.original if self._as_arrays else frame.original.copy())
+        index, card = self._use(own, run, 1).start, own.placement.card
+        if not index:
+            own.give_way()
+        if run.pictures:
+            image, original = None, Frame(run.pictures, card, index)
         else:
-            image = frame.image if self._as_arrays else stack([frame.image], self._card)[0]
+            image, original = run.arrays[index]
+        if self.transforms:
+            image = self.transforms(original.copy() if run.pictures else original)  # type: ignore[arg-type]
+        elif run.images is not None:
+            image = stack([run.images[index : index + 1]], card)[0]
+        path, place = self.files[run.file], f"{run.file + 1}/{self.nf}"
         label = f"video {place} ({self.frame}/{self.frames})" if self.mode == "video" else f"image {place}"
-        return path, image, frame.original, self.cap, f"{label} {path}: "
+        return path, image, original, self.cap, f"{label} {path}: "
 
-    def batches(self, size: int, dtype: torch.dtype = torch.uint8) -> Iterator[Batch]:
+    def batches(self, size: int, dtype: torch.dtype = torch.uint8, *, originals: bool = True) -> Iterator[Batch]:
         """Starts afresh, and yields the frames in batches. A batch ends early where the shape changes.
 
         With a float `dtype`, values are scaled to 0..1 exactly as detect.py scales them.
+        With `originals=False`, no full-size frame is kept, and each batch's `originals` is empty.
         """
         size = arguments.whole("size", size)
         arguments.choice("dtype", dtype, torch.uint8, torch.float16, torch.float32)
         if self.transforms:
             raise ValueError("batches() holds letterboxed images, so it cannot be used with transforms")
-        self._start(batched=True)
-        return self._batches(size, dtype)
+        return self._batches(self._start(batched=True, originals=bool(originals)), size, dtype)
 
     def close(self) -> None:
         """Stops reading and frees threads, files and GPU memory. Iterating again starts afresh."""
         if self._pass:
             self._pass.close()
-            self._taken = None
             self._release_capture()
         else:
             self._rewind()
@@ -145,82 +159,96 @@ class LoadImages(Loader):
         else:
             self.cap: Any = None
 
-    def _start(self, batched: bool) -> None:
+    def _start(self, batched: bool, originals: bool = True) -> Pass:
         if self._pass:  # Until then, a seek of `cap` holds.
+            self._pass.is_superseded = not self._pass.is_over
             self.close()
             self._rewind()
-        self._batched = batched
-        self._read_from(0)
-
-    def _read_from(self, first: int) -> None:
         images, videos = [], []
-        for index in range(first, self.nf):
-            if self.video_flag[index]:
-                videos.append(Video(index, self.files[index], self._sampling(index), with_capture=not self._batched))
+        for index, (path, is_video) in enumerate(zip(self.files, self.video_flag, strict=True)):
+            if is_video:
+                phase = self.vid_stride - 1 if index == self._late_video else 0
+                videos.append(Video(index, path, Sampling(self.vid_stride, phase, self._interval), not batched))
             else:
-                images.append(ImageFile(index, self.files[index]))
-        self._pass = ReadAhead(images, videos, self._wants(), self._memory_budget(), self._card, self._decode_on())
-        self._pass.crew.stop_with(self)
+                images.append((index, path))
+        wants = Wants(self._fit, not self.transforms, originals, arrays=self._as_arrays and not batched)
+        self._pass, self._batched = Pass(images, videos, wants, self._placed(), self._memory_budget()), batched
+        return self._pass
 
-    def _sampling(self, file: int) -> Sampling:
-        return Sampling(self.vid_stride, self.vid_stride - 1 if file == self._late_video else 0, self._interval)
-
-    def _wants(self) -> Wants:
-        return Wants(self._fit, letterbox=not self.transforms, arrays=self._as_arrays and not self._batched)
-
-    def _memory_budget(self) -> Budget:
+    def _memory_budget(self) -> int:
         if self._budget:
-            return Budget(self._budget)
-        free_bytes = min(psutil.virtual_memory().available, self._card.free_bytes() if self._card else math.inf)
-        return Budget(int(free_bytes) // 4)
+            return self._budget
+        return int(min(psutil.virtual_memory().available, self._card.free_bytes() if self._card else math.inf)) // 4
 
-    def _next_event(self) -> Event | None:
-        if self._pass is None:
-            return None
-        refuse_if_inherited(self._pass.crew)
-        capture = vars(self).get("cap")
-        if capture and capture.is_taken and capture.file == self._video and not self._pass.crew.stopped:
-            self._pass.close()
-            self._taken = self._read_taken(capture)
-        if self._taken:
-            if event := next(self._taken, None):
-                return event
-            first, self._taken, self._video = (self._video or 0) + 1, None, None
-            self._read_from(first)
-        return self._pass.next_event()
+    def _batches(self, own: Pass, size: int, dtype: torch.dtype) -> Iterator[Batch]:
+        held: list[Slice] = []
+        missing = size
 
-    def _read_taken(self, capture: Capture) -> Iterator[Event]:
-        frames = rest_of(capture, self._sampling(capture.file), self.timestamp if self.frame else None)
-        with contextlib.closing(Renderer(self._card, 1)) as renderer:
-            for index, frame in enumerate(frames):
-                if not index:
-                    yield Routed(frame.file, Decoder("opencv", TAKEN, frame.number))
-                yield from render(renderer, self._card, self._wants(), [frame])
+        def batch() -> Batch:
+            nonlocal held, missing
+            slices, held, missing = held, [], size
+            made = assemble(slices, self.files, own.placement.card, dtype)
+            own.give_way()
+            return made
 
-    def _next_frame(self) -> Rendered | None:
-        """Moves the attributes on to the next frame, and reports what happened on the way there."""
-        while event := self._next_event():
-            path, is_video = self.files[event.file], self.video_flag[event.file]
-            self.mode, self.count = ("video", event.file) if is_video else ("image", event.file + 1)
+        while True:
+            try:
+                run = self._next_run(own)
+            except Exception:
+                if held and not own.is_superseded:
+                    yield batch()
+                raise
+            if held and (run is None or run.geometry.output_hw != held[0].run.geometry.output_hw):
+                yield batch()
+            elif run is None:
+                return
+            else:
+                held.append(self._use(own, run, missing))
+                if not (missing := missing - len(held[-1].positions)):
+                    yield batch()
+
+    def _next_run(self, own: Pass) -> Rendered | None:
+        """The run that holds the next frame. Reports what happened on the way there."""
+        own.check()
+        while own is self._pass:
+            if self._video is not None and self._shows(self._video) and self.cap.is_taken:
+                own.follow(self.cap, self.timestamp if self.frame else None)
+            if (run := own.run) and own.used < len(run.positions):
+                return run
+            own.run = None
+            if (event := own.next_event()) is None:
+                self.count, self._video = self.nf, None
+                self._release_capture()
+                break
             if isinstance(event, Rendered):
-                if is_video:
-                    self.frame += 1
-                    if self._shows(event.file):
-                        self.cap.position = event.position
-                self.timestamp = event.seconds
-                return event
-            if isinstance(event, Opened) and event.file != self._video:
-                self._video, self.frame = event.file, 0
-                if event.capture and not self._shows(event.file):
-                    self._show(event.file, event.capture)
-            elif isinstance(event, Routed):
-                self.decoders[path] = event.decoder
-                self._own_up(path, event.decoder)
-            elif isinstance(event, Problem):
-                self._report(path, event, is_video)
-        self.count, self._video = self.nf, None
-        self._release_capture()
+                own.run, own.used = event, 0
+            else:
+                self._take_note(event)
         return None
+
+    def _use(self, own: Pass, run: Rendered, most: int) -> Slice:
+        """Moves the attributes on over the run's next frames."""
+        used = Slice(run, own.used, min(own.used + most, len(run.positions)))
+        own.used, last = used.stop, run.positions[used.stop - 1]
+        self.timestamp = last.seconds
+        if self.mode == "video":
+            self.frame += used.stop - used.start
+            if self._shows(run.file):
+                self.cap.position = last
+        return used
+
+    def _take_note(self, event: Event) -> None:
+        path, is_video = self.files[event.file], self.video_flag[event.file]
+        self.mode, self.count = ("video", event.file) if is_video else ("image", event.file + 1)
+        if isinstance(event, Opened):
+            self._video, self.frame = event.file, 0
+            if event.capture and not self._shows(event.file):
+                self._show(event.file, event.capture)
+        elif isinstance(event, Routed):
+            self.decoders[path] = event.decoder
+            self._own_up(path, event.decoder)
+        elif isinstance(event, Problem):
+            self._report(path, event, is_video)
 
     def _release_capture(self) -> None:
         if capture := vars(self).get("cap"):
@@ -245,33 +273,3 @@ class LoadImages(Loader):
             log.warning("%s is skipped: %s", path, problem.cause)
         else:
             raise AssertionError(f"Image Not Found {path}: {problem.cause}")
-
-    def _batches(self, size: int, dtype: torch.dtype) -> Iterator[Batch]:
-        held: list[Rendered] = []
-        while True:
-            try:
-                frame = self._next_frame()
-            except Exception:
-                if held:
-                    yield self._batch(held, dtype)
-                raise
-            if held and (frame is None or frame.geometry.output_hw != held[0].geometry.output_hw):
-                yield self._batch(held, dtype)
-                held = []
-            if frame is None:
-                return
-            held.append(frame)
-            if len(held) == size:
-                yield self._batch(held, dtype)
-                held = []
-
-    def _batch(self, frames: list[Rendered], dtype: torch.dtype) -> Batch:
-        images = stack([frame.image for frame in frames], self._card)
-        return Batch(
-            images if dtype == torch.uint8 else images.to(dtype).div_(255),
-            [self.files[frame.file] for frame in frames],
-            [frame.number for frame in frames],
-            [frame.seconds for frame in frames],
-            [frame.geometry for frame in frames],
-            [frame.original for frame in frames],
-        )

@@ -8,9 +8,8 @@ import numpy as np
 
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.loaders.frame import Frame
-from yolo_dali.pipeline.region import stack
-from yolo_dali.pipeline.renderer import Renderer
-from yolo_dali.render.pictures import Picture
+from yolo_dali.pipeline.renderer import Renderer, stack
+from yolo_dali.render.pictures import Pictures
 
 
 class LoadScreenshots(Loader):
@@ -45,7 +44,7 @@ class LoadScreenshots(Loader):
         self.width, self.height = width or monitor["width"], height or monitor["height"]
         self.monitor = {"left": self.left, "top": self.top, "width": self.width, "height": self.height}
         self.frame = 0
-        self._renderer = Renderer(self._card, 1)
+        self._renderer = Renderer(self._card, uploads=not self._as_arrays)
 
     def __iter__(self) -> LoadScreenshots:
         return self
@@ -53,12 +52,12 @@ class LoadScreenshots(Loader):
     def __next__(self) -> tuple[str, Any, Any, None, str]:
         self._refuse_if_inherited()
         bgr = np.array(self.sct.grab(self.monitor))[..., :3].copy()
-        picture = Picture.from_bgr(bgr)
-        render = self._renderer.arrays if self._as_arrays else self._renderer.regions
-        geometry = self._fit.place(picture.format.shown_hw)
-        image: Any = self.transforms(bgr) if self.transforms else render([picture], [geometry])[0]
-        if not (self._as_arrays or self.transforms):
-            image = stack([image], self._card)[0]
+        picture = Pictures.from_bgr(bgr)
+        if self.transforms:
+            image = self.transforms(bgr)
+        else:
+            images = self._renderer.letterboxes([(picture, self._fit.place(picture.format.shown_hw))])
+            image = images[0][0].numpy() if self._as_arrays else stack(images, self._card)[0]
         self.frame += 1
         label = f"screen {self.screen} (LTWH): {self.left},{self.top},{self.width},{self.height}: "
         return str(self.screen), image, bgr if self._as_arrays else Frame(picture, self._card), None, label

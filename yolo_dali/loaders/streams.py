@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cv2
@@ -18,10 +19,10 @@ from yolo_dali.live.camera import Camera
 from yolo_dali.live.mailbox import CameraState, Mailbox
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.loaders.frame import Frame
-from yolo_dali.pipeline.region import stack
-from yolo_dali.pipeline.renderer import Renderer
+from yolo_dali.pipeline.download import Download
+from yolo_dali.pipeline.renderer import Renderer, stack
 from yolo_dali.render.geometry import Geometry
-from yolo_dali.render.pictures import Picture, Pixels
+from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.threads import Crew, Stopped
 
 UNFIT_FOR_FILE_NAMES = re.compile("[|@#!¡·$€%&()=?¿^*;:,¨´><+]")  # noqa: RUF001
@@ -60,9 +61,10 @@ class LoadStreams(Loader):
         self.sources = _distinct([UNFIT_FOR_FILE_NAMES.sub("_", shown) for shown in self._shown])
         self.count = -1
         self._has_windows = True
-        self._renderer = Renderer(self._card, len(addresses))
+        self._renderer = Renderer(self._card, uploads=not self._as_arrays)
+        self._download = Download(self._card) if self._card and self._as_arrays else None
         self._letterboxes: list[Any] = [None] * len(addresses)
-        self._letterboxed_from: list[Picture | None] = [None] * len(addresses)
+        self._letterboxed_from: list[Pictures | None] = [None] * len(addresses)
         self._busy = threading.RLock()  # Lets another thread call close().
         self._crew = Crew()
         self._mailbox = Mailbox(self._crew, len(addresses), bool(buffer))
@@ -71,9 +73,8 @@ class LoadStreams(Loader):
         torch.backends.cudnn.benchmark = True  # As in YOLOv5: the batch's shape never changes.
 
         try:
-            card = self._decode_on()
             for address, slot in zip(addresses, self._mailbox.slots, strict=True):
-                self._crew.spawn(Camera(address, self._mailbox, slot, card, self.vid_stride, timeout).run)
+                self._crew.spawn(Camera(address, self._mailbox, slot, self._placed(), self.vid_stride, timeout).run)
             self._mailbox.wait_for_start()
             self._check_cameras()
         except BaseException as error:
@@ -112,10 +113,7 @@ class LoadStreams(Loader):
                 self.close()
                 raise StopIteration
             self.count += 1
-            originals: list[Any] = [Frame(picture, self._card) for picture in pictures]
-            if self._as_arrays:
-                arrays = self._renderer.originals(pictures)
-                originals = [a.copy() if p.on_host else a for p, a in zip(pictures, arrays, strict=True)]
+            originals = self._arrays(pictures) if self._as_arrays else [Frame(p, self._card) for p in pictures]
             if self.transforms:
                 images = np.stack([self.transforms(np.asarray(original)) for original in originals])
             else:
@@ -129,13 +127,13 @@ class LoadStreams(Loader):
         self._crew.close(CLOSE_PATIENCE_SECONDS)
         with self._busy:
             self._mailbox.discard()
-            self._letterboxes, self._letterboxed_from = [], []
+            self._letterboxes, self._letterboxed_from, self._download = [], [], None
             self._renderer.close()
 
     def __repr__(self) -> str:
         return f"LoadStreams({self._shown})"
 
-    def _collect(self) -> list[Picture]:
+    def _collect(self) -> list[Pictures]:
         """Waits for something new. Returns nothing when the iteration is over."""
         try:
             while not self._quit_pressed():
@@ -149,7 +147,7 @@ class LoadStreams(Loader):
             pass
         return []
 
-    def _pictures(self) -> list[Picture]:
+    def _pictures(self) -> list[Pictures]:
         with self._crew.lock:
             return [(slot.current or slot.unread[0]).picture for slot in self._mailbox.slots if slot.has_started]
 
@@ -160,16 +158,30 @@ class LoadStreams(Loader):
         for slot, shown in zip(self._mailbox.slots, self._shown, strict=True):
             self._own_up(shown, slot.decoder)
 
-    def _letterboxed(self, pictures: list[Picture]) -> Any:
+    def _arrays(self, pictures: list[Pictures]) -> list[Any]:
+        downloaded = self._downloaded(Download.originals, [picture for picture in pictures if not picture.on_host])
+        return [picture.arrays[0].copy() if picture.on_host else next(downloaded) for picture in pictures]
+
+    def _downloaded(self, start: Callable[[Download, list[Any]], list[Pixels]], runs: list[Any]) -> Iterator[Pixels]:
+        if not (self._download and runs):
+            return iter(())
+        arrays = start(self._download, runs)
+        self._download.wait()
+        return iter(arrays)
+
+    def _letterboxed(self, pictures: list[Pictures]) -> Any:
         fresh = {index: p for index, p in enumerate(pictures) if p is not self._letterboxed_from[index]}
-        render = self._renderer.arrays if self._as_arrays else self._renderer.regions
-        rendered = render(list(fresh.values()), [self._geometry(picture) for picture in fresh.values()])
-        for index, image in zip(fresh, rendered, strict=True):
+        images: list[Any] = self._renderer.letterboxes([(p, self._geometry(p)) for p in fresh.values()])
+        if self._as_arrays:
+            pairs = list(zip(fresh.values(), images, strict=True))
+            downloaded = self._downloaded(Download.images, [image for p, image in pairs if not p.on_host])
+            images = [image.numpy()[0] if p.on_host else next(downloaded) for p, image in pairs]
+        for index, image in zip(fresh, images, strict=True):
             self._letterboxes[index] = image
         self._letterboxed_from = list(pictures)
         return np.stack(self._letterboxes) if self._as_arrays else stack(self._letterboxes, self._card)
 
-    def _geometry(self, picture: Picture) -> Geometry:
+    def _geometry(self, picture: Pictures) -> Geometry:
         """A camera that returns at another size is centred in the batch's shape, as `scale_boxes` assumes."""
         geometry = self._fit.place(picture.format.shown_hw)
         if geometry.output_hw == self._batch_hw:

@@ -2,83 +2,68 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from yolo_dali.device.card import Card
-from yolo_dali.device.lane import Lane
-from yolo_dali.once import once
-from yolo_dali.pipeline.region import Region
-from yolo_dali.render.pictures import Pixels
-
-MAX_PINNED_BYTES = 2**30
-RECENT_REQUESTS = 64
+from yolo_dali.device.pinned import PinnedBlocks
+from yolo_dali.render.draw import DrawJob
+from yolo_dali.render.geometry import unchanged
+from yolo_dali.render.pictures import Pictures, Pixels
 
 
-class PinnedBlocks:
-    """Host memory that one card fills at no cost to the CPU. Pinning is slow, so blocks are kept for reuse."""
+class Download:
+    """One thread at a time asks for arrays. They are complete after `wait`, and until then it holds their sources."""
 
     def __init__(self, card: Card) -> None:
-        self.total_bytes = 0
-        self._card = card
-        self._idle: dict[int, list[Pixels]] = defaultdict(list)
-        self._dropped: deque[Pixels] = deque()
-        self._resting: deque[tuple[Callable[[], bool], list[Pixels]]] = deque()
-        self._recent_sizes: deque[int] = deque(maxlen=RECENT_REQUESTS)
-        self._lock = threading.Lock()
+        self._card, self._blocks = card, card.keep(PinnedBlocks)
+        self._in_flight: list[object] = []
+        with card.working():
+            self._lane, self._scratch = card.lane(), card.empty(0)
+        card.when_dropped(self, lambda lane, in_flight: lane.wait(), self._lane, self._in_flight)
 
-    def array(self, nbytes: int) -> Pixels | None:
-        """A flat array whose block can be reclaimed once it and all its views are gone. None at the limit."""
-        block_bytes = 1 << (nbytes - 1).bit_length()
-        with self._lock:
-            self._recent_sizes.append(block_bytes)
-            idle = self._idle[block_bytes]
-            if not idle:
-                if not self._make_room(block_bytes):
-                    return None
-                idle.append(self._card.pinned_array(block_bytes))
-                self.total_bytes += block_bytes
-            block = idle.pop()
-        array = np.frombuffer(block.data, np.uint8, nbytes)
-        weakref.finalize(array, self._dropped.append, block).atexit = False
-        return array
+    def make_room(self, pictures: Pictures) -> torch.Tensor:
+        """A buffer for their BGR. A decoding thread asks first, since only there can a full card still fall back."""
+        scratch, nbytes = self._scratch, len(pictures) * 3 * math.prod(pictures.format.shown_hw)
+        if scratch.numel() < nbytes:
+            with self._card.working():
+                self._scratch = scratch = self._card.empty(nbytes)
+        return scratch
 
-    def reclaim(self) -> None:
-        """A caller's `non_blocking` upload may outlive its array, so a dropped block rests until that has run."""
-        with self._lock:
-            if dropped := [self._dropped.popleft() for _ in range(len(self._dropped))]:
-                self._resting.append((self._card.mark_default_stream(), dropped))
-            while self._resting and self._resting[0][0]():
-                for block in self._resting.popleft()[1]:
-                    self._idle[block.size].append(block)
+    def images(self, runs: Sequence[torch.Tensor]) -> list[Pixels]:
+        self._in_flight.append(runs)
+        with self._card.working():
+            self._blocks.reclaim()
+            return [image for run in runs for image in self._copy(run.data_ptr(), len(run), run.shape[1:])]
 
-    def _make_room(self, nbytes: int) -> bool:
-        """Frees blocks of sizes that are no longer asked for. Freeing others would only have them pinned again."""
-        for block_bytes, idle in self._idle.items():
-            while idle and self.total_bytes + nbytes > MAX_PINNED_BYTES and block_bytes not in self._recent_sizes:
-                idle.pop()
-                self.total_bytes -= block_bytes
-        return self.total_bytes + nbytes <= MAX_PINNED_BYTES
+    def originals(self, runs: Sequence[Pictures]) -> list[Pixels]:
+        arrays = []
+        with self._card.working():
+            self._blocks.reclaim()
+            for pictures in runs:  # The lane's order lets each run reuse the buffer.
+                scratch, pixels, count = self.make_room(pictures), pictures.format, len(pictures)
+                self._in_flight += [pictures, scratch]
+                job = DrawJob(pictures.planes.data_ptr(), scratch.data_ptr(), pixels, unchanged(pixels.shown_hw), count)
+                self._card.launch([job], self._lane.handle)
+                arrays += self._copy(scratch.data_ptr(), count, (*pixels.shown_hw, 3))
+        return arrays
 
+    def wait(self) -> None:
+        if self._in_flight:
+            with self._card.working():
+                self._lane.wait()
+            self._in_flight.clear()
 
-@once
-def blocks_of(card: Card) -> PinnedBlocks:
-    """Each card has its own, because only its stream tells when a dropped block is safe to reuse."""
-    return PinnedBlocks(card)
-
-
-def download(card: Card, lane: Lane, regions: Sequence[Region]) -> list[Pixels]:
-    """The arrays are complete once the lane is. They are ordinary ones when callers keep all the pinned."""
-    blocks = blocks_of(card)
-    blocks.reclaim()
-    arrays = []
-    for region in regions:
-        flat = blocks.array(region.nbytes)
-        flat = np.empty(region.nbytes, np.uint8) if flat is None else flat
-        lane.copy(flat.ctypes.data, region.address, region.nbytes)
-        arrays.append(flat.reshape(region.shape))
-    return arrays
+    def _copy(self, address: int, count: int, shape: Sequence[int]) -> list[Pixels]:
+        """The arrays are ordinary ones when callers keep all the pinned."""
+        nbytes, arrays = math.prod(shape), []
+        for index in range(count):
+            flat = self._blocks.array(nbytes)
+            flat = np.empty(nbytes, np.uint8) if flat is None else flat
+            self._lane.copy(flat.ctypes.data, address + index * nbytes, nbytes)
+            arrays.append(flat.reshape(shape))
+        self._in_flight.append(arrays)
+        return arrays

@@ -1,177 +1,220 @@
-"""Runs decoding tasks side by side within a memory budget, and hands their events over in order."""
+"""The one queue: jobs run side by side within a memory budget, and their events come out in order."""
 
 from __future__ import annotations
 
-import time
+import contextlib
+import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from yolo_dali.events import Decoded, Event
+from yolo_dali.events import Event, Failed, Rendered
+from yolo_dali.precedence import Precedence
 from yolo_dali.threads import Crew
 
-MAX_BATCH_BYTES = 192 * 2**20
-MAX_WAITING_TASKS = 96  # Each may hold an open file.
+MAX_PLACES = 96  # Each may hold an open file.
+MAX_RESULT_BYTES = 2**30
+
+Events = Generator[Event, None, None]
 
 
-class Budget(NamedTuple):
-    """How the bytes of look-ahead are shared out."""
+class Job(NamedTuple):
+    """It needs `working_bytes` while it runs, and pauses while `result_bytes` of its frames wait."""
 
-    total: int
-
-    @property
-    def pictures(self) -> int:
-        """Decoded pictures that wait their turn."""
-        return self.total // 2
-
-    @property
-    def tasks(self) -> int:
-        """Decoders, and the compressed data that they are given."""
-        return self.total // 4
-
-    @property
-    def batch(self) -> int:
-        """The last quarter is the pipeline's, which holds up to sixteen buffers of this size."""
-        return min(self.total // 64, MAX_BATCH_BYTES)
+    file: int
+    work: Callable[[], Events]
+    working_bytes: int = 0
+    result_bytes: int = 0
+    concurrency: int = 1
 
 
-class Task:
-    """The handle through which one piece of work reports."""
-
-    def __init__(self, schedule: Schedule, decodes: bool) -> None:
-        self.events: deque[Event] = deque()
-        self.decodes = decodes
-        self.running = decodes
-        self.reserved_bytes = 0
-        self.crew = schedule.crew
-        self._schedule = schedule
-
-    def reserve(self, nbytes: int, max_ahead: int | None = None) -> None:
-        """Waits for room for the next pictures. `max_ahead` also limits the events that wait."""
-        self._schedule.reserve(self, nbytes, max_ahead)
-
-    def emit(self, *events: Event) -> None:
-        self._schedule.emit(self, events)
+@dataclass(eq=False, slots=True)
+class _Place:
+    file: int
+    job: Job | None = None
+    events: deque[Event] = field(default_factory=deque)
+    waiting_bytes: int = 0
+    has_started: bool = False
+    is_complete: bool = False
 
 
-class Schedule:
-    """Tasks start in order, and the oldest may always add to an empty queue, so it cannot deadlock."""
+class OrderedQueue:
+    """Jobs start in order, each with all the memory that it may use, and the oldest always starts. So none can
+    be held up by a later one.
+    """
 
-    def __init__(self, crew: Crew, budget: Budget) -> None:
-        self.crew, self.budget = crew, budget
-        self.peak_bytes = 0
-        self._tasks: deque[Task] = deque()
-        self._picture_bytes = self._task_bytes = self._running = self._unread = 0
-        self._complete = False
-        self._failure: Exception | None = None
-        self._news, self._room, self._vacancy = crew.condition(), crew.condition(), crew.condition()
+    def __init__(self, crew: Crew, budget_bytes: int) -> None:
+        self.crew, self.budget_bytes = crew, budget_bytes
+        self.precedence = Precedence()
+        self.total_bytes = 0  # Of all the frames so far.
+        self._places: deque[_Place] = deque()
+        self._unstarted: deque[_Place] = deque()
+        self._reserved_bytes = self._running = self._unread = self._workers = 0
+        self._replaced_file, self._is_complete = -1, False
+        self._news, self._room, self._turn, self._vacancy = (crew.condition() for _ in range(4))
 
-    def submit(self, work: Callable[[Task], None], nbytes: int, concurrency: int) -> Callable[[], None]:
-        """Starts work that needs `nbytes` while it runs, once fewer than `concurrency` tasks run."""
-
-        def may_start() -> bool:
-            fits = self._running < concurrency and self._task_bytes + nbytes <= self.budget.tasks
-            return (fits or not self._running) and self._unread < 2 * concurrency
-
+    def submit(self, job: Job) -> Callable[[], None]:
+        """Waits until few jobs are still to start. Returns a function that waits for this one to end."""
+        place = _Place(
+            job.file, job._replace(result_bytes=min(job.result_bytes, self.budget_bytes // 2, MAX_RESULT_BYTES))
+        )
         with self.crew.lock:
-            self.crew.wait(self._vacancy, may_start)
-            task = Task(self, decodes=True)
-            self._tasks.append(task)
-            self._running += 1
-            self._unread += 1
-            self._task_bytes += nbytes
-        return self.crew.spawn(self._run, work, task, nbytes)
+            self._add(place, lambda: len(self._unstarted) < job.concurrency)
+            needs_worker = self._workers < min(job.concurrency, self._running + len(self._unstarted))
+            self._workers += needs_worker
+        if needs_worker:
+            self.crew.spawn(self._serve)
 
-    def post(self, *events: Event) -> None:
-        """Queues events that need no work, behind all that was submitted."""
-        with self.crew.lock:
-            self.crew.wait(self._vacancy, lambda: len(self._tasks) < MAX_WAITING_TASKS)
-            self._tasks.append(Task(self, decodes=False))
-            self.emit(self._tasks[-1], events)
+        def wait() -> None:
+            # Even after a stop: the job may be using what the caller is about to close.
+            with self.crew.lock, self.precedence.claimed(False):
+                self._vacancy.wait_for(lambda: place.is_complete or (self.crew.stopped and not place.has_started))
 
-    def complete(self, failure: Exception | None = None) -> None:
-        """Nothing more will be submitted. `take` raises the failure, if there is one."""
+        return wait
+
+    def post(self, first: Event, *others: Event) -> None:
+        """Queues events of one file that need no work."""
         with self.crew.lock:
-            self._complete = True
-            self._failure = self._failure or failure
+            self._add(_Place(first.file, events=deque([first, *others]), is_complete=True), lambda: True)
+
+    def complete(self, error: Exception | None = None) -> None:
+        """Nothing more will be submitted. An error takes its turn like any event."""
+        with self.crew.lock:
+            if error:
+                self._places.append(_Place(-1, events=deque([Failed(-1, error)]), is_complete=True))
+            self._is_complete = True
             self._news.notify()
 
-    def take(self, max_pictures: int, max_bytes: int, linger_seconds: float) -> list[Event]:
-        """Returns the next events, or none at the end. It lingers to fill a batch that has begun."""
-        events: list[Event] = []
-        pictures = nbytes = 0
-        deadline = None
+    def is_replaced(self, file: int) -> bool:
+        return file <= self._replaced_file
+
+    def replace(self, job: Job) -> None:
+        """For the reader: the job takes the place of all that is, or will be, queued for the file being read."""
         with self.crew.lock:
-            while pictures < max_pictures and (not pictures or nbytes < max_bytes):
-                if not self._has_news():
-                    self._room.notify_all()
-                    self.crew.wait(self._news, self._has_news, deadline and deadline - time.monotonic())
-                if self._failure:
-                    raise self._failure
-                if not self._tasks or not self._has_news():
-                    break
-                if not self._tasks[0].events:
-                    self._unread -= self._tasks.popleft().decodes
-                    self._vacancy.notify()
-                    continue
-                events.append(event := self._tasks[0].events.popleft())
-                deadline = deadline or time.monotonic() + linger_seconds
-                if isinstance(event, Decoded):
-                    pictures += 1
-                    nbytes += event.picture.format.nbytes
-                    self._picture_bytes -= event.picture.format.nbytes
+            self._replaced_file = job.file
+            while self._places and self._places[0].file == job.file:
+                self._drop_first()
+            self._places.appendleft(place := _Place(job.file, job))
+            self._start(place, job)
             self._room.notify_all()
-        return events
+        self.crew.spawn(self._run, place, job)
+
+    def take(self, wait: bool = True) -> Event | None:
+        """Returns None at the end, or if nothing is ready and it may not wait."""
+        with self.crew.lock:
+            while True:
+                if wait and not self._has_news():
+                    self.crew.wait(self._news, self._has_news)
+                    self.precedence.mark()
+                self.crew.check()
+                if not (self._places and self._has_news()):
+                    return None
+                place = self._places[0]
+                event = place.events.popleft() if place.events else None
+                if isinstance(event, Rendered):
+                    place.waiting_bytes -= event.nbytes
+                    self._room.notify_all()
+                if place.is_complete and not place.events:
+                    self._drop_first()
+                if event:
+                    return event
 
     def discard(self) -> None:
-        """Frees what was decoded but never taken. Call it once the crew has stopped."""
+        """Frees what was never taken. Call it once the crew has stopped."""
         with self.crew.lock:
-            for task in self._tasks:
-                task.events.clear()
-            self._tasks.clear()
+            for place in self._places:
+                place.events.clear()
+            self._places.clear()
+            self._unstarted.clear()
 
-    def reserve(self, task: Task, nbytes: int, max_ahead: int | None) -> None:
-        def has_room() -> bool:
-            if max_ahead and len(task.events) >= max_ahead:
-                return False
-            is_awaited = task is self._tasks[0] and not task.events
-            return is_awaited or self._picture_bytes + nbytes <= self.budget.pictures
+    def _add(self, place: _Place, has_room: Callable[[], bool]) -> None:
+        self._wait(self._vacancy, lambda: len(self._places) < MAX_PLACES and has_room())
+        if self.is_replaced(place.file):
+            place.is_complete = True
+            return
+        self._places.append(place)
+        if place.job:
+            self._unstarted.append(place)
+            self._turn.notify()
+        elif len(self._places) == 1:
+            self._news.notify()
 
-        with self.crew.lock:
-            self._release(task)
-            self.crew.wait(self._room, has_room)
-            task.reserved_bytes = nbytes
-            self._picture_bytes += nbytes
-
-    def emit(self, task: Task, events: tuple[Event, ...]) -> None:
-        with self.crew.lock:
-            self.crew.check()
-            self._release(task)
-            self._picture_bytes += sum(e.picture.format.nbytes for e in events if isinstance(e, Decoded))
-            self.peak_bytes = max(self.peak_bytes, self._picture_bytes)
-            task.events.extend(events)
-            if task is self._tasks[0]:
-                self._news.notify()
-
-    def _release(self, task: Task) -> None:
-        self._picture_bytes -= task.reserved_bytes
-        task.reserved_bytes = 0
+    def _wait(self, condition: threading.Condition, ready: Callable[[], bool]) -> None:
+        with self.precedence.claimed(False):
+            self.crew.wait(condition, ready)
 
     def _has_news(self) -> bool:
-        if self._failure or not self._tasks:
-            return self._complete
-        return bool(self._tasks[0].events) or not self._tasks[0].running
+        return bool(self._places[0].events) or self._places[0].is_complete if self._places else self._is_complete
 
-    def _run(self, work: Callable[[Task], None], task: Task, nbytes: int) -> None:
+    def _drop_first(self) -> None:
+        place = self._places.popleft()
+        place.events.clear()
+        if place.job and place.has_started:
+            self._reserved_bytes -= place.job.result_bytes
+            self._unread -= 1
+        elif place.job:
+            self._unstarted.remove(place)
+            place.is_complete = True
+        place.job = None
+        self._turn.notify()
+        self._vacancy.notify()
+
+    def _may_start(self) -> bool:
+        if not (self._unstarted and (job := self._unstarted[0].job)):
+            return False
+        # Jobs tend to end together. While those are read, enough must start to fill the engines.
+        has_turn = self._running < job.concurrency and self._unread <= job.concurrency * 3 // 2
+        fits = self._reserved_bytes + job.working_bytes + job.result_bytes <= self.budget_bytes
+        return not self._unread or (has_turn and fits)
+
+    def _start(self, place: _Place, job: Job) -> None:
+        place.has_started = True
+        self._reserved_bytes += job.working_bytes + job.result_bytes
+        self._running += 1
+        self._unread += 1
+
+    def _serve(self) -> None:
+        while True:
+            with self.crew.lock:
+                self.crew.wait(self._turn, self._may_start)
+                place = self._unstarted.popleft()
+                assert place.job
+                self._start(place, job := place.job)
+                self._vacancy.notify()
+                if self._may_start():
+                    self._turn.notify()
+            self._run(place, job)
+            del place, job
+
+    def _run(self, place: _Place, job: Job) -> None:
         try:
-            work(task)
+            with contextlib.closing(job.work()) as events:
+                while (event := next(events, None)) and self._put(place, event):
+                    del event  # Its frames are not ours to keep while the next are decoded.
         except Exception as error:
-            self.complete(error)
+            self._put(place, Failed(job.file, error))
         finally:
             with self.crew.lock:
-                self._release(task)
-                task.running = False
+                place.is_complete = True
+                self._reserved_bytes -= job.working_bytes
                 self._running -= 1
-                self._task_bytes -= nbytes
-                self._news.notify()
+                self._tell_reader(place)
+                self._turn.notify()
                 self._vacancy.notify()
+
+    def _put(self, place: _Place, event: Event) -> bool:
+        """Returns once there is room for more, and says whether more is wanted."""
+        with self.crew.lock:
+            if place.job:
+                place.events.append(event)
+                if isinstance(event, Rendered):
+                    place.waiting_bytes += event.nbytes
+                    self.total_bytes += event.nbytes
+                self._tell_reader(place)
+            self._wait(self._room, lambda: not place.job or place.waiting_bytes <= place.job.result_bytes)
+            return bool(place.job)
+
+    def _tell_reader(self, place: _Place) -> None:
+        if self._places and self._places[0] is place:
+            self._news.notify()

@@ -1,121 +1,110 @@
-"""Turns batches of pictures into what the caller asked for: arrays, or tensors and lazy frames."""
+"""Letterboxes runs of pictures in DALI: with render.cu where they are on the card, and with OpenCV on the host."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-from collections.abc import Iterator, Sequence
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
 
+import cv2
 import numpy as np
 import torch
+from nvidia.dali.python_function_plugin import current_dali_stream
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
 from yolo_dali.device.card import Card
-from yolo_dali.device.lane import Lane
-from yolo_dali.pipeline.download import download
-from yolo_dali.pipeline.region import Region, allocate
-from yolo_dali.pipeline.stage import CardGraph, HostGraph
+from yolo_dali.pipeline.stage import CardStage, Stage
 from yolo_dali.render.draw import DrawJob
-from yolo_dali.render.geometry import Geometry, unchanged
-from yolo_dali.render.pictures import Picture, Pixels
+from yolo_dali.render.geometry import Geometry
+from yolo_dali.render.letterbox import letterbox_on_host
+from yolo_dali.render.pictures import Pictures, Pixels
 
-MAX_SPARE_BYTES = 32 * 2**20
+MAX_HOST_RUN_FRAMES = 16
+MAX_IDLE_BYTES = 32 * 2**20
 
-# One small pipeline per card outlives its loader, so that a program that opens photo after photo stays fast.
-# Its lane goes with it, because DALI may still refer to that.
-_spares: dict[Card, tuple[CardGraph, Lane]] = {}
-os.register_at_fork(after_in_child=_spares.clear)
+Placed = tuple[Pictures, Geometry]
 
 
 class Renderer:
-    """Serves one thread at a time. All that it returns is complete.
+    """Any thread may use it. With `uploads`, what is made on the host goes to the card too."""
 
-    A batch goes through the card's pipeline if any of its pictures is on the card.
-    """
+    def __init__(self, card: Card | None, uploads: bool) -> None:
+        self._card, self._uploads = card, uploads
+        self._host_stage = Stage(torch.device("cpu"), MAX_HOST_RUN_FRAMES)
+        # A small pipeline stays, so that a program that opens photo after photo is fast.
+        self._trim = card and card.when_dropped(self, card.keep(CardStage).release, MAX_IDLE_BYTES)
 
-    def __init__(self, card: Card | None, batch_size: int) -> None:
-        self._card, self._batch_size = card, batch_size
-        self._host_graph: HostGraph | None = None
-        self._card_graph: CardGraph | None = None
-        self._lane: Lane | None = None
-
-    def regions(self, pictures: Sequence[Picture], geometries: Sequence[Geometry]) -> list[Region]:
-        """The letterboxes on the device."""
-        if self._card is None:
-            return [Region.whole(torch.from_numpy(image)) for image in self._on_host(pictures, geometries)]
-        with self._working(self._card) as lane:
-            if _any_on_card(pictures):
-                return self._on_card(self._card, lane, pictures, geometries)
-            return [
-                Region.whole(self._card.upload(torch.from_numpy(image)))
-                for image in self._on_host(pictures, geometries)
-            ]
-
-    def arrays(self, pictures: Sequence[Picture], geometries: Sequence[Geometry]) -> list[Pixels]:
-        """The letterboxes on the host, one array each."""
-        if self._card is None or not _any_on_card(pictures):
-            return self._on_host(pictures, geometries)
-        with self._working(self._card) as lane:
-            images = self._on_card(self._card, lane, pictures, geometries)
-            return download(self._card, lane, images)
-
-    def originals(self, pictures: Sequence[Picture]) -> list[Pixels]:
-        """The pictures as BGR arrays. One that is already on the host is not copied."""
-        on_card = [picture for picture in pictures if not picture.on_host]
-        arrays: Iterator[Pixels] = iter(())
-        if self._card and on_card:
-            with self._working(self._card) as lane:
-                shapes = [(*picture.format.shown_hw, 3) for picture in on_card]
-                outputs = allocate(self._card, shapes)
-                jobs = [
-                    DrawJob(p.planes.data_ptr(), output.address, p.format, unchanged(p.format.shown_hw))
-                    for p, output in zip(on_card, outputs, strict=True)
-                ]
-                self._card.launch(jobs, lane.handle)
-                arrays = iter(download(self._card, lane, outputs))
-        return [p.data if isinstance(p.data, np.ndarray) else next(arrays) for p in pictures]
+    def letterboxes(self, runs: Sequence[Placed]) -> list[torch.Tensor]:
+        """A complete RGB (N, 3, H, W) tensor for each run."""
+        on_card = [run for run in runs if not run[0].on_host]
+        drawn = iter(_on_card(self._card, on_card) if self._card and on_card else ())
+        return [self._on_host(*run) if run[0].on_host else next(drawn) for run in runs]
 
     def close(self) -> None:
-        is_kept = self._keep_as_spare()
-        self._host_graph = self._card_graph = None
-        lane, self._lane = self._lane, None
-        if self._card and lane and not is_kept:
-            with self._card.working():
-                lane.close()
-        if self._card:
-            self._card.recycler.clear()
+        self._host_stage.release()
+        if self._trim:
+            self._trim()
 
-    def _keep_as_spare(self) -> bool:
-        if not (self._card and self._card_graph and self._lane) or self._card_graph.peak_bytes > MAX_SPARE_BYTES:
-            return False
-        self._card_graph.drop_canvas()
-        spare = (self._card_graph, self._lane)
-        return _spares.setdefault(self._card, spare) is spare
+    def _on_host(self, pictures: Pictures, geometry: Geometry) -> torch.Tensor:
+        def letterbox_each(samples: list[Any]) -> list[Any]:
+            return [_planar_letterbox(from_dlpack(sample).numpy(), geometry).__dlpack__() for sample in samples]
 
-    def _on_host(self, pictures: Sequence[Picture], geometries: Sequence[Geometry]) -> list[Pixels]:
-        # A DALI pipeline is unusable after an error, so it is put back only after a success.
-        graph, self._host_graph = self._host_graph or HostGraph(self._batch_size), None
-        images = graph.run(pictures, geometries)
-        self._host_graph = graph
-        return images
-
-    def _on_card(
-        self, card: Card, lane: Lane, pictures: Sequence[Picture], geometries: Sequence[Geometry]
-    ) -> list[Region]:
-        graph, self._card_graph = self._card_graph or CardGraph(card), None
-        images = graph.run(pictures, geometries, lane.handle)
-        self._card_graph = graph
-        return images
-
-    @contextlib.contextmanager
-    def _working(self, card: Card) -> Iterator[Lane]:
-        with card.working():
-            if self._lane is None:
-                self._card_graph, self._lane = _spares.pop(card, None) or (None, card.lane())
-            try:
-                yield self._lane
-            finally:
-                self._lane.wait()
+        images = np.empty((len(pictures), 3, *geometry.output_hw), np.uint8)
+        with self._host_stage.running(pictures.arrays, letterbox_each) as outputs:
+            for index, image in enumerate(images):
+                image[:] = outputs[index]
+        if not (self._card and self._uploads):
+            return torch.from_numpy(images)
+        with self._card.working():
+            return self._card.upload(torch.from_numpy(images))
 
 
-def _any_on_card(pictures: Sequence[Picture]) -> bool:
-    return not all(picture.on_host for picture in pictures)
+def _planar_letterbox(image: Pixels, geometry: Geometry) -> Pixels:
+    planes = np.empty((3, *geometry.output_hw), np.uint8)
+    cv2.split(letterbox_on_host(image, geometry), list(planes[::-1]))
+    return planes
+
+
+def _on_card(card: Card, runs: Sequence[Placed]) -> list[torch.Tensor]:
+    shapes = [(len(pictures), 3, *geometry.output_hw) for pictures, geometry in runs]
+    sizes = [math.prod(shape) for shape in shapes]
+    # Runs that are alike make one job, and one tensor.
+    groups = [(kind, sum(len(run[0]) for run in group)) for kind, group in itertools.groupby(runs, _kind)]
+    whole = (groups[0][1], *shapes[0][1:]) if len(groups) == 1 else (sum(sizes),)
+
+    canvases: list[torch.Tensor] = []
+
+    def draw(samples: list[Any]) -> list[Any]:
+        canvases.append(canvas := card.empty(sum(sizes)))  # DALI reads it after this returns.
+        source, output, jobs = from_dlpack(samples[0]).data_ptr(), canvas.data_ptr(), []
+        for (pixels, geometry), count in groups:
+            jobs.append(DrawJob(source, output, pixels, geometry, count, planar_rgb=True))
+            source, output = source + count * pixels.nbytes, output + count * 3 * math.prod(geometry.output_hw)
+        card.launch(jobs, current_dali_stream())
+        return [to_dlpack(canvas)]
+
+    with card.working():
+        stage, planes = card.keep(CardStage), card.joined([run[0].planes for run in runs])
+        images = card.empty(*whole)
+        # Flat, since DALI wants one rank throughout. And a plain capsule: torch's own export would synchronise.
+        with stage.running([to_dlpack(planes.view(-1))], draw, stage.lane.handle) as outputs:
+            stage.peak_bytes = max(stage.peak_bytes, planes.untyped_storage().nbytes(), images.nbytes)
+            stage.lane.copy_from_dali(images.data_ptr(), outputs)
+            stage.lane.wait()
+    if len(groups) == 1:
+        return [images] if len(runs) == 1 else list(images.split([shape[0] for shape in shapes]))
+    return [part.view(shape) for part, shape in zip(images.split(sizes), shapes, strict=True)]
+
+
+def _kind(run: Placed) -> tuple[Any, Geometry]:
+    return run[0].format, run[1]
+
+
+def stack(parts: Sequence[torch.Tensor], card: Card | None) -> torch.Tensor:
+    """Copies runs of letterboxes into memory that belongs to the caller, on the caller's stream."""
+    if card is None:  # torch would copy on threads that then spin, and take cores from the decoders.
+        return torch.from_numpy(np.concatenate([part.numpy() for part in parts]))
+    for part in {part.untyped_storage().data_ptr(): part for part in parts}.values():
+        card.lend(part)
+    return torch.cat(list(parts))

@@ -1,32 +1,47 @@
-"""Walks the files in order, chooses a decoder for each, and submits the work."""
+"""The jobs that read videos: one for each piece on the card, or one for the whole file with OpenCV."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 
-from yolo_dali.device.card import CARD_FAILURES, Card, cause_of
-from yolo_dali.events import Ended, Opened, Problem
-from yolo_dali.image.opencv import ImageFile, decode_images, examine
-from yolo_dali.pipeline.ordered import Schedule
-from yolo_dali.render.pictures import over_the_limit
+from yolo_dali.errors import NotExact
+from yolo_dali.events import Decoded, Decoder, Event, Opened, Problem, Routed
+from yolo_dali.pipeline import fallback
+from yolo_dali.pipeline.finish import Finisher
+from yolo_dali.pipeline.ordered import Events, Job, OrderedQueue
+from yolo_dali.pipeline.renderer import MAX_HOST_RUN_FRAMES
+from yolo_dali.render.pictures import Layout, PixelFormat, over_the_limit
+from yolo_dali.render.placement import Placement
+from yolo_dali.threads import usable_cores
 from yolo_dali.video.capture import open_capture
-from yolo_dali.video.decoder_cache import DecoderPool
 from yolo_dali.video.file import VideoFile
-from yolo_dali.video.on_card import NvdecVideo
-from yolo_dali.video.opencv import submit_to_opencv
+from yolo_dali.video.nvdec import video_limits
+from yolo_dali.video.on_card import CardVideo, decode_piece, decoder_bytes
+from yolo_dali.video.opencv import read_video
+from yolo_dali.video.packet import Packet
+from yolo_dali.video.pieces import MIN_PIECE_PACKETS, Stretch, cut
 from yolo_dali.video.sampling import Sampling
 
-MAX_IMAGE_THREADS = 32
-JPEG_ENGINE_THREADS = 4  # Feeding the engine is Python's work, where more only get in each other's way.
-IMAGES_PER_CARD_TASK = 28
-IMAGES_PER_OPENCV_TASK = 4
 VIDEOS_OPENED_AHEAD = 6
+MAX_PIECE_BYTES = 64 * 2**20
+
+# A longer run costs less Python for each frame, and more memory, unless its pictures are kept anyway.
+RUN_BYTES, KEPT_RUN_BYTES = 40 * 2**20, 192 * 2**20
+DOWNLOADED_RUN_BYTES = 96 * 2**20  # Three must fit in pinned memory.
+MIN_RUN_FRAMES, MAX_RUN_FRAMES = 8, 128
+
+CORES_PER_OPENCV_VIDEO, MAX_OPENCV_THREADS = 4, 16
+HOST_RUN_BYTES = 8 * 2**20
+FRAMES_AHEAD_PER_CORE, MAX_FRAMES_AHEAD = 2, 16  # Each that waits needs fresh memory, which costs page faults.
 
 
 class Video(NamedTuple):
@@ -36,75 +51,106 @@ class Video(NamedTuple):
     with_capture: bool  # OpenCV opens files one at a time, so a capture that nobody reads is left out.
 
 
-class Planner:
-    """`card` is the card, or the reason why there is none."""
+@dataclass
+class VideoJobs:
+    placement: Placement
+    finisher: Finisher
+    queue: OrderedQueue
 
-    def __init__(self, schedule: Schedule, card: Card | str) -> None:
-        self._schedule, self._card = schedule, card
-        self._open_videos: set[VideoFile] = set()
-        self._pool = card if isinstance(card, str) else DecoderPool(card)
-
-    def run(self, images: Sequence[ImageFile], videos: Iterable[Video]) -> None:
+    def submit(self, videos: Sequence[Video]) -> None:
+        spawn, unopened = self.queue.crew.spawn, iter(videos)
+        opening: deque[tuple[Future[tuple[VideoFile, CardVideo | NotExact]], Future[cv2.VideoCapture] | None]] = deque()
         try:
-            self._submit_images(images)
-            self._submit_videos(iter(videos))
-        except Exception as error:
-            self._schedule.complete(error)
+            while True:
+                for video in itertools.islice(unopened, VIDEOS_OPENED_AHEAD - len(opening)):
+                    capture = spawn(open_capture, video.path, 1) if video.with_capture else None
+                    opening.append((spawn(self._open, video), capture))
+                if not opening:
+                    return
+                opened, capture = opening.popleft()
+                file, on_card = opened.result()
+                with contextlib.closing(file):
+                    self._submit_file(file, on_card, capture.result() if capture else None)
+        finally:
+            for opened, _ in opening:
+                if not opened.exception():
+                    opened.result()[0].close()
+
+    def take_over(self, refused: fallback.Refused, first_number: int) -> None:
+        """For the reader, when it comes to a refusal."""
+        news = fallback.announcement(refused.file, refused.refusal, first_number, is_takeover=True)
+        self.queue.replace(self._opencv_job(refused.video, news, first_number))
+
+    def _open(self, video: Video) -> tuple[VideoFile, CardVideo | NotExact]:
+        card = fallback.attempt(self.placement.decoding_card)
+        file = VideoFile(video.file, video.path, video.sampling, for_card=not isinstance(card, NotExact))
+        return file, card if isinstance(card, NotExact) else fallback.attempt(CardVideo, file, card)
+
+    def _submit_file(self, file: VideoFile, on_card: CardVideo | NotExact, capture: cv2.VideoCapture | None) -> None:
+        self.queue.post(Opened(file.index, capture), *file.opening_problems())
+        if refusal := over_the_limit(file.stored_hw):
+            self.queue.post(Problem(file.index, refusal, unreadable=True))
+        elif isinstance(on_card, NotExact):
+            self.queue.submit(self._opencv_job(file, fallback.announcement(file.index, on_card), 0))
         else:
-            self._schedule.complete()
+            self.queue.post(Routed(file.index, Decoder("nvdec")))
+            with self.queue.precedence.claimed():
+                failure = fallback.attempt(self._submit_pieces, file, on_card)
+            if failure:
+                self.queue.post(fallback.Refused(file.index, file, failure))
 
-    def close(self) -> None:
-        """Call it when no task is running."""
-        while self._open_videos:
-            self._open_videos.pop().close()
-        if not isinstance(self._pool, str):
-            self._pool.close()
+    def _submit_pieces(self, file: VideoFile, video: CardVideo) -> None:
+        pixels, budget, precedence = video.pixels, self.queue.budget_bytes, self.queue.precedence
+        kept_bytes, letterbox_bytes = self.finisher.kept_bytes(pixels), self.finisher.letterbox_bytes(pixels)
+        wants = self.finisher.wants
+        run_bytes = min(
+            DOWNLOADED_RUN_BYTES if wants.arrays else KEPT_RUN_BYTES if wants.originals else RUN_BYTES, budget // 24
+        )
+        run_frames = min(max(run_bytes // max(pixels.nbytes, letterbox_bytes), MIN_RUN_FRAMES), MAX_RUN_FRAMES)
+        working_bytes = decoder_bytes(pixels) + run_frames * pixels.nbytes
+        concurrency = video_limits(video.card, file.codec).decoders
 
-    def _submit_images(self, images: Sequence[ImageFile]) -> None:
-        cores, batch_bytes = min(self._schedule.crew.cores.count, MAX_IMAGE_THREADS), self._schedule.budget.batch
-        start = 0
-        while start < len(images):
-            first = examine(images[start].path, self._card)  # Its neighbours tend to be like it.
-            if isinstance(first, str):
-                threads, most, nbytes = cores, IMAGES_PER_OPENCV_TASK, 0
-            else:
-                threads, nbytes = JPEG_ENGINE_THREADS, batch_bytes
-                most = min(max(batch_bytes // first.file.nbytes, 1), IMAGES_PER_CARD_TASK)
-            run = images[start : start + min(most, -(-len(images) // threads))]
-            work = functools.partial(decode_images, run, first, self._card, batch_bytes)
-            self._schedule.submit(work, nbytes, threads)
-            start += len(run)
+        def decode(first: Stretch, rest: Iterable[Packet]) -> Events:
+            runs = decode_piece(video.card, file.index, first, rest, run_frames, precedence)
+            with precedence.claimed(), contextlib.closing(runs):
+                yield from fallback.until_refused(file, map(self._finished, runs))
 
-    def _submit_videos(self, videos: Iterator[Video]) -> None:
-        spawn = self._schedule.crew.spawn
-        opening: deque[tuple[Callable[[], tuple[VideoFile, NvdecVideo | str]], Callable[[], Any]]] = deque()
-        while True:
-            for video in itertools.islice(videos, VIDEOS_OPENED_AHEAD - len(opening)):
-                capture = spawn(open_capture, video.path, 1) if video.with_capture else lambda: None
-                opening.append((spawn(self._open, video), capture))
-            if not opening:
+        stretches = cut(video.packets, max(MIN_PIECE_PACKETS, run_frames * 3 // 4), min(budget // 64, MAX_PIECE_BYTES))
+        for stretch in stretches:
+            self.queue.crew.check()
+            # Where the job of a piece that was too large has failed, the rest of that piece follows.
+            if self.queue.is_replaced(file.index) or not (stretch.packets and stretch.packets[0].signature):
                 return
-            opened, capture = opening.popleft()
-            self._submit_video(*opened(), capture())
+            if not stretch.ends_piece:  # Its job demuxes the rest itself, as it goes.
+                work = functools.partial(decode, stretch, _rest_of_piece(stretches))
+                self.queue.submit(Job(file.index, work, working_bytes, 4 * run_frames * kept_bytes, concurrency))()
+            elif stretch.wanted:
+                work = functools.partial(decode, stretch.trimmed(), ())
+                self.queue.submit(Job(file.index, work, working_bytes, stretch.wanted * kept_bytes, concurrency))
+        if problems := file.closing_problems(video.numbering.frames):
+            self.queue.post(*problems)
 
-    def _open(self, video: Video) -> tuple[VideoFile, NvdecVideo | str]:
-        opened = VideoFile(video.file, video.path, video.sampling, for_card=not isinstance(self._pool, str))
-        self._open_videos.add(opened)
-        if isinstance(self._pool, str):
-            return opened, self._pool
-        try:
-            return opened, NvdecVideo(opened, self._schedule, self._pool)
-        except CARD_FAILURES as failure:
-            return opened, cause_of(failure)
+    def _opencv_job(self, file: VideoFile, news: Sequence[Event], first_number: int) -> Job:
+        cores, pixels = usable_cores(), PixelFormat(Layout.BGR, (max(file.stored_hw[0], 1), max(file.stored_hw[1], 1)))
+        frames_ahead = min(FRAMES_AHEAD_PER_CORE * cores, MAX_FRAMES_AHEAD)
+        run_frames = min(max(HOST_RUN_BYTES // pixels.nbytes, 1), MAX_HOST_RUN_FRAMES) if all(file.stored_hw) else 1
 
-    def _submit_video(self, video: VideoFile, on_card: NvdecVideo | str, capture: cv2.VideoCapture | None) -> None:
-        schedule = self._schedule
-        schedule.post(Opened(video.index, capture), *video.opening_problems())
-        if refusal := over_the_limit(video.stored_hw):
-            schedule.post(Problem(video.index, refusal, unreadable=True), Ended(video.index))
-        elif isinstance(on_card, str):
-            submit_to_opencv(video, on_card, schedule)
-        else:
-            on_card.submit()
-        video.close()
-        self._open_videos.remove(video)
+        def work() -> Events:
+            yield from news
+            events = read_video(file, first_number, run_frames, lambda: not self.queue.crew.stopped)
+            with contextlib.closing(events):
+                yield from map(self._finished, events)
+
+        working_bytes = pixels.nbytes * min(cores, MAX_OPENCV_THREADS)
+        result_bytes = max(frames_ahead, 2 * run_frames) * self.finisher.kept_bytes(pixels)
+        return Job(file.index, work, working_bytes, result_bytes, max(cores // CORES_PER_OPENCV_VIDEO, 2))
+
+    def _finished(self, event: Event) -> Event:
+        return self.finisher.finish([event])[0] if isinstance(event, Decoded) else event
+
+
+def _rest_of_piece(stretches: Iterator[Stretch]) -> Iterator[Packet]:
+    for stretch in stretches:
+        yield from stretch.packets
+        if stretch.ends_piece:
+            return

@@ -1,0 +1,90 @@
+"""One pass of a `LoadImages`, which belongs to the iterator that began it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+
+from yolo_dali.events import Decoder, Event, Rendered, Routed
+from yolo_dali.forks import Origin, leak_at_fork
+from yolo_dali.loaders.base import refuse_if_inherited
+from yolo_dali.loaders.capture import Capture, rest_of
+from yolo_dali.pipeline.finish import Finisher, Wants
+from yolo_dali.pipeline.images import Image
+from yolo_dali.pipeline.reading import Reading
+from yolo_dali.pipeline.videos import Video
+from yolo_dali.render.placement import Placement
+
+TAKEN = "the caller has moved or changed `cap`"
+CACHE_WORTH_RELEASING_BYTES = 256 * 2**20
+
+
+class Pass:
+    """`run` is the one that the caller is working through, and `used` counts the frames that it has had of it."""
+
+    def __init__(
+        self, images: Sequence[Image], videos: Sequence[Video], wants: Wants, placement: Placement, budget_bytes: int
+    ) -> None:
+        self.run: Rendered | None = None
+        self.used = 0
+        self.is_over = self.is_superseded = self._is_closed = False
+        self.placement, self.origin = placement, Origin()
+        self._videos, self._budget_bytes, self._finisher = videos, budget_bytes, Finisher(wants, placement.card)
+        self._taken: Iterator[Event] | None = None
+        self._busy = threading.RLock()  # Lets another thread call close().
+        self._reading = Reading(images, videos, self._finisher, placement, budget_bytes)
+        leak_at_fork(self)
+
+    def check(self) -> None:
+        refuse_if_inherited(self.origin)
+        if self.is_superseded:
+            raise RuntimeError("this iterator is spent: its loader has started afresh, for another one")
+
+    def next_event(self) -> Event | None:
+        with self._busy:
+            if self.is_over:
+                return None
+            if self._taken is not None:
+                if event := next(self._taken, None):
+                    return event
+                self._taken = None
+                self._reading = Reading((), self._videos, self._finisher, self.placement, self._budget_bytes)
+            if (event := self._reading.next_event()) is None:
+                self.is_over = True
+                self._reading.stop()
+            return event
+
+    def give_way(self) -> None:
+        self._reading.give_way()
+
+    def follow(self, capture: Capture, last_seconds: float | None) -> None:
+        """From now on, the rest of the capture's file comes from it."""
+        with self._busy:
+            if self._taken is None and not self.is_over:
+                self._reading.close()
+                video, *self._videos = (video for video in self._videos if video.file >= capture.file)
+                self._taken, self.run = _read_taken(capture, video, last_seconds, self._finisher), None
+
+    def close(self) -> None:
+        if self.origin.inherited:
+            return
+        self.is_over = True
+        self._reading.stop()
+        with self._busy:
+            was_closed, self._is_closed = self._is_closed, True
+            self._reading.close()
+            self._finisher.close()
+            self.run = self._taken = None
+            # Giving memory back makes the whole card wait, which a small pass does not justify.
+            if self.placement.card and not was_closed and self._reading.total_bytes > CACHE_WORTH_RELEASING_BYTES:
+                self.placement.card.release_cache()
+
+
+def _read_taken(capture: Capture, video: Video, last_seconds: float | None, finisher: Finisher) -> Iterator[Event]:
+    for index, frame in enumerate(rest_of(capture, video.sampling, last_seconds)):
+        if not index:
+            yield Routed(frame.file, Decoder("opencv", TAKEN, frame.positions[0].number))
+        (run,) = finisher.finish([frame])
+        if finisher.wants.arrays:
+            finisher.start_arrays(run)
+        yield run

@@ -1,0 +1,56 @@
+"""The one place where a refusal by the card is caught, and its work goes to OpenCV instead."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from yolo_dali.errors import Damaged, NotExact
+from yolo_dali.events import Decoder, Event, Problem, Routed
+from yolo_dali.video.file import VideoFile
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+@dataclass(slots=True)
+class Refused(Event):
+    """The card gives no more of this video. The reader has OpenCV go on from the first frame that it has not had."""
+
+    video: VideoFile
+    refusal: NotExact
+
+
+def attempt(work: Callable[..., T], *arguments: Any) -> T | NotExact:
+    try:
+        return work(*arguments)
+    except NotExact as refusal:
+        return type(refusal)(str(refusal))  # Without the frames that it came through, and their buffers.
+
+
+def attempt_each(work: Callable[[Sequence[T]], Sequence[U]], items: Sequence[T]) -> list[U | NotExact]:
+    """For work on a batch that one item can fail."""
+    outcome = attempt(work, items)
+    if not isinstance(outcome, NotExact):
+        return list(outcome)
+    middle = len(items) // 2
+    return attempt_each(work, items[:middle]) + attempt_each(work, items[middle:]) if middle else [outcome]
+
+
+def until_refused(video: VideoFile, events: Iterable[T]) -> Generator[T | Refused, None, None]:
+    iterator = iter(events)
+    while (outcome := attempt(next, iterator, None)) is not None:
+        if isinstance(outcome, NotExact):
+            yield Refused(video.index, video, outcome)
+            return
+        yield outcome
+        del outcome
+
+
+def announcement(file: int, refusal: NotExact, first_number: int = 0, is_takeover: bool = False) -> list[Event]:
+    """What the caller is told before OpenCV's frames."""
+    routed = Routed(file, Decoder("opencv", str(refusal), first_number))
+    if is_takeover and isinstance(refusal, Damaged):
+        return [Problem(file, f"damaged at or after frame {first_number}: {refusal}"), routed]
+    return [routed]
