@@ -35,8 +35,8 @@ def test_a_slow_consumer_gets_the_latest_frame(streams, keep, wide):
 
 
 def test_frames_that_nobody_will_see_are_not_converted(keep, wide, monkeypatch):
-    converted, convert = [], opencv_feed.Picture.from_bgr
-    monkeypatch.setattr(opencv_feed.Picture, "from_bgr", lambda image: converted.append(1) or convert(image))
+    converted, convert = [], opencv_feed.Pictures.from_bgr
+    monkeypatch.setattr(opencv_feed.Pictures, "from_bgr", lambda image: converted.append(1) or convert(image))
     loader = keep(LoadStreams(keep(HttpCamera(wide)).url, device="cpu"))
     time.sleep(0.5)
     before, target = len(converted), loader.cameras[0].decoded + 20

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import av
 import cv2
 
-from yolo_dali.device.card import CARD_FAILURES, Card, cause_of
+from yolo_dali.errors import Damaged, Interrupted, NotExact
 from yolo_dali.events import Decoder
 from yolo_dali.live import tls
 from yolo_dali.live.address import Address, Kind, is_hls
@@ -24,7 +24,8 @@ from yolo_dali.live.mailbox import Mailbox, Slot
 from yolo_dali.live.nvdec_feed import play_with_nvdec
 from yolo_dali.live.opencv_feed import play_directly
 from yolo_dali.live.relay import can_relay, play_relayed
-from yolo_dali.render.pictures import Damaged, Interrupted
+from yolo_dali.pipeline.fallback import attempt
+from yolo_dali.render.placement import Placement
 from yolo_dali.video.capture_options import capture_options, why_opencv_must_read
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.25, 5.0
@@ -35,12 +36,10 @@ log = logging.getLogger("yolo_dali")
 
 @dataclass
 class Camera:
-    """`card` is the card that decodes, or the reason why none does."""
-
     address: Address
     mailbox: Mailbox
     slot: Slot
-    card: Card | str
+    placement: Placement
     vid_stride: int
     timeout_seconds: float
     _stopped_short_at: int = -1
@@ -124,8 +123,7 @@ class Camera:
             if is_recording and (reason := why_opencv_must_read(live=False)):
                 return reason
             unplayed: list[av.Packet] = []
-            card = self.card
-            reason = card if isinstance(card, str) else self._try_nvdec(feed, card, connection, unplayed)
+            reason = self._try_nvdec(feed, connection, unplayed)
             if reason and is_recording and (is_file or feed.frames):
                 feed.played = self.slot.decoded
                 return reason
@@ -137,25 +135,24 @@ class Camera:
                 self._warn_of_early_end(connection.shortfall)
             return ""
 
-    def _try_nvdec(self, feed: Feed, card: Card, connection: Connection, unplayed: list[av.Packet]) -> str:
+    def _try_nvdec(self, feed: Feed, connection: Connection, unplayed: list[av.Packet]) -> str:
         """Plays the connection out, or returns why OpenCV has to, and leaves it the packets that gave no frame."""
+        if isinstance(card := attempt(self.placement.decoding_card), NotExact):
+            return str(card)
         self.slot.decoder, give_up_at, stutters = Decoder("nvdec"), math.inf, 0
         while True:
-            frames_before = feed.frames
-            try:
-                play_with_nvdec(feed, card, connection.stream, _kept(connection.from_key_frame(), unplayed, feed))
-            except CARD_FAILURES as failure:
-                # After damage or a new format, a camera keeps its last good frame until the next key frame.
-                gave_frames, now = feed.frames > frames_before, time.monotonic()
-                give_up_at = math.inf if gave_frames else min(give_up_at, now + self.timeout_seconds)
-                may_pass = gave_frames or (isinstance(failure, (Damaged, Interrupted)) and now < give_up_at)
-                is_stutter = isinstance(failure, Interrupted) and feed.frames - frames_before < STUTTER_FRAMES
-                stutters = stutters + 1 if is_stutter else 0
-                if connection.is_recording or not may_pass or stutters == MAX_STUTTERS:
-                    return cause_of(failure)
-                unplayed.clear()
-            else:
+            frames_before, packets = feed.frames, _kept(connection.from_key_frame(), unplayed, feed)
+            if not (refusal := attempt(play_with_nvdec, feed, card, connection.stream, packets)):
                 return ""
+            # After damage or a new format, a camera keeps its last good frame until the next key frame.
+            gave_frames, now = feed.frames > frames_before, time.monotonic()
+            give_up_at = math.inf if gave_frames else min(give_up_at, now + self.timeout_seconds)
+            may_pass = gave_frames or (isinstance(refusal, (Damaged, Interrupted)) and now < give_up_at)
+            is_stutter = isinstance(refusal, Interrupted) and feed.frames - frames_before < STUTTER_FRAMES
+            stutters = stutters + 1 if is_stutter else 0
+            if connection.is_recording or not may_pass or stutters == MAX_STUTTERS:
+                return str(refusal)
+            unplayed.clear()
 
     def _try_relay(self, feed: Feed, connection: Connection, unplayed: list[av.Packet], reason: str) -> bool:
         self._fall_back(reason)

@@ -123,7 +123,7 @@ class Connection:
         raise ConnectionError(f"no video for {timeout:g} s")
 
     def _clock(self, packet: av.Packet) -> None:
-        if (seconds := _seconds_of(packet)) is None:
+        if not self.seconds or (seconds := _seconds_of(packet)) is None:
             return
         index, length = packet.stream_index, float((packet.duration or 0) * packet.time_base)
         step = seconds + length - self._last_seconds.get(index, seconds)
@@ -154,7 +154,7 @@ class Connection:
 
     def _paced(self, packets: Iterator[av.Packet]) -> Generator[av.Packet]:
         for packet in packets:
-            if (seconds := _seconds_of(packet)) is not None:
+            if self._feed.paced and (seconds := _seconds_of(packet)) is not None:
                 self._feed.pace(seconds)
             yield packet
 

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from yolo_dali.live.mailbox import Slot
-from yolo_dali.render.pictures import Picture
+from yolo_dali.render.pictures import Pictures
 from yolo_dali.threads import Crew
 
 MAX_CLOCK_JUMP_SECONDS = 2.0
@@ -29,6 +29,7 @@ class Feed:
     paced: bool = False
     frames: int = 0
     played: int = 0
+    connected_at: float = field(default_factory=time.monotonic)
     _clock_offset: float = float("-inf")
     _last_frame_at: float = field(default_factory=time.monotonic)
 
@@ -43,7 +44,7 @@ class Feed:
         self.frames += 1
         return (self.frames - 1) % self.vid_stride == 0
 
-    def put(self, picture: Picture | None, at: float, is_due: bool) -> None:
+    def put(self, picture: Pictures | None, at: float, is_due: bool) -> None:
         self.slot.put(picture, at, is_due)
         self._last_frame_at = time.monotonic()
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from yolo_dali.events import Decoder
-from yolo_dali.render.pictures import Picture
+from yolo_dali.render.pictures import Pictures
 from yolo_dali.threads import Crew
 
 BUFFERED_FRAMES = 64
@@ -30,7 +31,7 @@ class CameraState:
 
 
 class Arrival(NamedTuple):
-    picture: Picture
+    picture: Pictures
     at: float
 
 
@@ -38,7 +39,7 @@ class Slot:
     """One camera's place in the mailbox. Hold the crew's lock to read several fields at once."""
 
     def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
+        self._mailbox, self.catch_up_turn = mailbox, mailbox.catch_up_turn
         self.unread: deque[Arrival] = deque()
         self.current: Arrival | None = None
         self.decoder = Decoder("opencv")
@@ -63,7 +64,7 @@ class Slot:
         """Whether the frame that has just arrived is worth converting."""
         return self._mailbox.buffered or not self.connected or self._mailbox.expects_consumer(1 / self.fps)
 
-    def put(self, picture: Picture | None, at: float, is_due: bool = True) -> None:
+    def put(self, picture: Pictures | None, at: float, is_due: bool = True) -> None:
         """Counts a frame. It has no picture if the stride skips it, or if nobody would have seen it."""
         mailbox = self._mailbox
         with mailbox.crew.lock:
@@ -104,6 +105,7 @@ class Mailbox:
     def __init__(self, crew: Crew, cameras: int, buffered: bool) -> None:
         self.crew, self.buffered = crew, buffered
         self.news, self.collected = crew.condition(), crew.condition()
+        self.catch_up_turn = threading.Lock()
         self.slots = [Slot(self) for _ in range(cameras)]
         self._consumer_waits = False
         self._left_at, self._absence_seconds = time.monotonic(), 0.0

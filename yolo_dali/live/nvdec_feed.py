@@ -1,52 +1,54 @@
-"""Decodes a run of packets with NVDEC."""
+"""Decodes a camera's packets with NVDEC."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import time
 from collections.abc import Iterable
 
 import av
 
 from yolo_dali.device.card import Card
-from yolo_dali.device.engines import DAMAGE_REPORTED_FOR, VideoDecoder
+from yolo_dali.errors import NotExact
+from yolo_dali.live.catch_up import in_runs
 from yolo_dali.live.feed import Feed
-from yolo_dali.render.pictures import NotExact, Picture
-from yolo_dali.video.bitstream import Role
-from yolo_dali.video.demux import Coded, codec_of, coded_pictures, in_one_format, video_limits
+from yolo_dali.render.pictures import Pictures
+from yolo_dali.video.decoder_cache import DecoderCache
+from yolo_dali.video.demux import codec_of, demuxed
+from yolo_dali.video.nvdec import DAMAGE_REPORTED_FOR, video_limits
+from yolo_dali.video.packet import IN_ANY_PLACE, UNWANTED
 
 
-def play_with_nvdec(feed: Feed, card: Card, stream: av.VideoStream, packets: Iterable[av.Packet]) -> None:
-    """The packets start at a key frame. Raises one of `CARD_FAILURES` where the card has to stop."""
+def play_with_nvdec(feed: Feed, card: Card, stream: av.VideoStream, coded: Iterable[av.Packet]) -> None:
+    """The packets start at a key frame. Raises `NotExact` where the card has to stop."""
     video_limits(card, codec := codec_of(stream))
     if codec not in DAMAGE_REPORTED_FOR:
         raise NotExact(f"NVDEC cannot tell a half-received {codec} frame from a whole one")
-    coded = coded_pictures(card, stream, packets)
-    with card.working():
-        decoder = card.video_decoder(live=True)
-        try:
-            _play(feed, decoder, codec, in_one_format(coded) if feed.slot.is_finite else coded)
-        finally:
-            decoder.close()
+    packets = demuxed(card, stream, coded, may_change_format=not feed.slot.is_finite)
+    is_live = not (feed.slot.is_finite or feed.paced)  # The others have no backlog.
+    runs = (
+        in_runs(packets, float(stream.time_base or 0), feed.connected_at, feed.slot.catch_up_turn)
+        if is_live
+        else ([packet] for packet in packets)
+    )
+    with card.working(), contextlib.closing(runs):
+        first = next(runs, None)
+        while first:  # New parameters may need another decoder.
+            entry, own_runs, first = first[0], itertools.chain([first], runs), None
+            with card.keep(DecoderCache).borrow(entry, delay=0) as decoder:
+                for run in own_runs:
+                    if run[0].format is not entry.format:
+                        first = run
+                        break
+                    for packet in run:
+                        packet.place = UNWANTED if packet.is_discarded else IN_ANY_PLACE
+                    _deliver(feed, decoder.feed(run))
+                if first or feed.slot.is_finite:
+                    _deliver(feed, decoder.feed([], is_last=True))
 
 
-def _play(feed: Feed, decoder: VideoDecoder, codec: str, coded: Iterable[Coded]) -> None:
-    current, signature = None, b""
-    for item in coded:
-        unit = item.unit
-        if unit.role is Role.ORPHAN:
-            continue
-        # New parameters may need a new hardware session, which cannot start within a run.
-        if item.pixels != current or (unit.role is Role.RESET and unit.format_signature != signature):
-            if current:
-                _deliver(feed, decoder.finish())
-            current, signature = item.pixels, unit.format_signature
-            decoder.begin(codec, current)
-        _deliver(feed, decoder.feed(unit.data, number=0, wanted=not item.discarded))
-    if current and feed.slot.is_finite:
-        _deliver(feed, decoder.finish())
-
-
-def _deliver(feed: Feed, ready: list[tuple[int, Picture | None]]) -> None:
-    for _, picture in ready:
-        if picture and not feed.next_was_played():
+def _deliver(feed: Feed, ready: Pictures | None) -> None:
+    for picture in ready.each() if ready else ():
+        if not feed.next_was_played():
             feed.put(picture, time.monotonic(), feed.next_is_due())

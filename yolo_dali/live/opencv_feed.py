@@ -12,7 +12,7 @@ import cv2
 
 from yolo_dali.live.address import Kind
 from yolo_dali.live.feed import Feed, duration_slack
-from yolo_dali.render.pictures import Picture
+from yolo_dali.render.pictures import Pictures
 from yolo_dali.threads import Crew
 from yolo_dali.video.capture import open_capture
 
@@ -72,7 +72,7 @@ def _play_remote(feed: Feed, capture: cv2.VideoCapture, timeout_seconds: float, 
 
     So the last frames are held back, until later ones or a proper end vouch for them.
     """
-    held: deque[tuple[Picture | None, float, bool]] = deque()
+    held: deque[tuple[Pictures | None, float, bool]] = deque()
     held_frames, seconds, longest_step = 1, 0.0, 0.0
     # FFmpeg's H.264 decoder waits for a key frame by itself.
     has_started = bool(duration) or capture.get(cv2.CAP_PROP_FOURCC) == cv2.VideoWriter.fourcc(*"h264")
@@ -100,12 +100,12 @@ def _play_remote(feed: Feed, capture: cv2.VideoCapture, timeout_seconds: float, 
     return False
 
 
-def retrieved(feed: Feed, capture: cv2.VideoCapture) -> tuple[Picture | None, float, bool]:
+def retrieved(feed: Feed, capture: cv2.VideoCapture) -> tuple[Pictures | None, float, bool]:
     """Counts the frame that was grabbed, and converts it if anyone will see it."""
     at, is_due, picture = time.monotonic(), feed.next_is_due(), None
     if is_due and feed.slot.will_be_seen():
         was_retrieved, image = capture.retrieve()
-        picture = Picture.from_bgr(image) if was_retrieved else None
+        picture = Pictures.from_bgr(image) if was_retrieved else None
     return picture, at, is_due
 
 

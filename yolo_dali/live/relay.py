@@ -14,10 +14,10 @@ from typing import cast
 
 import av
 
+from yolo_dali.errors import Damaged
 from yolo_dali.live.connection import Connection
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.opencv_feed import DECODER_THREADS, open_stream, retrieved
-from yolo_dali.render.pictures import Damaged
 from yolo_dali.video.tags import ColourTags, decode_alone
 
 # NUT takes almost any codec, and writes each packet at once. These options make it carry new codec parameters too.
@@ -91,7 +91,7 @@ def play_relayed(feed: Feed, connection: Connection, key_packet: av.Packet, rest
     feed.crew.check()
     if not has_finished:
         raise ConnectionError("OpenCV cannot decode it")
-    outcome()
+    outcome.result()
 
 
 def _write(pipe: io.FileIO, source: av.VideoStream, packets: Iterable[av.Packet]) -> None:

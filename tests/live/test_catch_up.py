@@ -1,0 +1,40 @@
+import threading
+import time
+
+import pytest
+
+from yolo_dali.live import catch_up
+from yolo_dali.video.packet import Packet, Role
+
+
+def packets(count, pause_at=None, error=None):
+    for number in range(count):
+        if number == pause_at:
+            time.sleep(0.6)
+        yield Packet(b"", Role.ORDINARY, number, dts=number)
+    if error:
+        raise error
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """Frames are a second apart, and a busy machine's pauses do not count as waiting."""
+    monkeypatch.setattr(catch_up, "BLOCKED_SECONDS", 0.5)
+    turn = threading.Lock()
+    yield lambda source, late_seconds: catch_up.in_runs(source, 1.0, time.monotonic() - late_seconds, turn)
+    assert not turn.locked()
+
+
+def test_a_backlog_comes_in_runs_and_the_rest_one_by_one(runs):
+    assert [len(run) for run in runs(packets(20), late_seconds=14.5)] == [12, 4, 1, 1, 1, 1]
+
+
+def test_a_camera_whose_data_must_be_waited_for_is_not_behind(runs):
+    assert [len(run) for run in runs(packets(5, pause_at=2), late_seconds=100)] == [3, 1, 1]
+
+
+def test_an_outage_loses_no_packet(runs):
+    behind = runs(packets(5, error=ConnectionError()), late_seconds=100)
+    assert len(next(behind)) == 5
+    with pytest.raises(ConnectionError):
+        next(behind)

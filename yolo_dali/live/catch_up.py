@@ -1,0 +1,60 @@
+"""Lets a camera that is behind decode its backlog in runs.
+
+Each packet hands the interpreter lock over about ten times. That is free while cameras wait for their frames. But when
+all have a backlog, as at the start, each handover wakes another thread, and together they never catch up. So they also
+take turns at reading.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Generator, Iterable
+
+from yolo_dali.video.packet import Packet
+
+BEHIND_SECONDS = 0.1
+BLOCKED_SECONDS = 0.02
+PATIENCE_SECONDS = 0.25  # The connection of the one whose turn it is may have stalled.
+MAX_RUN_PACKETS = 12
+
+
+def in_runs(
+    packets: Iterable[Packet], tick_seconds: float, connected_at: float, turn: threading.Lock
+) -> Generator[list[Packet], None, None]:
+    """A packet that is on time makes a run of its own. All packets before an error are yielded."""
+    run: list[Packet] = []
+    clock_offset, asked_at, has_turn = None, 0.0, False
+
+    def finished() -> list[Packet]:
+        nonlocal run, has_turn
+        if has_turn:
+            turn.release()
+        whole, run, has_turn = run, [], False
+        return whole
+
+    try:
+        for packet in packets:
+            now, seconds = time.monotonic(), (packet.dts or 0) * tick_seconds
+            has_waited = (
+                bool(run) and now - asked_at > BLOCKED_SECONDS
+            )  # Then it is not behind, whatever its clock says.
+            clock_offset = connected_at - seconds if clock_offset is None else clock_offset
+            clock_offset = now - seconds if has_waited else min(clock_offset, now - seconds)
+            if run and packet.format is not run[0].format:
+                yield finished()
+            run.append(packet)
+            if packet.dts is None or now - seconds - clock_offset <= BEHIND_SECONDS or len(run) == MAX_RUN_PACKETS:
+                yield finished()
+            elif len(run) == 1:
+                has_turn = turn.acquire(timeout=PATIENCE_SECONDS)
+            asked_at = time.monotonic()
+    except Exception:
+        if run:
+            yield finished()
+        raise
+    else:
+        if run:
+            yield finished()
+    finally:
+        finished()
