@@ -45,7 +45,7 @@ def main():
         raise SystemExit("this needs a GPU and YOLOv5: see docs/testing.md")
     with tempfile.TemporaryDirectory() as folder:
         yolov5, media = yolov5_oracle.Yolov5(root, Path(folder)), Media(Path(folder), 1)
-        short, long = (media.long_video(FULL_HD, frames) for frames in (480, 12_000))
+        short, long = (media.long_video(FULL_HD, frames).files[0] for frames in (480, 12_000))
         with LoadImages(short, vid_stride=30) as loader:
             weights = yolov5.weights(size="s", tuned_on=[item[1] for item in itertools.islice(loader, 4)])
         theirs = detect_py_rate(yolov5, weights, short)

@@ -1,28 +1,27 @@
 """A stand-in for the card, so that a machine without one still tests all but the hardware.
 
-It runs the shipped kernel source, built by the host compiler. FFmpeg and libjpeg stand in for the
-engines, and hand over raw planes as they do.
+It runs the real core against a stand-in for the driver's functions, and the shipped kernel source, built by the host
+compiler. libjpeg stands in for the JPEG engine, and hands over raw planes as that does.
 """
 
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import subprocess
 import tempfile
 from pathlib import Path
 
-import av
 import numpy as np
 import torch
 
+from parity.stand_in_driver import StandInDriver
 from yolo_dali.device import kernel
-from yolo_dali.device.engines import VideoLimits
-from yolo_dali.device.recycler import Recycler
-from yolo_dali.render.pictures import Damaged, NotExact, Picture
+from yolo_dali.device.card import Card, card_of
+from yolo_dali.errors import NotExact
 
 COMPILER = os.environ.get("CXX", "c++")
-MIN_SIZE_HW = {"h264": (16, 48), "hevc": (144, 144), "vp8": (16, 48), "vp9": (128, 128)}
 
 
 @functools.cache
@@ -36,8 +35,14 @@ def build_kernel(source):
 
 
 class HostLane:
-    handle = 0
+    _handles = itertools.count(1)
     copy = staticmethod(ctypes.memmove)
+
+    def __init__(self):
+        self.handle = self.event = next(self._handles)
+
+    def copy_from_dali(self, destination, outputs):
+        outputs.copy_to_external(ctypes.c_void_p(destination))
 
     def clear(self, destination, nbytes):
         ctypes.memset(destination, 0, nbytes)
@@ -45,63 +50,20 @@ class HostLane:
     def wait(self):
         pass
 
-    def close(self):
-        pass
-
-
-class SoftwareVideoDecoder:
-    setup = None
-
-    def __init__(self, recycler):
-        self._recycler = recycler
-
-    def begin(self, codec, pixels):
-        self.setup, self._pixels, self._fed = (codec, pixels.stored_hw), pixels, []
-        self._context = av.CodecContext.create(codec, "r")
-        self._context.thread_count = 1
-        self._context.options = {"err_detect": "explode"}  # Fail at once, as NVDEC's status does.
-
-    def feed(self, data, number, wanted):
-        packet = av.Packet(data)
-        packet.pts = len(self._fed)
-        self._fed.append((number, wanted))
-        return self._decode(packet)
-
-    def finish(self):
-        return self._decode(None)
-
-    def end(self):
-        self._context = None
-
-    close = end
-
-    def _decode(self, packet):
-        try:
-            return [self._planes(frame) for frame in self._context.decode(packet)]
-        except av.FFmpegError:
-            raise Damaged("the decoder found damaged data") from None
-
-    def _planes(self, frame):
-        if frame.is_corrupt:
-            raise Damaged("the decoder found damaged data")
-        if (frame.height, frame.width) != self._pixels.stored_hw or not frame.format.name.endswith("420p"):
-            raise NotExact("the picture changes size")
-        number, wanted = self._fed[frame.pts]
-        luma, chroma = np.split(frame.to_ndarray().ravel(), [frame.height * frame.width])
-        nv12 = np.concatenate([luma, chroma.reshape(2, -1).T.ravel()])
-        picture = self._recycler.picture(self._pixels)
-        picture.planes.numpy()[:] = nv12
-        return number, picture if wanted else None
-
 
 class SoftwareJpegDecoder:
-    def decode(self, files):
-        return [Picture(pixels, torch.from_numpy(self._planes(data, pixels))) for data, pixels in files]
+    def decode(self, orders):
+        for file, address, plane_sizes_hw in orders:
+            planes = self._planes(file, plane_sizes_hw)
+            ctypes.memmove(address, planes.ctypes.data, planes.size)
 
-    def _planes(self, data, pixels):
+    def release(self):
+        pass
+
+    def _planes(self, data, sizes_hw):
         import jpeglib
 
-        space = jpeglib.JCS_GRAYSCALE if len(pixels.plane_sizes_hw) == 1 else jpeglib.JCS_YCbCr
+        space = jpeglib.JCS_GRAYSCALE if len(sizes_hw) == 1 else jpeglib.JCS_YCbCr
         with tempfile.NamedTemporaryFile() as file:
             file.write(data)
             file.flush()
@@ -111,61 +73,51 @@ class SoftwareJpegDecoder:
                     full = jpeglib.read_spatial(file.name, space, flags=["-DO_FANCY_UPSAMPLING"]).spatial
             except (OSError, ValueError) as error:
                 raise NotExact(f"the decoder refuses the file: {error}") from None
-        steps = [[1 + (a < b) for a, b in zip(size, pixels.stored_hw, strict=True)] for size in pixels.plane_sizes_hw]
+        steps = [[1 + (a < b) for a, b in zip(size, sizes_hw[0], strict=True)] for size in sizes_hw]
         return np.concatenate([full[::y, ::x, index].ravel() for index, (y, x) in enumerate(steps)])
 
 
-class EmulatedCard:
-    name = "an emulated card (the shipped kernel on the CPU, with software decoders)"
-    device = torch.device("cpu")
-    working = contextlib.nullcontext
+class EmulatedCard(Card):
+    """It replaces just what calls CUDA."""
+
+    name = "an emulated card (the real core and kernels on the CPU, with software decoders)"
+    _current = _on_own_stream = _finish_own_stream = release_cache = lend = staticmethod(contextlib.nullcontext)
     lane = HostLane
     jpeg_decoder = SoftwareJpegDecoder
 
     def __init__(self, render_source=kernel.RENDER):
-        self.recycler = Recycler(self.empty)
         self._kernels = {kernel.RENDER: build_kernel(render_source), kernel.SCAN: build_kernel(kernel.SCAN)}
+        super().__init__(torch.device("cpu"))
 
-    def empty(self, nbytes):
-        return torch.from_numpy(np.full(nbytes, 77, np.uint8))  # Shows up any byte that is never written.
+    def _attach(self):
+        self.driver = StandInDriver()
 
-    pinned = empty
-    gather = staticmethod(torch.cat)
+    def video_driver(self):
+        return self.driver.table
+
+    def empty(self, *shape):
+        return torch.from_numpy(np.full(shape, 77, np.uint8))  # Shows up any byte that is never written.
+
+    def pinned(self, nbytes):
+        return torch.from_numpy(self.pinned_array(nbytes))
 
     def pinned_array(self, nbytes):
-        return self.empty(nbytes).numpy()
-
-    def upload(self, host):
-        return host.clone()
-
-    def lend(self, buffer):
-        pass
+        return np.full(nbytes, 77, np.uint8)
 
     def mark_default_stream(self):
         return lambda: True
-
-    def release_cache(self):
-        pass
 
     def free_bytes(self):
         return 2**32
 
     def launch(self, jobs, stream=None, repeats=1):
-        for blocks, count, argument in list(kernel.launches(jobs)) * repeats:
-            self._kernels[jobs[0].source].launch(argument, blocks, count, kernel.THREADS_PER_BLOCK)
-
-    def video_limits(self, codec):
-        return VideoLimits(3, MIN_SIZE_HW[codec], (4096, 4096))
-
-    def video_decoder(self, live=False):
-        return SoftwareVideoDecoder(self.recycler)
+        for grid, argument in list(kernel.launches(jobs)) * repeats:
+            self._kernels[jobs[0].source].launch(argument, *grid, kernel.THREADS_PER_BLOCK)
 
 
 @functools.cache
 def best_card():
     """The GPU if there is one, and otherwise the emulator."""
-    from yolo_dali.device.card import card_of
-
     return card_of(torch.device("cuda", 0)) if torch.cuda.is_available() else EmulatedCard()
 
 

@@ -10,7 +10,8 @@ from PIL import Image
 from parity import corpus
 from parity.compare import assert_same_bytes
 from yolo_dali import IMG_FORMATS, LoadImages
-from yolo_dali.image.jpeg_engine import exact_jpeg_engine
+from yolo_dali.image.jpeg_engine import JpegEngine
+from yolo_dali.pipeline.fallback import attempt
 
 PILLOW_KINDS = {
     "CMYK JPEG": ("i.jpg", "CMYK", {}),
@@ -30,8 +31,7 @@ PILLOW_KINDS = {
 @pytest.fixture
 def engine(card):
     """The decoder that a plain JPEG must get. Most cards have no JPEG engine."""
-    found = exact_jpeg_engine(card)
-    return "opencv" if isinstance(found, str) and "offers no hardware" in found else "nvjpeg"
+    return "opencv" if "offers no hardware" in str(attempt(card.keep, JpegEngine)) else "nvjpeg"
 
 
 @pytest.mark.parametrize("suffix", IMG_FORMATS)

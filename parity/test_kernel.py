@@ -11,7 +11,8 @@ from parity import corpus, emulator, reference
 from parity.compare import assert_same_bytes
 from yolo_dali.device import kernel
 from yolo_dali.image import jpeg
-from yolo_dali.image.jpeg_engine import exact_jpeg_engine
+from yolo_dali.image.jpeg_engine import JpegEngine
+from yolo_dali.pipeline.fallback import attempt
 from yolo_dali.render.draw import draw
 from yolo_dali.render.geometry import Fit
 from yolo_dali.render.pictures import Layout, Orientation, PixelFormat
@@ -57,11 +58,10 @@ def test_turning_comes_before_resizing(best_card, source_hw, orientation):
 )
 def test_jpeg_planes_at_any_size(best_card, size_hw, chroma, quality):
     file = cv2.imencode(".jpg", noise(size_hw), [*corpus.sampling(chroma), cv2.IMWRITE_JPEG_QUALITY, quality])[1]
-    engine = exact_jpeg_engine(best_card)
-    decoder = emulator.SoftwareJpegDecoder() if isinstance(engine, str) and "offers no" in engine else engine.decoder
-    with best_card.working():
-        (picture,) = decoder.decode([(file.tobytes(), jpeg.parse(file.tobytes()).pixels)])
-        actual = draw(best_card, picture.planes.to(best_card.device), picture.format).cpu()
+    card = emulator.EmulatedCard() if "offers no" in str(attempt(best_card.keep, JpegEngine)) else best_card
+    with card.working():
+        (picture,) = card.keep(JpegEngine)._planes([jpeg.parse(file.tobytes())])
+        actual = draw(card, picture.planes.to(card.device), picture.format).cpu()
     assert_same_bytes(actual, cv2.imdecode(file, cv2.IMREAD_COLOR))
 
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from parity import corpus
+from parity import corpus, emulator
 from tests.support import eventually, our_threads
 
 
@@ -22,6 +22,14 @@ def long_clip(tmp_path_factory):
 def fallbacks_are_logged():
     """The commands silence this logger."""
     logging.getLogger("yolo_dali.fallback").setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def emulated(best_card, monkeypatch):
+    """A fresh emulated card, even beside a GPU. Loaders with `device="cpu"` use it."""
+    card = emulator.EmulatedCard()
+    monkeypatch.setattr("yolo_dali.loaders.base.card_of", lambda device: card)
+    return card
 
 
 @pytest.fixture

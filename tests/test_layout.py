@@ -3,7 +3,7 @@ import ast
 from parity.yolov5_oracle import REPOSITORY
 
 # From the top down, as in docs/architecture.md. Whatever is not named lies beneath them all.
-LAYERS = [{"cli"}, {"loaders", "fn"}, {"pipeline", "live"}, {"decode", "resize"}, {"gpu"}]
+LAYERS = [{"cli"}, {"loaders", "fn"}, {"live"}, {"pipeline"}, {"image"}, {"video"}, {"events"}, {"render"}, {"device"}]
 
 
 def depth(part):

@@ -1,5 +1,7 @@
 """A PyAV that is built without x264, x265 and libvpx, or with no encoder at all."""
 
+import functools
+
 import av
 import pytest
 
@@ -14,7 +16,8 @@ def without(monkeypatch):
     def without(*codecs):
         for codec in codecs:
             monkeypatch.setitem(probes.ENCODERS, codec, (f"absent-{codec}", {}))
-        for probe in ("conversion_for", "orientation_for", "garbles_interlaced"):
+        monkeypatch.setattr(probes, "conversion_for", functools.partial(probes.conversion_for))  # Not yet kept.
+        for probe in ("orientation_for", "garbles_interlaced"):
             monkeypatch.setattr(probes, probe, getattr(probes, probe).__wrapped__)
 
     return without

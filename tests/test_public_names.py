@@ -16,13 +16,14 @@ from parity import corpus
 from tests.support import REPOSITORY
 from yolo_dali.cli.main import COMMANDS
 
-NAMES = "IMG_FORMATS VID_FORMATS Batch FallbackError Frame LoadImages LoadScreenshots LoadStreams fn letterbox"
+NAMES = "IMG_FORMATS VID_FORMATS Batch FallbackError Frame LoadImages LoadScreenshots LoadStreams fn letterbox release"
 # fmt: off
 SIGNATURES = {
     "LoadImages": lambda path, img_size=640, stride=32, auto=True, transforms=None, vid_stride=1, *, device=None,
         output="numpy", fallback=True, interval=None, shard_id=0, num_shards=1, memory_budget=None,
         on_error="raise": ...,
-    "LoadImages.batches": lambda self, size, dtype=torch.uint8: ...,
+    "LoadImages.batches": lambda self, size, dtype=torch.uint8, *, originals=True: ...,
+    "release": lambda: ...,
     "LoadImages.close": lambda self: ...,
     "LoadStreams": lambda sources="file.streams", img_size=640, stride=32, auto=True, transforms=None, vid_stride=1, *,
         device=None, output="numpy", fallback=True, buffer=False, timeout=10.0: ...,
@@ -46,7 +47,7 @@ COMMAND_LINES = {
     "run": "script.py --its own",
     "doctor": "--device cuda",
     "bench": "source --repeats 2 --scale 0.5 --device cpu --out o "
-    "--only memory 1080p 4k clips jpeg interval single operator cameras",
+    "--only memory 1080p 4k 432p clips jpeg interval single operator cameras",
 }
 
 

@@ -14,6 +14,18 @@ permissions:
   contents: read
 
 jobs:
+  wheel:
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx run build --wheel
+      - run: pipx run auditwheel show dist/*.whl
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel
+          path: dist
+
   cpu:
     runs-on: ubuntu-latest
     timeout-minutes: 30

@@ -155,5 +155,7 @@ def test_bench_on_a_source(tmp_path):
     ours = [result for result in results if result["contender"].startswith("yolo_dali")]
     im_bytes, im0_bytes = 40 * 3 * 512 * 640, 40 * 3 * 160 * 208
     assert [(r["differing_bytes"], r["compared_bytes"]) for r in ours] == [(0, im_bytes), (0, im_bytes + im0_bytes)]
-    assert len(results) == (6 if torch.cuda.is_available() else 4)
+    peers = {result["contender"] for result in results} - {result["contender"] for result in ours}
+    assert peers >= {"YOLOv5's loop", "OpenCV on a thread pool", *["ceiling", "stock DALI"] * torch.cuda.is_available()}
+    assert ours[0]["notes"]["first pass frames/s"] > 0
     assert cv2.imread("yolo-dali-bench/bench.png") is not None

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parity import corpus
+from yolo_dali.errors import NotExact
 from yolo_dali.image import jpeg
 from yolo_dali.image.scan_check import are_sound
-from yolo_dali.render.pictures import NotExact
 
 
 def encoded(image, *settings):

@@ -9,6 +9,7 @@ import torch
 from parity import corpus, reference
 from parity.compare import assert_same_bytes
 from yolo_dali import LoadImages
+from yolo_dali.video.nvdec import Nvdec
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,14 @@ def test_batches_hold_the_frames_of_plain_iteration(folder, device):
     for image, original, item in zip(joined(batches, "images"), joined(batches, "originals"), items, strict=True):
         assert_same_bytes(image, item[1])
         assert_same_bytes(original, item[2])
+
+
+def test_without_originals_the_images_are_the_same(folder, device):
+    loader = LoadImages(folder, 128, device=device)
+    for lean, full in zip(list(loader.batches(8, originals=False)), loader.batches(8), strict=True):
+        assert torch.equal(lean.images, full.images)
+        assert (lean.paths, lean.frame_numbers, lean.geometries) == (full.paths, full.frame_numbers, full.geometries)
+        assert (lean.originals, len(full.originals)) == ([], len(full))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
@@ -89,12 +98,12 @@ def test_interval_goes_by_timestamps(tmp_path, device, name):
 
 @pytest.mark.parametrize("sampling", [{"interval": 4}, {"vid_stride": 121}], ids=str)
 def test_gops_without_a_wanted_frame_are_not_decoded(long_clip, card, monkeypatch, sampling):
-    with card.working():
-        (decoder := card.video_decoder()).close()
-    fed, feed = [], type(decoder).feed
-    monkeypatch.setattr(type(decoder), "feed", lambda self, *arguments: fed.append(1) or feed(self, *arguments))
+    fed, feed = [], Nvdec.feed
+    monkeypatch.setattr(
+        Nvdec, "feed", lambda self, packets, *others: fed.extend(packets) or feed(self, packets, *others)
+    )
     assert len(list(LoadImages(long_clip, 64, fallback=False, **sampling))) >= 2
-    assert 2 <= len(fed) <= 12
+    assert 2 <= len(fed) <= 15
 
 
 @pytest.mark.parametrize("shards", [2, 3, 7])

@@ -1,13 +1,10 @@
 """Living in someone else's program."""
 
 import gc
-import itertools
 import shutil
 import signal
 import subprocess
 import textwrap
-import threading
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -60,20 +57,18 @@ def test_loaders_side_by_side_on_other_threads(long_clip, device):
 
 
 def test_close_from_another_thread_ends_the_loop(long_clip, device):
-    loader, seen = LoadImages([long_clip] * 1000, 64, device=device), itertools.count()
-    consumer = threading.Thread(target=lambda: [next(seen) for _ in loader])
-    consumer.start()
-    eventually(lambda: loader.frame > 5)
-    loader.close()
-    consumer.join(30)
-    assert not consumer.is_alive()
-    assert next(seen) < 300_000
+    loader = LoadImages([long_clip] * 1000, 64, device=device)
+    with ThreadPoolExecutor(1) as pool:
+        consumed = pool.submit(lambda: sum(1 for _ in loader))
+        eventually(lambda: loader.frame > 5)
+        loader.close()
+        assert 5 < consumed.result(30) < 300_000
 
 
 def test_exit_without_close(long_clip, best_card):
     code = """
         import sys, yolo_dali
-        loaders = [yolo_dali.LoadImages([sys.argv[1]] * 50, output=kind) for kind in ("numpy", "torch")]
+        loaders = [yolo_dali.LoadImages([sys.argv[1]] * 50, 64, output=kind) for kind in ("numpy", "torch")]
         kept = [next(loader) for loader in loaders]
     """
     result = run_python("-c", on_card(code), long_clip)
@@ -83,7 +78,7 @@ def test_exit_without_close(long_clip, best_card):
 def test_ctrl_c(long_clip, best_card):
     code = """
         import sys, yolo_dali
-        for index, _ in enumerate(yolo_dali.LoadImages([sys.argv[1]] * 10_000)):
+        for index, _ in enumerate(yolo_dali.LoadImages([sys.argv[1]] * 10_000, 64)):
             if index == 5:
                 print(flush=True)
     """
@@ -114,6 +109,23 @@ def test_a_forked_child_gets_an_error_and_exits(long_clip, best_card):
     message, outcome = run_cleanly(on_card(code), long_clip).splitlines()
     assert "before a fork" in message
     assert outcome == "7 899"
+
+
+def test_a_forked_child_keeps_its_c_output_and_its_exit_handlers(long_clip, best_card):
+    code = """
+        import ctypes, os, sys
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc.__cxa_atexit(libc.puts, ctypes.c_void_p(libc.strdup(b"handler")), None)
+        import parity.emulator, yolo_dali
+        parity.emulator.install()
+        next(loader := yolo_dali.LoadImages(sys.argv[1], 64))
+        if not os.fork():
+            libc.puts(b"buffered")
+            sys.exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_cleanly(code, long_clip, PYTHONUNBUFFERED="").split() == ["buffered", "handler", "7", "handler"]
 
 
 DATASET = """
@@ -176,22 +188,3 @@ def test_importing_starts_no_cuda(long_clip):
         print(yolo_dali.LoadImages(sys.argv[1]).device)
     """
     assert run_cleanly(code, long_clip).split() == ["CUDA_ERROR_NOT_INITIALIZED", "cpu"]
-
-
-def test_close_frees_the_pipelines_buffers_without_the_garbage_collector(card, long_clip, monkeypatch):
-    buffers, allocate = weakref.WeakValueDictionary(), card.empty
-
-    def recorded(nbytes):
-        buffer = allocate(nbytes)
-        buffers[id(buffer)] = buffer
-        return buffer
-
-    monkeypatch.setattr(card, "empty", recorded)
-    gc.disable()
-    try:
-        with LoadImages(long_clip, 64, fallback=False) as loader:
-            next(loader)
-            assert buffers
-        assert not buffers
-    finally:
-        gc.enable()

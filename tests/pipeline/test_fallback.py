@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shutil
 import struct
 import zlib
 
@@ -13,9 +14,11 @@ from parity import corpus, emulator, reference
 from parity.compare import assert_same_bytes
 from tests.support import run_python
 from yolo_dali import LoadImages
+from yolo_dali.device import driver
+from yolo_dali.errors import CardFailure
 from yolo_dali.loaders import base
-from yolo_dali.pipeline.stage import CardGraph
-from yolo_dali.video import cuvid, nvdec
+from yolo_dali.pipeline import download, renderer
+from yolo_dali.video.nvdec import Nvdec
 
 FAST_START = {"movflags": "faststart"}
 
@@ -122,25 +125,45 @@ def test_a_header_that_claims_too_many_pixels(tmp_path, device, suffix):
         next(LoadImages(path, device=device))
 
 
-def fail_from_call(monkeypatch, owner, name, first_failure):
+def fail_from_call(monkeypatch, owner, name, first_failure, error=None):
     calls, works = itertools.count(), getattr(owner, name)
 
-    def failing(*arguments):
+    def failing(*arguments, **settings):
         if next(calls) >= first_failure:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return works(*arguments)
+            raise error or torch.cuda.OutOfMemoryError("CUDA out of memory")
+        return works(*arguments, **settings)
 
     monkeypatch.setattr(owner, name, failing)
 
 
+STAGES = {"decoder": (Nvdec, "feed"), "operator": (renderer, "DrawJob")}
+
+
 @pytest.mark.parametrize("vid_stride", [1, 7])
-@pytest.mark.parametrize(("stage", "calls"), [("decoder", 0), ("decoder", 170), ("pipeline", 0), ("pipeline", 2)])
-def test_opencv_takes_over_at_the_same_frame(long_clip, card, check, monkeypatch, stage, calls, vid_stride):
-    with card.working():
-        (decoder := card.video_decoder()).close()
-    fail_from_call(monkeypatch, *((type(decoder), "feed") if stage == "decoder" else (CardGraph, "run")), calls)
-    loader = check([long_clip] * 2, "opencv", img_size=64, vid_stride=vid_stride, memory_budget=2**26)
+@pytest.mark.parametrize("calls", [0, 4])
+@pytest.mark.parametrize("stage", STAGES)
+def test_opencv_takes_over_at_the_same_frame(long_clip, check, monkeypatch, stage, calls, vid_stride):
+    fail_from_call(monkeypatch, *STAGES[stage], calls)
+    loader = check([long_clip] * 2, "opencv", img_size=64, vid_stride=vid_stride, memory_budget=2**25)
     assert loader.decoders[str(long_clip)].reason == "the card ran out of memory"
+
+
+def test_no_room_for_the_originals_is_a_fallback_too(long_clip, check, card, monkeypatch):
+    def refuse(self, pictures):
+        raise CardFailure("no room")
+
+    monkeypatch.setattr(download.Download, "make_room", refuse)
+    assert check(long_clip, "opencv", img_size=64).decoders[str(long_clip)].reason == "no room"
+
+
+@pytest.mark.parametrize("error", [AttributeError("ours"), RuntimeError("ours")], ids=["attribute", "runtime"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_mistake_of_ours_is_raised_after_the_earlier_frames(long_clip, card, tmp_path, monkeypatch, stage, error):
+    fail_from_call(monkeypatch, *STAGES[stage], 0, error)
+    items = iter(LoadImages([corpus.video(tmp_path / "a.avi", codec="mpeg4"), shutil.copy(long_clip, tmp_path)], 64))
+    assert len(list(itertools.islice(items, 8))) == 8
+    with pytest.raises(type(error), match=r"^ours$"):
+        next(items)
 
 
 @pytest.mark.gpu
@@ -153,12 +176,9 @@ def test_a_card_that_really_runs_out_of_memory(long_clip, check):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-def test_a_driver_without_video_libraries(long_clip, best_card, check, monkeypatch, caplog):
-    bare = emulator.EmulatedCard()
-    bare.video_limits = nvdec.video_limits
-    monkeypatch.setattr(cuvid, "_library", cuvid._library.__wrapped__)
-    monkeypatch.setattr(cuvid, "LIBRARY", "libnvcuvid-absent.so.1")
-    monkeypatch.setattr(base, "card_of", lambda device: bare)
+def test_a_driver_without_video_libraries(long_clip, emulated, check, monkeypatch, caplog):
+    emulated.video_driver = driver.video_functions.__wrapped__
+    monkeypatch.setattr(driver, "VIDEO_LIBRARY", "libnvcuvid-absent.so.1")
     check(long_clip, "opencv", device="cpu", img_size=64)
     assert "NVIDIA_DRIVER_CAPABILITIES=compute,utility,video" in caplog.text
 

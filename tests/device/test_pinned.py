@@ -1,22 +1,20 @@
 """The pinned memory behind NumPy results."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 import torch
 
-from parity import reference
+from parity import emulator, reference
 from parity.compare import assert_same_bytes
 from yolo_dali import LoadImages
-from yolo_dali.pipeline import download
-from yolo_dali.pipeline.region import Region
+from yolo_dali.device import pinned
+from yolo_dali.pipeline.download import Download
 
 
 def test_keeping_frames_does_not_exhaust_pinned_memory(long_clip, card, monkeypatch):
-    monkeypatch.setattr(download, "MAX_PINNED_BYTES", 2**23)
-    blocks = download.PinnedBlocks(card)
-    monkeypatch.setattr(download, "blocks_of", lambda card: blocks)
+    monkeypatch.setattr(pinned, "MAX_PINNED_BYTES", 2**23)
+    blocks = pinned.PinnedBlocks(card)
+    monkeypatch.setattr("yolo_dali.pipeline.download.PinnedBlocks", lambda card: blocks)
     with LoadImages(long_clip, 64) as loader:
         kept = [item[2][::2] for item in loader]  # A view must keep its block too.
     assert 2**22 < blocks.total_bytes <= 2**23
@@ -28,15 +26,15 @@ def test_keeping_frames_does_not_exhaust_pinned_memory(long_clip, card, monkeypa
 
 
 def test_pinned_memory_passes_to_a_new_size_of_picture(card, monkeypatch):
-    monkeypatch.setattr(download, "MAX_PINNED_BYTES", 2**22)
-    blocks = download.PinnedBlocks(card)
+    monkeypatch.setattr(pinned, "MAX_PINNED_BYTES", 2**22)
+    blocks = pinned.PinnedBlocks(card)
     with card.working():
         kept, *dropped = (blocks.array(2**20) for _ in range(4))
         kept[:] = 5
         del dropped
         blocks.reclaim()
         assert blocks.array(2**21) is None
-        attempts = (blocks.array(2**21) for _ in range(download.RECENT_REQUESTS))
+        attempts = (blocks.array(2**21) for _ in range(pinned.RECENT_REQUESTS))
         larger = next(array for array in attempts if array is not None)
     larger[:] = 6
     assert blocks.total_bytes == 2**22
@@ -46,8 +44,8 @@ def test_pinned_memory_passes_to_a_new_size_of_picture(card, monkeypatch):
 def test_a_dropped_block_waits_for_the_callers_stream(card, monkeypatch):
     finished = []
     monkeypatch.setattr(card, "mark_default_stream", lambda: lambda: bool(finished))
-    monkeypatch.setattr(download, "MAX_PINNED_BYTES", 2**10)
-    blocks = download.PinnedBlocks(card)
+    monkeypatch.setattr(pinned, "MAX_PINNED_BYTES", 2**10)
+    blocks = pinned.PinnedBlocks(card)
     with card.working():
         address = blocks.array(2**10).ctypes.data
         blocks.reclaim()
@@ -57,19 +55,15 @@ def test_a_dropped_block_waits_for_the_callers_stream(card, monkeypatch):
         assert blocks.array(2**10).ctypes.data == address
 
 
-def test_an_idle_card_does_not_reuse_what_a_busy_card_may_be_reading():
-    def card_whose_stream_is(idle):
-        return mock.Mock(
-            pinned_array=lambda nbytes: np.zeros(nbytes, np.uint8), mark_default_stream=lambda: lambda: idle
-        )
-
+def test_an_idle_card_does_not_reuse_what_a_busy_card_may_be_reading(best_card):
     def address_of_a_dropped_result(card):
-        (array,) = download.download(card, mock.Mock(), [Region.whole(torch.zeros(64, dtype=torch.uint8))])
+        (array,) = Download(card).images([torch.zeros((1, 64), dtype=torch.uint8)])
         return array.ctypes.data
 
-    busy, idle = card_whose_stream_is(idle=False), card_whose_stream_is(idle=True)
-    in_use, first, second = map(address_of_a_dropped_result, (busy, idle, idle))
-    assert first == second != in_use
+    busy, idle = emulator.EmulatedCard(), emulator.EmulatedCard()
+    busy.mark_default_stream = lambda: lambda: False
+    in_use, first, second, other = map(address_of_a_dropped_result, (busy, idle, idle, busy))
+    assert first == second != in_use != other
 
 
 @pytest.mark.gpu
