@@ -6,6 +6,7 @@ Frame n of camera /k is sent at wall-clock time (n + camera_phase(k)) / FPS, so 
 from __future__ import annotations
 
 import contextlib
+import io
 import itertools
 import sys
 import threading
@@ -18,9 +19,22 @@ import av
 from yolo_dali.cli.samples import FPS, camera_phase, looped_packets
 
 
+def muxed_frames(clip: Path) -> list[bytes]:
+    """Muxing for each camera would make this server the limit."""
+    options = {"flush_packets": "1", "mpegts_flags": "initial_discontinuity"}  # So that the loop may start over.
+    muxed, ends = io.BytesIO(), [0]
+    with av.open(clip, "r") as template, av.open(muxed, "w", format="mpegts", options=options) as output:
+        stream = output.add_stream_from_template(template.streams.video[0])
+        for packet in looped_packets(clip, 1):
+            packet.stream = stream
+            output.mux(packet)
+            ends.append(muxed.tell())
+    whole = muxed.getvalue()
+    return [whole[start:end] for start, end in itertools.pairwise(ends)]
+
+
 def serve(clip: Path) -> None:
-    with av.open(clip, "r") as container:
-        loop_frames = container.streams.video[0].frames
+    frames = muxed_frames(clip)
 
     class Camera(BaseHTTPRequestHandler):
         disable_nagle_algorithm = True
@@ -30,14 +44,10 @@ def serve(clip: Path) -> None:
             self.end_headers()
             offset = camera_phase(int(self.path[1:]))
             first = int(time.time() - 1) * FPS  # Like a real server, start with the cached GOP.
-            packets = itertools.islice(looped_packets(clip, sys.maxsize), first % loop_frames, None)
-            with contextlib.suppress(OSError, av.FFmpegError), av.open(clip, "r") as template:
-                output = av.open(self.wfile, "w", format="mpegts", options={"flush_packets": "1"})
-                stream = output.add_stream_from_template(template.streams.video[0])
-                for number, packet in enumerate(packets, first):
+            with contextlib.suppress(OSError):
+                for number in itertools.count(first):
                     time.sleep(max((number + offset) / FPS - time.time(), 0))
-                    packet.stream = stream
-                    output.mux(packet)
+                    self.wfile.write(frames[number % len(frames)])
 
         def log_message(self, format: str, *arguments: object) -> None:
             pass

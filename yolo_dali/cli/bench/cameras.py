@@ -25,7 +25,7 @@ from yolo_dali.cli.samples import FPS, camera_phase, read_stamp
 from yolo_dali.loaders.base import Output
 
 SETTLE_SECONDS, WINDOW_SECONDS = 2.0, 4.0
-MAX_BACKLOG_SECONDS = 20
+MAX_BACKLOG_SECONDS = 12
 CAMERAS = 32
 KEPT_UP_SHARE, KEPT_UP_AGE_SECONDS = 0.97, 1.0
 
@@ -48,7 +48,7 @@ def cameras(bench: Bench, media: Media) -> Iterator[Result]:
         count = media.scaled(CAMERAS)
         yield watch(count, f"{OURS} NumPy", partial(_ours, bench.device, "numpy"))
         ours = partial(watch, contender=f"{OURS} torch", opener=partial(_ours, bench.device, "torch"))
-        yield from _ladder(ours, count, step=max(count // 2, 1))
+        yield from _ladder(ours, 3 * count, step=max(count // 2, 1))
         yield from _ladder(partial(watch, contender=YOLOV5, opener=_yolov5), count, step=max(count // 4, 1))
 
 

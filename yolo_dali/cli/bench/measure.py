@@ -14,11 +14,11 @@ from typing import ClassVar
 import psutil
 import torch
 
-from yolo_dali.device.card import card_of
+from yolo_dali.device.card import card_of, release
 
 OURS, YOLOV5 = "yolo_dali", "YOLOv5's loop"
 PEER_SECONDS = 1.0
-WARM_UP_SECONDS = 0.5
+WARM_UP_SECONDS, PEER_WARM_UP_SECONDS = 1.5, 0.2
 
 # Yields how many frames it has just made ready. FINISHED stops the clock before it cleans up.
 FINISHED = -1
@@ -92,7 +92,7 @@ class Bench:
         """
         self._release_memory()
         with self._peak_memory() as peaks:
-            self._time(run, WARM_UP_SECONDS, sampled)
+            self._time(run, PEER_WARM_UP_SECONDS if sampled else WARM_UP_SECONDS, sampled)
             rates, cpu_ms, first_ms = zip(
                 *(self._time(run, PEER_SECONDS if sampled else float("inf"), sampled) for _ in range(self.repeats)),
                 strict=True,
@@ -124,8 +124,7 @@ class Bench:
 
     def _release_memory(self) -> None:
         gc.collect()
-        if card := card_of(self.device):
-            card.release_cache()
+        release()
 
     @contextlib.contextmanager
     def _peak_memory(self) -> Iterator[_Peaks]:

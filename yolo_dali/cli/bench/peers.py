@@ -1,0 +1,92 @@
+"""Other GPU loaders, as their own examples use them. None gives OpenCV's bytes. The last two are optional."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from nvidia.dali import Pipeline, fn, types
+from torch.utils.dlpack import from_dlpack
+
+from yolo_dali.cli import plain_opencv
+from yolo_dali.cli.bench.contenders import BATCH, Counts, on_threads
+from yolo_dali.render.geometry import PAD_GREY, Fit
+
+STOCK_SEQUENCE = 30
+
+Batches = Iterator[torch.Tensor]
+
+
+@functools.cache
+def is_installed(module: str) -> bool:
+    try:
+        importlib.import_module(module)
+    except (ImportError, OSError, RuntimeError) as error:
+        print(f"{module} is left out: {str(error).strip().splitlines()[0]}")
+        return False
+    return True
+
+
+def counted(batches: Callable[[], Batches]) -> Counts:
+    yield from map(len, batches())
+
+
+def stock_dali(files: Sequence[str], device: torch.device) -> Batches:
+    """DALI's video reader, resize and pad. It never ends."""
+    geometry = Fit((640, 640)).place(next(plain_opencv.frames(files[0])).shape[:2])
+    pipeline = Pipeline(batch_size=1, num_threads=4, device_id=device.index)
+    with pipeline:
+        video = fn.readers.video(device="gpu", filenames=[files[0]], sequence_length=STOCK_SEQUENCE, initial_fill=1)
+        resized = fn.resize(video, size=geometry.resized_hw, interp_type=types.INTERP_LINEAR, antialias=False)
+        padding = {"crop": geometry.output_hw, "out_of_bounds_policy": "pad", "fill_values": PAD_GREY}
+        pipeline.set_outputs(fn.crop_mirror_normalize(resized, dtype=types.UINT8, output_layout="FCHW", **padding))
+    while True:
+        yield from_dlpack(pipeline.run()[0][0])
+
+
+def torchcodec(files: Sequence[str], device: torch.device, part: int = 0, parts: int = 1) -> Batches:
+    """One of so many equal parts of each file."""
+    for file in files:
+        decoder = importlib.import_module("torchcodec.decoders").VideoDecoder(
+            file, device=str(device), seek_mode="approximate"
+        )
+        start, end = (len(decoder) * index // parts for index in (part, part + 1))
+        for at in range(start, end, BATCH):
+            yield _letterbox(decoder.get_frames_in_range(at, min(at + BATCH, end)).data)
+
+
+def torchcodec_on_threads(files: Sequence[str], device: torch.device, threads: int) -> Counts:
+    """The frames come in no order. With fewer files than threads, each thread takes a part of every file."""
+
+    def work(index: int, report: Callable[[int], bool]) -> None:
+        has_enough = len(files) >= threads
+        batches = torchcodec(files[index::threads], device) if has_enough else torchcodec(files, device, index, threads)
+        with torch.cuda.stream(stream := torch.cuda.Stream(device)):
+            all(report(len(batch)) for batch in batches)
+        stream.synchronize()
+
+    return on_threads(work, range(threads))
+
+
+def pynvvideocodec(files: Sequence[str], device: torch.device) -> Batches:
+    library = importlib.import_module("PyNvVideoCodec")
+    for file in files:
+        decoder = library.ThreadedDecoder(file, 2 * BATCH, device.index, output_color_type=library.OutputColorType.RGBP)
+        try:
+            while frames := decoder.get_batch_frames(BATCH):
+                batch = _letterbox(torch.stack([from_dlpack(frame) for frame in frames]))
+                torch.cuda.current_stream(device).synchronize()  # The next call reuses the frames.
+                yield batch
+        finally:
+            decoder.end()
+
+
+def _letterbox(rgb: torch.Tensor) -> torch.Tensor:
+    place = Fit((640, 640)).place((rgb.shape[2], rgb.shape[3]))
+    resized = torch.nn.functional.interpolate(rgb.half(), place.resized_hw, mode="bilinear").round().byte()
+    below, right = (whole - side for whole, side in zip(place.output_hw, place.resized_hw, strict=True))
+    return torch.nn.functional.pad(
+        resized, (place.left, right - place.left, place.top, below - place.top), value=PAD_GREY
+    )

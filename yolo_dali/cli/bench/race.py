@@ -1,0 +1,102 @@
+"""One set of files, read by us and by each peer that can."""
+
+from __future__ import annotations
+
+import itertools
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from yolo_dali.cli.bench import contenders, peers, verify
+from yolo_dali.cli.bench.measure import OURS, YOLOV5, Bench, Result, Run
+from yolo_dali.cli.bench.media import Footage
+from yolo_dali.cli.difference import differing_bytes
+from yolo_dali.device.card import card_of
+from yolo_dali.sources import kind_of
+from yolo_dali.video.nvdec import video_limits
+
+BATCHES, TUPLES = f"{OURS} batches(32)", f"{OURS} NumPy tuples"
+FIRST_PASS = """
+import sys, time
+start = time.perf_counter()
+import yolo_dali
+imported = time.perf_counter()
+loader = yolo_dali.LoadImages(sys.stdin.read().split(chr(0)), device=sys.argv[1])
+frames = sum(map(len, loader.batches(32)))
+print(imported - start, time.perf_counter() - imported, frames)
+"""
+
+
+def first_pass(files: Sequence[str], device: torch.device) -> dict[str, float]:
+    """In a new process, with the start of CUDA, the kernels, the probes and the decoders."""
+    command = [sys.executable, "-c", FIRST_PASS, str(device)]
+    output = subprocess.run(command, input="\0".join(files), capture_output=True, text=True, check=True).stdout
+    import_seconds, seconds, frames = map(float, output.split())
+    return {"import s": import_seconds, "first pass s": seconds, "first pass frames/s": frames / seconds}
+
+
+@dataclass
+class Race:
+    bench: Bench
+    workload: str
+    footage: Footage
+    rates: dict[str, float] = field(default_factory=dict)
+
+    def everyone(self, on_nvdec: bool) -> Iterator[Result]:
+        # Without a GPU all run at a like pace, so all are timed alike.
+        files, device, sampled = self.footage.files, self.bench.device, self.bench.on_gpu
+        yield self.measure(YOLOV5, partial(contenders.yolov5_loop, files), sampled)
+        yield self.measure("OpenCV on a thread pool", partial(contenders.opencv_pool, files), sampled)
+        if on_nvdec:
+            yield from self._video_peers([file for file in files if kind_of(file) == "video"])
+        batches = self.our_batches(BATCHES)
+        batches.notes |= first_pass(files, device)
+        yield batches
+        tuples = self.measure(TUPLES, partial(contenders.our_tuples, files, device))
+        tuples.differing_bytes, tuples.compared_bytes = verify.in_tuples(files, device, self.footage.expected())
+        yield tuples
+
+    def our_batches(self, name: str, **settings: Any) -> Result:
+        files, device = self.footage.files, self.bench.device
+        result = self.measure(name, partial(contenders.our_batches, files, device, **settings))
+        counts = verify.in_batches(files, device, self.footage.expected(), **settings)
+        result.differing_bytes, result.compared_bytes = counts
+        return result
+
+    def measure(self, name: str, run: Run, sampled: bool = False) -> Result:
+        result = self.bench.measure(self.workload, name, run, sampled)
+        rate = self.rates[name] = result.frames_per_second
+        result.times_yolov5 = rate / self.rates.get(YOLOV5, rate)
+        if result.is_ours:
+            result.notes = {
+                f"x {peer}": rate / self.rates[peer]
+                for peer in ("ceiling", "torchcodec on threads")
+                if peer in self.rates
+            }
+        return result
+
+    def _video_peers(self, videos: Sequence[str]) -> Iterator[Result]:
+        device = self.bench.device
+        if not (card := card_of(device)):
+            return
+        yield self.measure("ceiling", partial(contenders.nvdec_ceiling, videos[0], card), sampled=True)
+        loaders = {"stock DALI": peers.stock_dali}
+        if peers.is_installed("PyNvVideoCodec"):
+            loaders["PyNvVideoCodec"] = peers.pynvvideocodec
+        if peers.is_installed("torchcodec.decoders"):
+            loaders["torchcodec"] = peers.torchcodec
+        expected = np.stack([frame[0] for frame in itertools.islice(verify.read_expected(videos[:1]), 8)])
+        for name, loader in loaders.items():
+            result = self.measure(name, partial(peers.counted, partial(loader, videos, device)), sampled=True)
+            actual = next(loader(videos, device))[: len(expected)].cpu().numpy()
+            result.differing_bytes, result.compared_bytes = differing_bytes(actual, expected), expected.size
+            yield result
+        if "torchcodec" in loaders:
+            threads = video_limits(card, "h264").decoders
+            yield self.measure("torchcodec on threads", partial(peers.torchcodec_on_threads, videos, device, threads))
