@@ -51,7 +51,10 @@ def test_any_cut_join_and_retiming(card, sources, tmp_path, record_property, see
 
 @pytest.mark.parametrize("vid_stride", [1, 10, 30])
 @pytest.mark.parametrize("suffix", ["mp4", "ts"])
-def test_two_cuts_of_open_gops_are_handed_over_before_the_join(card, sources, tmp_path, caplog, suffix, vid_stride):
+def test_two_cuts_of_open_gops_are_handed_over_before_the_join(
+    card, sources, tmp_path, caplog, monkeypatch, suffix, vid_stride
+):
+    monkeypatch.setattr("yolo_dali.pipeline.videos.MAX_RUN_FRAMES", 16)  # So that a piece ends before the join.
     clip = splicing.source(sources, "hevc", OPEN_GOPS)
     packets = splicing.packets_of(clip)
     keys = [index for index, packet in enumerate(packets) if packet.is_key]

@@ -88,12 +88,13 @@ def test_no_half_frame_after_a_cut_or_a_join_in_mid_gop(streams, keep, tmp_path,
 
 
 def test_close_ends_the_wait_for_a_stalled_camera(streams, keep, wide):
+    others = set(our_threads())
     loader = streams((camera := keep(HttpCamera(wide))).url, timeout=120)
     camera.fault = "stalled"
     time.sleep(0.3)
     loader.close()
     assert next(loader, None) is None
-    eventually(lambda: not our_threads())
+    eventually(lambda: set(our_threads()) <= others)
 
 
 @pytest.mark.parametrize("cause", ["Connection refused", "5XX", "no answer within 1 s"])

@@ -22,12 +22,13 @@ def test_other_streams_do_not_hide_that_the_video_stopped(streams, keep, wide, c
 
 @pytest.mark.parametrize("fault", ["no video", "only a stream that began late"])
 def test_other_streams_do_not_hold_up_the_exit(streams, keep, wide, fault):
+    others = set(our_threads())  # An earlier test's loader may still await the garbage collector.
     camera = keep(HttpCamera(wide, sound=True))
     loader = streams(camera.url, timeout=120)
     camera.fault = fault
     eventually(lambda: loader.cameras[0].age_seconds > 1)
     loader.close()
-    eventually(lambda: not our_threads())
+    eventually(lambda: set(our_threads()) <= others)
 
 
 def test_video_that_is_declared_and_never_sent(streams, keep, wide):
