@@ -18,11 +18,7 @@ LEAP_SECONDS = 1e9
 
 
 class _Clock(threading.local):
-    wants_out: Callable[[], bool] | None = None
-    leaps: Iterator[int]
-
-    def monotonic(self) -> float:
-        return time.monotonic() + (LEAP_SECONDS * next(self.leaps) if self.wants_out and self.wants_out() else 0)
+    monotonic: Callable[[], float] = staticmethod(time.monotonic)
 
     def __getattr__(self, name: str) -> object:
         return getattr(time, name)
@@ -34,8 +30,9 @@ _clock = vars(av.container.core)["time"] = _Clock()
 @contextlib.contextmanager
 def interrupted_when(wants_out: Callable[[], bool]) -> Iterator[None]:
     """Once `wants_out` is true, it must stay so. The container must have a `timeout`."""
-    _clock.wants_out, _clock.leaps = wants_out, itertools.count(1)
+    leaps = itertools.count(1)
+    _clock.monotonic = lambda: time.monotonic() + (LEAP_SECONDS * next(leaps) if wants_out() else 0)
     try:
         yield
     finally:
-        _clock.wants_out = None
+        _clock.monotonic = time.monotonic

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import weakref
-from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p, string_at
+from ctypes import POINTER, c_bool, c_char, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Protocol
 
 import av
@@ -83,9 +83,9 @@ class _Found(ctypes.Structure):
     """The `Unit` of stream.h."""
 
     _fields_ = (
-        ("nals", c_void_p), ("nals_size", c_size_t), ("_1", c_size_t),
-        ("headers", c_void_p), ("headers_size", c_size_t), ("_2", c_size_t),
-        ("sequence", c_void_p), ("sequence_size", c_size_t), ("_3", c_size_t),
+        ("nals", POINTER(c_char)), ("nals_size", c_size_t), ("_1", c_size_t),
+        ("headers", POINTER(c_char)), ("headers_size", c_size_t), ("_2", c_size_t),
+        ("sequence", POINTER(c_char)), ("sequence_size", c_size_t), ("_3", c_size_t),
         ("order", c_int64), ("role", c_int), ("reorder_depth", c_int),
     )  # fmt: skip
 
@@ -112,10 +112,10 @@ class NalFramer:
         if refusal := _read(self._stream, coded.buffer_ptr, coded.size):
             raise _error(refusal)
         found = self._found
-        packet = Packet(string_at(found.nals, found.nals_size), ROLES[found.role], found.order, found.reorder_depth)
+        packet = Packet(found.nals[: found.nals_size], ROLES[found.role], found.order, found.reorder_depth)
         if found.headers_size:
-            packet.data = string_at(found.headers, found.headers_size) + packet.data
-            packet.signature = string_at(found.sequence, found.sequence_size)
+            packet.data = found.headers[: found.headers_size] + packet.data
+            packet.signature = found.sequence[: found.sequence_size]
         return packet
 
 
