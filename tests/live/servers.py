@@ -18,7 +18,7 @@ from parity import corpus, reference
 from parity.compare import as_array, assert_same_bytes
 from tests.live import publish
 from tests.support import eventually
-from yolo_dali.cli.samples import read_stamp, stamped
+from yolo_dali.cli.samples import read_stamps, stamped
 
 MEDIAMTX_SETTINGS = """
 logLevel: error
@@ -51,7 +51,7 @@ class Footage:
     def number_of(self, original):
         """Also asserts that the frame is exactly OpenCV's."""
         original = as_array(original)
-        number = read_stamp(original[len(original) // 2, :, 1])
+        (number,) = read_stamps(original[None, len(original) // 2, :, 1])
         assert_same_bytes(original, self.frames[number])
         return number
 

@@ -46,10 +46,10 @@ def camera_phase(camera: int) -> float:
     return camera * 0.618 % 1
 
 
-def read_stamp(middle_row: Pixels) -> int:
-    """The number in one channel of a stamped frame's middle row."""
-    centres = (2 * np.arange(STAMP_BITS) + 1) * len(middle_row) // (2 * STAMP_BITS)
-    return int((middle_row[centres] > 127) @ (1 << np.arange(STAMP_BITS)))
+def read_stamps(middle_rows: Pixels) -> list[int]:
+    """The number in one channel of each stamped frame's middle row."""
+    centres = (2 * np.arange(STAMP_BITS) + 1) * middle_rows.shape[1] // (2 * STAMP_BITS)
+    return ((middle_rows[:, centres] > 127) @ (1 << np.arange(STAMP_BITS))).tolist()
 
 
 def write_h264(path: Path, frames: Iterable[Pixels], **x264_options: str) -> Path:

@@ -21,7 +21,7 @@ from yolo_dali.cli import plain_opencv
 from yolo_dali.cli.bench.measure import OURS, YOLOV5, Bench, Result
 from yolo_dali.cli.bench.media import Media
 from yolo_dali.cli.difference import differing_bytes
-from yolo_dali.cli.samples import FPS, camera_phase, read_stamp
+from yolo_dali.cli.samples import FPS, camera_phase, read_stamps
 from yolo_dali.loaders.base import Output
 
 SETTLE_SECONDS, WINDOW_SECONDS = 2.0, 4.0
@@ -80,7 +80,7 @@ def _watch(port: int, expected: list[Any], count: int, contender: str, opener: O
             while time.time() - start < seconds:
                 batch = torch.as_tensor(reader.next_batch())
                 now, batches = time.time(), batches + 1
-                numbers = [read_stamp(row) for row in batch[:, 0, batch.shape[2] // 2].cpu().numpy()]
+                numbers = read_stamps(batch[:, 0, batch.shape[2] // 2].cpu().numpy())
                 ages += [
                     (now * FPS - camera_phase(camera) - n) % len(expected) / FPS for camera, n in enumerate(numbers)
                 ]
