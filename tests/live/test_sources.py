@@ -80,15 +80,16 @@ def test_a_file_that_changes_size_goes_on_as_opencv_does(streams, tmp_path):
     assert_same_bytes(np.stack([item[2][0] for item in streams(path, buffer=True)]), np.stack(reference.frames(path)))
 
 
-def test_mjpeg_beside_h264(streams, keep, wide, tmp_path, device):
+@pytest.mark.parametrize("output", ["numpy", "torch"])
+def test_mjpeg_between_h264s(streams, keep, wide, tall, tmp_path, device, output):
     mjpeg = Footage(tmp_path / "f.mov", codec="mjpeg", pix_fmt="yuvj420p")
-    loader = streams([keep(HttpCamera(mjpeg, "mpjpeg")).url, keep(HttpCamera(wide)).url])
+    cameras = (HttpCamera(wide), HttpCamera(mjpeg, "mpjpeg"), HttpCamera(tall))
+    loader = streams([keep(camera).url for camera in cameras], output=output)
     for _, im, im0s, _, _ in itertools.islice(loader, 10):
-        for footage, image, original in zip((mjpeg, wide), im, im0s, strict=True):
-            assert_same_bytes(
-                image, reference.boxed(footage.frames[footage.number_of(original)], 128, auto=loader.auto)
-            )
-    assert [camera.decoder.name for camera in loader.cameras] == ["opencv", "opencv" if device else "nvdec"]
+        for footage, image, original in zip((wide, mjpeg, tall), im, im0s, strict=True):
+            assert_same_bytes(image, reference.boxed(footage.frames[footage.number_of(original)], 128, auto=False))
+    h264 = "opencv" if device else "nvdec"
+    assert [camera.decoder.name for camera in loader.cameras] == [h264, "opencv", h264]
 
 
 def test_a_forbidden_fallback(card, tmp_path, no_threads_left):

@@ -94,8 +94,8 @@ class Card:
         is_one_stretch = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(buffers))
         if is_one_stretch and first.untyped_storage().data_ptr() == buffers[-1].untyped_storage().data_ptr():
             return first.as_strided((sum(buffer.nbytes for buffer in buffers),), (1,))
-        have_one_width = len({buffer.shape[1:] for buffer in buffers}) == 1
-        joined = torch.cat(list(buffers) if have_one_width else [buffer.view(-1) for buffer in buffers])
+        are_rows = all(buffer.shape[:-1] == (1,) for buffer in buffers)  # Then no view is needed for each.
+        joined = torch.cat(list(buffers) if are_rows else [buffer.view(-1) for buffer in buffers], dim=-1)
         self._finish_own_stream()
         return joined
 

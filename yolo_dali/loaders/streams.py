@@ -20,7 +20,7 @@ from yolo_dali.live.mailbox import CameraState, Mailbox
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.download import Download
-from yolo_dali.pipeline.renderer import Renderer, stack
+from yolo_dali.pipeline.renderer import Renderer, draw_on_card, stack
 from yolo_dali.render.geometry import Geometry
 from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.threads import Crew, Stopped
@@ -63,8 +63,7 @@ class LoadStreams(Loader):
         self._has_windows = True
         self._renderer = Renderer(self._card, uploads=not self._as_arrays)
         self._download = Download(self._card) if self._card and self._as_arrays else None
-        self._letterboxes: list[Any] = [None] * len(addresses)
-        self._letterboxed_from: list[Pictures | None] = [None] * len(addresses)
+        self._host_letterboxes: dict[Pictures, torch.Tensor] = {}
         self._busy = threading.RLock()  # Lets another thread call close().
         self._crew = Crew()
         self._mailbox = Mailbox(self._crew, len(addresses), bool(buffer))
@@ -127,7 +126,7 @@ class LoadStreams(Loader):
         self._crew.close(CLOSE_PATIENCE_SECONDS)
         with self._busy:
             self._mailbox.discard()
-            self._letterboxes, self._letterboxed_from, self._download = [], [], None
+            self._host_letterboxes, self._download = {}, None
             self._renderer.close()
 
     def __repr__(self) -> str:
@@ -148,8 +147,7 @@ class LoadStreams(Loader):
         return []
 
     def _pictures(self) -> list[Pictures]:
-        with self._crew.lock:
-            return [(slot.current or slot.unread[0]).picture for slot in self._mailbox.slots if slot.has_started]
+        return [shown.picture for slot in self._mailbox.slots if (shown := slot.shown)]
 
     def _check_cameras(self) -> None:
         for slot in self._mailbox.slots:
@@ -170,16 +168,20 @@ class LoadStreams(Loader):
         return iter(arrays)
 
     def _letterboxed(self, pictures: list[Pictures]) -> Any:
-        fresh = {index: p for index, p in enumerate(pictures) if p is not self._letterboxed_from[index]}
-        images: list[Any] = self._renderer.letterboxes([(p, self._geometry(p)) for p in fresh.values()])
+        """The card draws unchanged pictures again, which costs less than a tensor for each camera would."""
+        kept = {p: image for p, image in self._host_letterboxes.items() if p in pictures}
+        fresh = [(p, self._geometry(p)) for p in pictures if p.on_host and p not in kept]
+        kept.update(zip((p for p, _ in fresh), self._renderer.letterboxes(fresh), strict=True))
+        self._host_letterboxes = kept
+        on_card = [(p, self._geometry(p)) for p in pictures if not p.on_host]
+        drawn = [draw_on_card(self._card, on_card)] if self._card and on_card else []
         if self._as_arrays:
-            pairs = list(zip(fresh.values(), images, strict=True))
-            downloaded = self._downloaded(Download.images, [image for p, image in pairs if not p.on_host])
-            images = [image.numpy()[0] if p.on_host else next(downloaded) for p, image in pairs]
-        for index, image in zip(fresh, images, strict=True):
-            self._letterboxes[index] = image
-        self._letterboxed_from = list(pictures)
-        return np.stack(self._letterboxes) if self._as_arrays else stack(self._letterboxes, self._card)
+            downloaded = self._downloaded(Download.images, drawn)
+            return np.stack([kept[p].numpy()[0] if p.on_host else next(downloaded) for p in pictures])
+        if not kept:
+            return stack(drawn, self._card)
+        rows = (row for images in drawn for row in images.split(1))
+        return stack([kept[p] if p.on_host else next(rows) for p in pictures], self._card)
 
     def _geometry(self, picture: Pictures) -> Geometry:
         """A camera that returns at another size is centred in the batch's shape, as `scale_boxes` assumes."""

@@ -38,7 +38,7 @@ class Renderer:
     def letterboxes(self, runs: Sequence[Placed]) -> list[torch.Tensor]:
         """A complete RGB (N, 3, H, W) tensor for each run."""
         on_card = [run for run in runs if not run[0].on_host]
-        drawn = iter(_on_card(self._card, on_card) if self._card and on_card else ())
+        drawn = iter(_split(draw_on_card(self._card, on_card), on_card) if self._card and on_card else ())
         return [self._on_host(*run) if run[0].on_host else next(drawn) for run in runs]
 
     def close(self) -> None:
@@ -66,17 +66,17 @@ def _planar_letterbox(image: Pixels, geometry: Geometry) -> Pixels:
     return planes
 
 
-def _on_card(card: Card, runs: Sequence[Placed]) -> list[torch.Tensor]:
-    shapes = [(len(pictures), 3, *geometry.output_hw) for pictures, geometry in runs]
-    sizes = [math.prod(shape) for shape in shapes]
-    # Runs that are alike make one job, and one tensor.
+def draw_on_card(card: Card, runs: Sequence[Placed]) -> torch.Tensor:
+    """All their letterboxes in one complete tensor: (N, 3, H, W) if they have one shape, and otherwise flat."""
+    # Runs that are alike make one job.
     groups = [(kind, sum(len(run[0]) for run in group)) for kind, group in itertools.groupby(runs, _kind)]
-    whole = (groups[0][1], *shapes[0][1:]) if len(groups) == 1 else (sum(sizes),)
-
+    nbytes = sum(count * 3 * math.prod(geometry.output_hw) for (_, geometry), count in groups)
+    first_hw, *other_hw = {geometry.output_hw for (_, geometry), _ in groups}
+    shape = (nbytes,) if other_hw else (sum(count for _, count in groups), 3, *first_hw)
     canvases: list[torch.Tensor] = []
 
     def draw(samples: list[Any]) -> list[Any]:
-        canvases.append(canvas := card.empty(sum(sizes)))  # DALI reads it after this returns.
+        canvases.append(canvas := card.empty(nbytes))  # DALI reads it after this returns.
         source, output, jobs = from_dlpack(samples[0]).data_ptr(), canvas.data_ptr(), []
         for (pixels, geometry), count in groups:
             jobs.append(DrawJob(source, output, pixels, geometry, count, planar_rgb=True))
@@ -86,15 +86,20 @@ def _on_card(card: Card, runs: Sequence[Placed]) -> list[torch.Tensor]:
 
     with card.working():
         stage, planes = card.keep(CardStage), card.joined([run[0].planes for run in runs])
-        images = card.empty(*whole)
+        images = card.empty(*shape)
         # Flat, since DALI wants one rank throughout. And a plain capsule: torch's own export would synchronise.
         with stage.running([to_dlpack(planes.view(-1))], draw, stage.lane.handle) as outputs:
             stage.peak_bytes = max(stage.peak_bytes, planes.untyped_storage().nbytes(), images.nbytes)
             stage.lane.copy_from_dali(images.data_ptr(), outputs)
             stage.lane.wait()
-    if len(groups) == 1:
-        return [images] if len(runs) == 1 else list(images.split([shape[0] for shape in shapes]))
-    return [part.view(shape) for part, shape in zip(images.split(sizes), shapes, strict=True)]
+    return images
+
+
+def _split(images: torch.Tensor, runs: Sequence[Placed]) -> list[torch.Tensor]:
+    if images.ndim > 1:
+        return [images] if len(runs) == 1 else list(images.split([len(pictures) for pictures, _ in runs]))
+    shapes = [(len(pictures), 3, *geometry.output_hw) for pictures, geometry in runs]
+    return [part.view(shape) for part, shape in zip(images.split(list(map(math.prod, shapes))), shapes, strict=True)]
 
 
 def _kind(run: Placed) -> tuple[Any, Geometry]:

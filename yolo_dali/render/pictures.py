@@ -115,7 +115,7 @@ class Pictures:
         return cls(PixelFormat(Layout.BGR, (images[0].shape[0], images[0].shape[1])), images)
 
     def __len__(self) -> int:
-        return len(self.data)
+        return len(self.data) if isinstance(self.data, tuple) else self.data.shape[0]
 
     def each(self) -> list[Pictures]:
         """For a run on the card."""

@@ -1,0 +1,43 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from yolo_dali.live.mailbox import Mailbox
+from yolo_dali.threads import Crew
+
+
+def test_cameras_share_no_lock_while_the_consumer_is_away():
+    mailbox = Mailbox(Crew(), 1, buffered=False)
+    with ThreadPoolExecutor() as camera, mailbox.crew.lock:
+        camera.submit(mailbox.slots[0].put, "picture", 0.0).result(timeout=10)
+    assert mailbox.collect(0)
+
+
+def test_a_camera_frees_its_own_pictures():
+    mailbox, freed_by = Mailbox(Crew(), 1, buffered=False), []
+
+    class Picture:
+        def __del__(self):
+            freed_by.append(threading.current_thread().name)
+
+    with ThreadPoolExecutor(1, "camera") as camera:
+        for is_collected in (True, True, False, False, True, False):
+            camera.submit(lambda: mailbox.slots[0].put(Picture(), 0.0)).result()
+            assert not is_collected or mailbox.collect(0)
+    assert freed_by == ["camera_0"] * 4
+
+
+def test_cameras_in_step_lose_no_picture_and_no_wake_up():
+    mailbox, count = Mailbox(Crew(), 4, buffered=True), 3000
+
+    def play(slot):
+        slot.frames = count
+        for number in range(count):
+            slot.put(number, 0.0)
+        slot.disconnect(ended=True)
+
+    for slot in mailbox.slots:
+        mailbox.crew.spawn(play, slot)
+    mailbox.wait_for_start()
+    seen = [{slot.shown.picture for slot in mailbox.slots} for _ in iter(lambda: mailbox.collect(3600), False)]
+    mailbox.crew.close()
+    assert seen == [{number} for number in range(count)]
