@@ -26,7 +26,13 @@ def runs(monkeypatch):
 
 
 def test_a_backlog_comes_in_runs_and_the_rest_one_by_one(runs):
-    assert [len(run) for run in runs(packets(20), late_seconds=14.5)] == [12, 4, 1, 1, 1, 1]
+    assert [len(run) for run in runs(packets(20), late_seconds=14.5)] == [12, 3, 1, 1, 1, 1, 1]
+
+
+def test_jitter_starts_no_run_but_a_run_goes_to_the_end_of_the_backlog(runs, monkeypatch):
+    monkeypatch.setattr(catch_up, "JITTER_SECONDS", 3)
+    assert [len(run) for run in runs(packets(4), late_seconds=2.5)] == [1, 1, 1, 1]
+    assert [len(run) for run in runs(packets(8), late_seconds=5.5)] == [6, 1, 1]
 
 
 def test_a_camera_whose_data_must_be_waited_for_is_not_behind(runs):

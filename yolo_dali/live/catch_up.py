@@ -13,7 +13,7 @@ from collections.abc import Generator, Iterable
 
 from yolo_dali.video.packet import Packet
 
-BEHIND_SECONDS = 0.1
+JITTER_SECONDS = 0.05
 BLOCKED_SECONDS = 0.02
 PATIENCE_SECONDS = 0.25  # The connection of the one whose turn it is may have stalled.
 MAX_RUN_PACKETS = 12
@@ -24,7 +24,7 @@ def in_runs(
 ) -> Generator[list[Packet], None, None]:
     """A packet that is on time makes a run of its own. All packets before an error are yielded."""
     run: list[Packet] = []
-    clock_offset, asked_at, has_turn = None, 0.0, False
+    clock_offset, seconds, asked_at, has_turn = None, 0.0, 0.0, False
 
     def finished() -> list[Packet]:
         nonlocal run, has_turn
@@ -35,16 +35,19 @@ def in_runs(
 
     try:
         for packet in packets:
-            now, seconds = time.monotonic(), (packet.dts or 0) * tick_seconds
-            has_waited = (
-                bool(run) and now - asked_at > BLOCKED_SECONDS
-            )  # Then it is not behind, whatever its clock says.
-            clock_offset = connected_at - seconds if clock_offset is None else clock_offset
+            now, last_seconds, seconds = time.monotonic(), seconds, (packet.dts or 0) * tick_seconds
+            if clock_offset is None:
+                clock_offset, last_seconds = connected_at - seconds, seconds
+            # One that had to wait for this packet is not behind, whatever its clock says.
+            has_waited = bool(run) and now - asked_at > BLOCKED_SECONDS
             clock_offset = now - seconds if has_waited else min(clock_offset, now - seconds)
             if run and packet.format is not run[0].format:
                 yield finished()
+            # A run goes on to the end of the backlog, so that its camera then sleeps, and leaves the lock alone.
+            next_due_at = clock_offset + seconds + (seconds - last_seconds)
+            is_behind = packet.dts is not None and now > next_due_at + (0 if run else JITTER_SECONDS)
             run.append(packet)
-            if packet.dts is None or now - seconds - clock_offset <= BEHIND_SECONDS or len(run) == MAX_RUN_PACKETS:
+            if not is_behind or len(run) == MAX_RUN_PACKETS:
                 yield finished()
             elif len(run) == 1:
                 has_turn = turn.acquire(timeout=PATIENCE_SECONDS)
