@@ -1,8 +1,8 @@
-"""Lets a camera that is behind decode its backlog in runs.
+"""Lets cameras that are behind take turns, and decode their backlog in runs.
 
 Each packet hands the interpreter lock over about ten times. That is free while cameras wait for their frames. But when
-all have a backlog, as at the start, each handover wakes another thread, and together they never catch up. So they also
-take turns at reading.
+many have a backlog, as at the start, each handover wakes another thread, and together they never catch up. So while one
+catches up, the others wait in line behind it, where they leave the lock alone.
 """
 
 from __future__ import annotations
@@ -14,17 +14,51 @@ from collections.abc import Generator, Iterable
 from yolo_dali.video.packet import Packet
 
 JITTER_SECONDS = 0.05
-BLOCKED_SECONDS = 0.02
+BLOCKED_SECONDS, STALLED_SECONDS = 0.02, 0.05
 PATIENCE_SECONDS = 0.25  # The connection of the one whose turn it is may have stalled.
 MAX_RUN_PACKETS = 12
 
 
+class Turn:
+    """Shared by the cameras of a loader."""
+
+    def __init__(self) -> None:
+        self._lock, self._taken_at = threading.Lock(), 0.0
+        self.release = self._lock.release
+
+    def is_busy(self, now: float) -> bool:
+        """Not if it is held by a camera that has stalled."""
+        return self._lock.locked() and now - self._taken_at < STALLED_SECONDS
+
+    def take(self) -> bool:
+        if is_taken := self._lock.acquire(timeout=PATIENCE_SECONDS):
+            self._taken_at = time.monotonic()
+        return is_taken
+
+
+class _Timetable:
+    """When a camera's packets are due, going by the earliest that any has come."""
+
+    def __init__(self, connected_at: float) -> None:
+        self._due_at, self._step = connected_at, 0.0
+        self._seconds: float | None = None
+
+    @property
+    def next_due_at(self) -> float:
+        return self._due_at + self._step
+
+    def advance(self, seconds: float, now: float, is_on_time: bool) -> None:
+        if self._seconds is not None and seconds > self._seconds:  # A clock that starts over keeps its pace.
+            self._step = seconds - self._seconds
+        self._seconds, self._due_at = seconds, now if is_on_time else min(self.next_due_at, now)
+
+
 def in_runs(
-    packets: Iterable[Packet], tick_seconds: float, connected_at: float, turn: threading.Lock
+    packets: Iterable[Packet], tick_seconds: float, connected_at: float, turn: Turn
 ) -> Generator[list[Packet], None, None]:
     """A packet that is on time makes a run of its own. All packets before an error are yielded."""
     run: list[Packet] = []
-    clock_offset, seconds, asked_at, has_turn = None, 0.0, 0.0, False
+    timetable, asked_at, has_turn = _Timetable(connected_at), 0.0, False
 
     def finished() -> list[Packet]:
         nonlocal run, has_turn
@@ -35,22 +69,19 @@ def in_runs(
 
     try:
         for packet in packets:
-            now, last_seconds, seconds = time.monotonic(), seconds, (packet.dts or 0) * tick_seconds
-            if clock_offset is None:
-                clock_offset, last_seconds = connected_at - seconds, seconds
+            now = time.monotonic()
             # One that had to wait for this packet is not behind, whatever its clock says.
             has_waited = bool(run) and now - asked_at > BLOCKED_SECONDS
-            clock_offset = now - seconds if has_waited else min(clock_offset, now - seconds)
+            timetable.advance((packet.dts or 0) * tick_seconds, now, has_waited or packet.dts is None)
             if run and packet.format is not run[0].format:
                 yield finished()
-            # A run goes on to the end of the backlog, so that its camera then sleeps, and leaves the lock alone.
-            next_due_at = clock_offset + seconds + (seconds - last_seconds)
-            is_behind = packet.dts is not None and now > next_due_at + (0 if run else JITTER_SECONDS)
+            is_catching_up = bool(run) or turn.is_busy(now) or now > timetable.next_due_at + JITTER_SECONDS
+            if is_catching_up and not run:
+                has_turn = turn.take()
             run.append(packet)
-            if not is_behind or len(run) == MAX_RUN_PACKETS:
+            has_more = packet.dts is not None and time.monotonic() > timetable.next_due_at
+            if not (is_catching_up and has_more) or len(run) == MAX_RUN_PACKETS:
                 yield finished()
-            elif len(run) == 1:
-                has_turn = turn.acquire(timeout=PATIENCE_SECONDS)
             asked_at = time.monotonic()
     except Exception:
         if run:

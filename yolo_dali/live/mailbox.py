@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from yolo_dali.events import Decoder
+from yolo_dali.live.catch_up import Turn
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.threads import Crew
 
@@ -126,7 +127,7 @@ class Mailbox:
     def __init__(self, crew: Crew, cameras: int, buffered: bool) -> None:
         self.crew, self.buffered = crew, buffered
         self._news, self._collected = crew.condition(), crew.condition()
-        self.catch_up_turn = threading.Lock()
+        self.catch_up_turn = Turn()
         self.slots = [Slot(self) for _ in range(cameras)]
         self._consumer_waits = self._consumer_listens = False
         self._left_at, self._absence_seconds = time.monotonic(), 0.0

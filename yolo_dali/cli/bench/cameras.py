@@ -24,8 +24,8 @@ from yolo_dali.cli.difference import differing_bytes
 from yolo_dali.cli.samples import FPS, camera_phase, read_stamps
 from yolo_dali.loaders.base import Output
 
-SETTLE_SECONDS, WINDOW_SECONDS = 2.0, 4.0
-MAX_BACKLOG_SECONDS = 12
+SETTLE_SECONDS, WINDOW_SECONDS = 1.0, 4.0
+MAX_BACKLOG_SECONDS, QUIET_SECONDS = 30, 2
 CAMERAS = 32
 KEPT_UP_SHARE, KEPT_UP_AGE_SECONDS = 0.97, 1.0
 
@@ -60,20 +60,22 @@ def _ladder(watch: Callable[[int], Result], count: int, step: int) -> Iterator[R
         yield (result := watch(count))
 
 
-def _settle(reader: Reader, count: int) -> None:
-    """Waits while the loader decodes faster than the cameras send: it is working off its start-up backlog."""
-    for _ in range(MAX_BACKLOG_SECONDS):
+def _settle(reader: Reader, count: int) -> int:
+    """Waits while the loader works off its start-up backlog, faster than the cameras send. Returns for how long."""
+    quiet = seconds = 0
+    while quiet < QUIET_SECONDS and seconds < MAX_BACKLOG_SECONDS:
         before = reader.frames_decoded()
         time.sleep(1)
-        if KEPT_UP_SHARE * (reader.frames_decoded() - before) <= FPS * count:
-            return
+        is_quiet = KEPT_UP_SHARE * (reader.frames_decoded() - before) <= FPS * count
+        quiet, seconds = quiet + 1 if is_quiet else 0, seconds + 1
+    return seconds - quiet
 
 
 def _watch(port: int, expected: list[Any], count: int, contender: str, opener: Opener) -> Result:
     """A consumer that asks for a batch 30 times a second, or as often as it can."""
     ages: list[float] = []
     with opener([f"http://127.0.0.1:{port}/{camera}" for camera in range(count)]) as reader:
-        _settle(reader, count)
+        backlog_seconds = _settle(reader, count)
         for seconds in (SETTLE_SECONDS, WINDOW_SECONDS):
             ages.clear()
             start, cpu_start, frames_before, batches = time.time(), time.process_time(), reader.frames_decoded(), 0
@@ -98,6 +100,7 @@ def _watch(port: int, expected: list[Any], count: int, contender: str, opener: O
         "cores busy": round(cpu_seconds / elapsed, 2),
         "batches/s": round(batches / elapsed, 1),
         "p95 age ms": round(1000 * age),
+        "backlog s": backlog_seconds,
         "kept up": int(rate >= KEPT_UP_SHARE * FPS * count and age <= KEPT_UP_AGE_SECONDS),
     }
     return result
