@@ -13,6 +13,7 @@ from yolo_dali.pipeline.ordered import OrderedQueue
 from yolo_dali.pipeline.videos import Video, VideoJobs
 from yolo_dali.render.placement import Placement
 from yolo_dali.threads import Crew, Stopped
+from yolo_dali.video.spare import SpareFrames
 
 
 class Reading:
@@ -92,4 +93,6 @@ def _route(image_jobs: ImageJobs, images: Sequence[Image], video_jobs: VideoJobs
             queue.complete()
         queue.crew.sleep(None)
     finally:
-        queue.discard()  # Here, since a reading that is dropped is never closed.
+        # Here, since a reading that is dropped is never closed.
+        queue.discard()
+        video_jobs.spare = SpareFrames()

@@ -8,7 +8,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import cv2
@@ -30,6 +30,7 @@ from yolo_dali.video.opencv import read_video
 from yolo_dali.video.packet import Packet
 from yolo_dali.video.pieces import MIN_PIECE_PACKETS, Stretch, cut
 from yolo_dali.video.sampling import Sampling
+from yolo_dali.video.spare import SpareFrames
 
 VIDEOS_OPENED_AHEAD = 6
 MAX_PIECE_BYTES = 64 * 2**20
@@ -40,8 +41,8 @@ DOWNLOADED_RUN_BYTES = 96 * 2**20  # Three must fit in pinned memory.
 MIN_RUN_FRAMES, MAX_RUN_FRAMES = 8, 128
 
 CORES_PER_OPENCV_VIDEO, MAX_OPENCV_THREADS = 4, 16
-HOST_RUN_BYTES = 8 * 2**20
-FRAMES_AHEAD_PER_CORE, MAX_FRAMES_AHEAD = 2, 16  # Each that waits needs fresh memory, which costs page faults.
+HOST_RUN_BYTES = 24 * 2**20
+HOST_AHEAD_BYTES, MAX_HOST_FRAMES_AHEAD = 224 * 2**20, 64  # Enough for short clips to be decoded side by side.
 
 
 class Video(NamedTuple):
@@ -56,6 +57,7 @@ class VideoJobs:
     placement: Placement
     finisher: Finisher
     queue: OrderedQueue
+    spare: SpareFrames = field(default_factory=SpareFrames)
 
     def submit(self, videos: Sequence[Video]) -> None:
         spawn, unopened = self.queue.crew.spawn, iter(videos)
@@ -132,17 +134,17 @@ class VideoJobs:
 
     def _opencv_job(self, file: VideoFile, news: Sequence[Event], first_number: int) -> Job:
         cores, pixels = usable_cores(), PixelFormat(Layout.BGR, (max(file.stored_hw[0], 1), max(file.stored_hw[1], 1)))
-        frames_ahead = min(FRAMES_AHEAD_PER_CORE * cores, MAX_FRAMES_AHEAD)
-        run_frames = min(max(HOST_RUN_BYTES // pixels.nbytes, 1), MAX_HOST_RUN_FRAMES) if all(file.stored_hw) else 1
+        run_bytes = min(HOST_RUN_BYTES, self.queue.budget_bytes // 24)
+        run_frames = min(max(run_bytes // pixels.nbytes, 1), MAX_HOST_RUN_FRAMES) if all(file.stored_hw) else 1
 
         def work() -> Events:
             yield from news
-            events = read_video(file, first_number, run_frames, lambda: not self.queue.crew.stopped)
+            events = read_video(file, first_number, run_frames, self.spare, lambda: not self.queue.crew.stopped)
             with contextlib.closing(events):
                 yield from map(self._finished, events)
 
         working_bytes = pixels.nbytes * min(cores, MAX_OPENCV_THREADS)
-        result_bytes = max(frames_ahead, 2 * run_frames) * self.finisher.kept_bytes(pixels)
+        result_bytes = min(MAX_HOST_FRAMES_AHEAD * self.finisher.kept_bytes(pixels), HOST_AHEAD_BYTES)
         return Job(file.index, work, working_bytes, result_bytes, max(cores // CORES_PER_OPENCV_VIDEO, 2))
 
     def _finished(self, event: Event) -> Event:

@@ -11,12 +11,13 @@ from yolo_dali.events import Decoded, Event, Position, Problem
 from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.file import VideoFile
+from yolo_dali.video.spare import SpareFrames
 
 MAX_FAILED_GRABS = 64
 
 
 def read_video(
-    video: VideoFile, first_number: int, run_frames: int, is_wanted: Callable[[], bool]
+    video: VideoFile, first_number: int, run_frames: int, spare: SpareFrames, is_wanted: Callable[[], bool]
 ) -> Generator[Event, None, None]:
     """Yields the sampled frames from `first_number` to the end of the file, while `is_wanted` holds.
 
@@ -49,8 +50,7 @@ def read_video(
                 yield from finished_run()
                 yield Problem(video.index, video.why_opencv_failed(frames))
             if wants(number, seconds) and number >= first_number:
-                retrieved, image = capture.retrieve()
-                if not retrieved:
+                if (image := spare.retrieve(capture)) is None:
                     break
                 if run and run[0][0].shape != image.shape:
                     yield from finished_run()

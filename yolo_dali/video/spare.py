@@ -1,0 +1,37 @@
+"""Reuses the memory of frames that have been dropped. Faulting in fresh pages costs a tenth of a frame's time."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections import deque
+
+import cv2
+import numpy as np
+
+from yolo_dali.render.pictures import Pixels
+
+MAX_SPARE_FRAMES = 64
+
+
+class SpareFrames:
+    """Any thread may use it. The memory goes with it, even if some frames live on."""
+
+    def __init__(self) -> None:
+        self._blocks: deque[Pixels] = deque(maxlen=MAX_SPARE_FRAMES)
+
+    def retrieve(self, capture: cv2.VideoCapture) -> Pixels | None:
+        block = None
+        with contextlib.suppress(IndexError):
+            block = self._blocks.pop()
+        is_retrieved, block = capture.retrieve(block)  # OpenCV replaces one of another size.
+        if not is_retrieved:
+            return None
+        flat = np.frombuffer(block.data, np.uint8)  # Every view of the frame holds this.
+        weakref.finalize(flat, _put_back, weakref.ref(self._blocks), block).atexit = False
+        return flat.reshape(block.shape)
+
+
+def _put_back(blocks: weakref.ref[deque[Pixels]], block: Pixels) -> None:
+    if (spare := blocks()) is not None:
+        spare.append(block)
