@@ -7,8 +7,8 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import nvidia.dali  # noqa: F401  Its exit handler must be registered first, so that it runs after ours.
@@ -68,6 +68,16 @@ class Crew:
             thread.start()
             self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         return outcome
+
+    def one_ahead(self, items: Iterator[T]) -> Generator[T, None, None]:
+        """Fetches each item while the caller works on the one before. None ends them."""
+        upcoming = self.spawn(next, items, None)
+        try:
+            while (item := upcoming.result()) is not None:
+                upcoming = self.spawn(next, items, None)
+                yield item
+        finally:
+            wait([upcoming])  # The caller may be about to close `items`.
 
     def check(self) -> None:
         if self.stopped:

@@ -140,8 +140,8 @@ class VideoJobs:
         def work() -> Events:
             yield from news
             events = read_video(file, first_number, run_frames, self.spare, lambda: not self.queue.crew.stopped)
-            with contextlib.closing(events):
-                yield from map(self._finished, events)
+            with contextlib.closing(events), contextlib.closing(self.queue.crew.one_ahead(events)) as ahead:
+                yield from map(self._finished, ahead)
 
         working_bytes = pixels.nbytes * min(cores, MAX_OPENCV_THREADS)
         result_bytes = min(MAX_HOST_FRAMES_AHEAD * self.finisher.kept_bytes(pixels), HOST_AHEAD_BYTES)
