@@ -156,6 +156,7 @@ class Connection:
         for packet in packets:
             if self._feed.paced and (seconds := _seconds_of(packet)) is not None:
                 self._feed.pace(seconds)
+            self._feed.heard_at = time.monotonic()
             yield packet
 
 

@@ -30,6 +30,7 @@ class Feed:
     frames: int = 0
     played: int = 0
     connected_at: float = field(default_factory=time.monotonic)
+    heard_at: float = 0.0  # When its last packet came. A run that waits for more in a stall is decoded much later.
     _clock_offset: float = float("-inf")
     _last_frame_at: float = field(default_factory=time.monotonic)
 

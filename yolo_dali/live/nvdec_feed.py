@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import time
 from collections.abc import Iterable
 
 import av
@@ -51,4 +50,4 @@ def play_with_nvdec(feed: Feed, card: Card, stream: av.VideoStream, coded: Itera
 def _deliver(feed: Feed, ready: Pictures | None) -> None:
     for picture in ready.each() if ready else ():
         if not feed.next_was_played():
-            feed.put(picture, time.monotonic(), feed.next_is_due())
+            feed.put(picture, feed.heard_at, feed.next_is_due())
