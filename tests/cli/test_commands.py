@@ -9,6 +9,9 @@ from parity import corpus
 from tests.support import run_python
 from yolo_dali import __version__
 from yolo_dali.cli import plain_opencv, run
+from yolo_dali.cli.bench import peers, race
+from yolo_dali.cli.bench.measure import Bench
+from yolo_dali.cli.bench.media import Footage
 from yolo_dali.cli.main import COMMANDS, main
 
 
@@ -146,6 +149,24 @@ for item in LoadImages("i.png"):
     n, c, h, w = im[None].shape
 """)
     assert callable(run.execute(argparse.Namespace(script=tmp_path / "script.py", arguments=[])))
+
+
+def test_bench_leaves_out_a_peer_that_imports_but_cannot_run(tmp_path, emulated, monkeypatch, capsys):
+    def without_ffmpeg(files, device):
+        raise RuntimeError("Could not load libtorchcodec.\nLikely causes")
+
+    def black(files, device):
+        yield torch.zeros(8, 3, 512, 640, dtype=torch.uint8)
+
+    monkeypatch.setattr(race, "card_of", lambda device: emulated)
+    for name, peer in {"stock_dali": black, "pynvvideocodec": black, "torchcodec": without_ffmpeg}.items():
+        monkeypatch.setattr(peers, name, peer)
+    files = [str(corpus.video(tmp_path / "v.mp4", count=8))]
+    results = race.Race(Bench(torch.device("cpu"), 1), "video", Footage(files, files))._video_peers(files)
+    assert [(result.contender, bool(result.differing_bytes)) for result in results] == [
+        ("ceiling", False), ("stock DALI", True), ("PyNvVideoCodec", True),
+    ]  # fmt: skip
+    assert capsys.readouterr().out == "torchcodec is left out: Could not load libtorchcodec.\n"
 
 
 def test_bench_on_a_source(tmp_path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 
@@ -19,14 +18,13 @@ STOCK_SEQUENCE = 30
 Batches = Iterator[torch.Tensor]
 
 
-@functools.cache
-def is_installed(module: str) -> bool:
+def first_batch(name: str, batches: Callable[[], Batches]) -> torch.Tensor | None:
+    """None, with a word, if the peer cannot run. Importing is no test: torchcodec looks for FFmpeg only when used."""
     try:
-        importlib.import_module(module)
+        return next(batches()).cpu()
     except (ImportError, OSError, RuntimeError) as error:
-        print(f"{module} is left out: {str(error).strip().splitlines()[0]}")
-        return False
-    return True
+        print(f"{name} is left out: {str(error).strip().partition(chr(10))[0]}")
+        return None
 
 
 def counted(batches: Callable[[], Batches]) -> Counts:

@@ -86,17 +86,19 @@ class Race:
         if not (card := card_of(device)):
             return
         yield self.measure("ceiling", partial(contenders.nvdec_ceiling, videos[0], card), sampled=True)
-        loaders = {"stock DALI": peers.stock_dali}
-        if peers.is_installed("PyNvVideoCodec"):
-            loaders["PyNvVideoCodec"] = peers.pynvvideocodec
-        if peers.is_installed("torchcodec.decoders"):
-            loaders["torchcodec"] = peers.torchcodec
+        loaders = {
+            "stock DALI": peers.stock_dali,
+            "PyNvVideoCodec": peers.pynvvideocodec,
+            "torchcodec": peers.torchcodec,
+        }
         expected = np.stack([frame[0] for frame in itertools.islice(verify.read_expected(videos[:1]), 8)])
         for name, loader in loaders.items():
-            result = self.measure(name, partial(peers.counted, partial(loader, videos, device)), sampled=True)
-            actual = next(loader(videos, device))[: len(expected)].cpu().numpy()
+            if (first := peers.first_batch(name, batches := partial(loader, videos, device))) is None:
+                continue
+            actual = first[: len(expected)].numpy()
+            result = self.measure(name, partial(peers.counted, batches), sampled=True)
             result.differing_bytes, result.compared_bytes = differing_bytes(actual, expected), expected.size
             yield result
-        if "torchcodec" in loaders:
+        if "torchcodec" in self.rates:
             threads = video_limits(card, "h264").decoders
             yield self.measure("torchcodec on threads", partial(peers.torchcodec_on_threads, videos, device, threads))
