@@ -169,10 +169,7 @@ class LoadStreams(Loader):
 
     def _letterboxed(self, pictures: list[Pictures]) -> Any:
         """The card draws unchanged pictures again, which costs less than a tensor for each camera would."""
-        kept = {p: image for p, image in self._host_letterboxes.items() if p in pictures}
-        fresh = [(p, self._geometry(p)) for p in pictures if p.on_host and p not in kept]
-        kept.update(zip((p for p, _ in fresh), self._renderer.letterboxes(fresh), strict=True))
-        self._host_letterboxes = kept
+        kept = self._host_letterboxes = {p: self._host_letterbox(p) for p in pictures if p.on_host}
         on_card = [(p, self._geometry(p)) for p in pictures if not p.on_host]
         drawn = [draw_on_card(self._card, on_card)] if self._card and on_card else []
         if self._as_arrays:
@@ -182,6 +179,11 @@ class LoadStreams(Loader):
             return stack(drawn, self._card)
         rows = (row for images in drawn for row in images.split(1))
         return stack([kept[p] if p.on_host else next(rows) for p in pictures], self._card)
+
+    def _host_letterbox(self, picture: Pictures) -> torch.Tensor:
+        if picture in self._host_letterboxes:
+            return self._host_letterboxes[picture]
+        return self._renderer.letterboxes([(picture, self._geometry(picture))])[0]
 
     def _geometry(self, picture: Pictures) -> Geometry:
         """A camera that returns at another size is centred in the batch's shape, as `scale_boxes` assumes."""

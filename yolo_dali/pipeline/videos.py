@@ -105,8 +105,8 @@ class VideoJobs:
         pixels, budget, precedence = video.pixels, self.queue.budget_bytes, self.queue.precedence
         kept_bytes, letterbox_bytes = self.finisher.kept_bytes(pixels), self.finisher.letterbox_bytes(pixels)
         wants = self.finisher.wants
-        run_bytes = min(
-            DOWNLOADED_RUN_BYTES if wants.arrays else KEPT_RUN_BYTES if wants.originals else RUN_BYTES, budget // 24
+        run_bytes = self._run_bytes(
+            DOWNLOADED_RUN_BYTES if wants.arrays else KEPT_RUN_BYTES if wants.originals else RUN_BYTES
         )
         run_frames = min(max(run_bytes // max(pixels.nbytes, letterbox_bytes), MIN_RUN_FRAMES), MAX_RUN_FRAMES)
         working_bytes = decoder_bytes(pixels) + run_frames * pixels.nbytes
@@ -134,7 +134,7 @@ class VideoJobs:
 
     def _opencv_job(self, file: VideoFile, news: Sequence[Event], first_number: int) -> Job:
         cores, pixels = usable_cores(), PixelFormat(Layout.BGR, (max(file.stored_hw[0], 1), max(file.stored_hw[1], 1)))
-        run_bytes = min(HOST_RUN_BYTES, self.queue.budget_bytes // 24)
+        run_bytes = self._run_bytes(HOST_RUN_BYTES)
         run_frames = min(max(run_bytes // pixels.nbytes, 1), MAX_HOST_RUN_FRAMES) if all(file.stored_hw) else 1
 
         def work() -> Events:
@@ -146,6 +146,9 @@ class VideoJobs:
         working_bytes = pixels.nbytes * min(cores, MAX_OPENCV_THREADS)
         result_bytes = min(MAX_HOST_FRAMES_AHEAD * self.finisher.kept_bytes(pixels), HOST_AHEAD_BYTES)
         return Job(file.index, work, working_bytes, result_bytes, max(cores // CORES_PER_OPENCV_VIDEO, 2))
+
+    def _run_bytes(self, most: int) -> int:
+        return min(most, self.queue.budget_bytes // 24)
 
     def _finished(self, event: Event) -> Event:
         return self.finisher.finish([event])[0] if isinstance(event, Decoded) else event
