@@ -114,8 +114,6 @@ class LoadImages(Loader):
         if (run := self._next_run(own)) is None:
             raise StopIteration
         index, card = self._use(own, run, 1).start, own.placement.card
-        if not index:
-            own.give_way()
         if run.pictures:
             image, original = None, Frame(run.pictures, card, index)
         else:
@@ -187,9 +185,7 @@ class LoadImages(Loader):
         def batch() -> Batch:
             nonlocal held, missing
             slices, held, missing = held, [], size
-            made = assemble(slices, self.files, own.placement.card, dtype)
-            own.give_way()
-            return made
+            return assemble(slices, self.files, own.placement.card, dtype)
 
         while True:
             try:

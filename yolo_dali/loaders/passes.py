@@ -54,9 +54,6 @@ class Pass:
                 self._reading.stop()
             return event
 
-    def give_way(self) -> None:
-        self._reading.give_way()
-
     def follow(self, capture: Capture, last_seconds: float | None) -> None:
         """From now on, the rest of the capture's file comes from it."""
         with self._busy:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from yolo_dali.events import Event, Failed, Rendered
-from yolo_dali.precedence import Precedence
 from yolo_dali.threads import Crew
 
 MAX_PLACES = 96  # Each may hold an open file.
@@ -46,7 +44,6 @@ class OrderedQueue:
 
     def __init__(self, crew: Crew, budget_bytes: int) -> None:
         self.crew, self.budget_bytes = crew, budget_bytes
-        self.precedence = Precedence()
         self.total_bytes = 0  # Of all the frames so far.
         self._places: deque[_Place] = deque()
         self._unstarted: deque[_Place] = deque()
@@ -68,7 +65,7 @@ class OrderedQueue:
 
         def wait() -> None:
             # Even after a stop: the job may be using what the caller is about to close.
-            with self.crew.lock, self.precedence.claimed(False):
+            with self.crew.lock:
                 self._vacancy.wait_for(lambda: place.is_complete or (self.crew.stopped and not place.has_started))
 
         return wait
@@ -104,10 +101,7 @@ class OrderedQueue:
         """Returns None at the end, or if nothing is ready and it may not wait."""
         with self.crew.lock:
             while True:
-                if wait and not self._has_news():
-                    self.crew.wait(self._news, self._has_news)
-                    self.precedence.mark()
-                self.crew.check()
+                self.crew.wait(self._news, lambda: not wait or self._has_news())
                 if not (self._places and self._has_news()):
                     return None
                 place = self._places[0]
@@ -129,7 +123,7 @@ class OrderedQueue:
             self._unstarted.clear()
 
     def _add(self, place: _Place, has_room: Callable[[], bool]) -> None:
-        self._wait(self._vacancy, lambda: len(self._places) < MAX_PLACES and has_room())
+        self.crew.wait(self._vacancy, lambda: len(self._places) < MAX_PLACES and has_room())
         if self.is_replaced(place.file):
             place.is_complete = True
             return
@@ -139,10 +133,6 @@ class OrderedQueue:
             self._turn.notify()
         elif len(self._places) == 1:
             self._news.notify()
-
-    def _wait(self, condition: threading.Condition, ready: Callable[[], bool]) -> None:
-        with self.precedence.claimed(False):
-            self.crew.wait(condition, ready)
 
     def _has_news(self) -> bool:
         return bool(self._places[0].events) or self._places[0].is_complete if self._places else self._is_complete
@@ -212,7 +202,7 @@ class OrderedQueue:
                     place.waiting_bytes += event.nbytes
                     self.total_bytes += event.nbytes
                 self._tell_reader(place)
-            self._wait(self._room, lambda: not place.job or place.waiting_bytes <= place.job.result_bytes)
+            self.crew.wait(self._room, lambda: not place.job or place.waiting_bytes <= place.job.result_bytes)
             return bool(place.job)
 
     def _tell_reader(self, place: _Place) -> None:

@@ -56,10 +56,6 @@ class Reading:
             raise event.error
         return event
 
-    def give_way(self) -> None:
-        """Call it before the caller goes off with some frames."""
-        self._queue.precedence.give_way()
-
     def stop(self) -> None:
         self._crew.stop()
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import cv2
 
+from yolo_dali import switching
 from yolo_dali.errors import NotExact
 from yolo_dali.events import Decoded, Decoder, Event, Opened, Problem, Routed
 from yolo_dali.pipeline import fallback
@@ -96,13 +97,13 @@ class VideoJobs:
             self.queue.submit(self._opencv_job(file, fallback.announcement(file.index, on_card), 0))
         else:
             self.queue.post(Routed(file.index, Decoder("nvdec")))
-            with self.queue.precedence.claimed():
+            with switching.promptly():
                 failure = fallback.attempt(self._submit_pieces, file, on_card)
             if failure:
                 self.queue.post(fallback.Refused(file.index, file, failure))
 
     def _submit_pieces(self, file: VideoFile, video: CardVideo) -> None:
-        pixels, budget, precedence = video.pixels, self.queue.budget_bytes, self.queue.precedence
+        pixels, budget = video.pixels, self.queue.budget_bytes
         kept_bytes, letterbox_bytes = self.finisher.kept_bytes(pixels), self.finisher.letterbox_bytes(pixels)
         wants = self.finisher.wants
         run_bytes = self._run_bytes(
@@ -113,8 +114,8 @@ class VideoJobs:
         concurrency = video_limits(video.card, file.codec).decoders
 
         def decode(first: Stretch, rest: Iterable[Packet]) -> Events:
-            runs = decode_piece(video.card, file.index, first, rest, run_frames, precedence)
-            with precedence.claimed(), contextlib.closing(runs):
+            runs = decode_piece(video.card, file.index, first, rest, run_frames)
+            with switching.promptly(), contextlib.closing(runs):
                 yield from fallback.until_refused(file, map(self._finished, runs))
 
         stretches = cut(video.packets, max(MIN_PIECE_PACKETS, run_frames * 3 // 4), min(budget // 64, MAX_PIECE_BYTES))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 from array import array
 from collections.abc import Sequence
@@ -19,9 +18,6 @@ CODECS = {"h264": 4, "hevc": 8, "vp8": 9, "vp9": 10}
 DAMAGE_REPORTED_FOR = ("h264", "hevc")
 DECODERS_PER_ENGINE = 2
 CUDA_OUT_OF_MEMORY = 2
-
-Waiting = contextlib.AbstractContextManager[object]
-UNMARKED = contextlib.nullcontext()
 
 # In the order of nvdec.c, after a failed call.
 FAILURES = (
@@ -99,23 +95,17 @@ class Nvdec:
         _begin(self._handle, CODECS[video_format.codec], *video_format.pixels.stored_hw, delay, first_place)
         self._raise_failure()
 
-    def feed(
-        self, packets: Sequence[Packet], is_last: bool = False, room: int = 0, waiting: Waiting = UNMARKED
-    ) -> Pictures | None:
-        """Returns the wanted frames that became ready. Their buffer has `room` for at least that many.
-
-        The wait for the engine is within `waiting`.
-        """
+    def feed(self, packets: Sequence[Packet], is_last: bool = False, room: int = 0) -> Pictures | None:
+        """Returns the wanted frames that became ready. Their buffer has `room` for at least that many."""
         count, pixels = len(packets), self.format.pixels
         contents = [packet.data for packet in packets]
         sizes, places = array("q", map(len, contents)), array("q", [packet.place for packet in packets])
         self.owed += count - places.count(UNWANTED)
         buffer = self._card.empty(max(self.owed, room), pixels.nbytes) if self.owed else None
-        with waiting:
-            written = _feed(
-                self._handle, (c_char_p * count)(*contents), sizes.buffer_info()[0], places.buffer_info()[0], count,
-                is_last, 0 if buffer is None else buffer.data_ptr(), self.owed,
-            )  # fmt: skip
+        written = _feed(
+            self._handle, (c_char_p * count)(*contents), sizes.buffer_info()[0], places.buffer_info()[0], count,
+            is_last, 0 if buffer is None else buffer.data_ptr(), self.owed,
+        )  # fmt: skip
         self._raise_failure()
         self.owed -= written
         if is_last and self.owed:

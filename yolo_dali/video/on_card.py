@@ -11,7 +11,6 @@ import cv2
 from yolo_dali.device.card import Card
 from yolo_dali.errors import NotExact
 from yolo_dali.events import Decoded, Position
-from yolo_dali.precedence import Precedence
 from yolo_dali.render.pictures import Orientation, PixelFormat
 from yolo_dali.video import probes
 from yolo_dali.video.capture import open_capture
@@ -82,7 +81,7 @@ def decoder_bytes(pixels: PixelFormat) -> int:
 
 
 def decode_piece(
-    card: Card, file: int, first: Stretch, rest: Iterable[Packet], run_frames: int, precedence: Precedence
+    card: Card, file: int, first: Stretch, rest: Iterable[Packet], run_frames: int
 ) -> Generator[Decoded, None, None]:
     """Each run's buffer has room for `run_frames`, counting those that the decoder still owes."""
     owed: list[Position] = []
@@ -94,7 +93,7 @@ def decode_piece(
     ):
 
         def decode(run: list[Packet], is_last: bool) -> Iterator[Decoded]:
-            if pictures := decoder.feed(run, is_last, room, precedence.claimed(False)):
+            if pictures := decoder.feed(run, is_last, room):
                 owed.sort()
                 positions, owed[: len(pictures)] = owed[: len(pictures)], []
                 return iter([Decoded(file, pictures, positions)])
