@@ -15,8 +15,8 @@ from yolo_dali.live.feed import Feed
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.video.decoder_cache import DecoderCache
 from yolo_dali.video.demux import codec_of, demuxed
-from yolo_dali.video.nvdec import DAMAGE_REPORTED_FOR, video_limits
-from yolo_dali.video.packet import IN_ANY_PLACE, UNWANTED
+from yolo_dali.video.nvdec import DAMAGE_REPORTED_FOR, Nvdec, video_limits
+from yolo_dali.video.packet import IN_ANY_PLACE, Packet
 
 
 def play_with_nvdec(feed: Feed, card: Card, stream: av.VideoStream, coded: Iterable[av.Packet]) -> None:
@@ -40,11 +40,22 @@ def play_with_nvdec(feed: Feed, card: Card, stream: av.VideoStream, coded: Itera
                     if run[0].format is not entry.format:
                         first = run
                         break
-                    for packet in run:
-                        packet.place = UNWANTED if packet.is_discarded else IN_ANY_PLACE
-                    _deliver(feed, decoder.feed(run))
+                    _play_run(feed, decoder, run)
                 if first or feed.slot.is_finite:
                     _deliver(feed, decoder.feed([], is_last=True))
+
+
+def _play_run(feed: Feed, decoder: Nvdec, run: list[Packet]) -> None:
+    """Frames that a newer one of the run would replace at once are not copied out."""
+    shown = [packet for packet in run if not packet.is_discarded]
+    # Where the decoder holds frames back, the newest to come out is not among the last to go in.
+    replaced = 0 if feed.slot.is_buffered or decoder.owed else max(len(shown) - feed.vid_stride, 0)
+    for packet in shown[replaced:]:
+        packet.place = IN_ANY_PLACE
+    ready = decoder.feed(run)
+    for _ in range(replaced):
+        feed.put(None, feed.heard_at, feed.next_is_due())
+    _deliver(feed, ready)
 
 
 def _deliver(feed: Feed, ready: Pictures | None) -> None:

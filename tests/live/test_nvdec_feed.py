@@ -1,0 +1,26 @@
+import av
+import pytest
+
+from tests.live import servers
+from yolo_dali.live import catch_up
+from yolo_dali.live.feed import Feed
+from yolo_dali.live.mailbox import Mailbox
+from yolo_dali.live.nvdec_feed import play_with_nvdec
+from yolo_dali.loaders.frame import Frame
+from yolo_dali.threads import Crew
+
+
+@pytest.mark.parametrize(
+    ("buffered", "stride", "expected"), [(False, 1, [11, 23]), (False, 5, [10, 20]), (True, 1, list(range(24)))]
+)
+def test_a_backlog_gives_just_the_frames_that_can_be_seen(card, tmp_path, monkeypatch, buffered, stride, expected):
+    monkeypatch.setattr(catch_up, "BLOCKED_SECONDS", 60)
+    footage, crew, given = servers.Footage(tmp_path / "v.mp4", count=24), Crew(), []
+    (slot,) = Mailbox(crew, 1, buffered).slots
+    put = slot.put
+    slot.put = lambda picture, at, is_due: (given.append(is_due and picture), put(picture, at, is_due))
+    with av.open(footage.path) as container:
+        feed = Feed(crew, slot, stride, 10, connected_at=-1e6)
+        play_with_nvdec(feed, card, container.streams.video[0], container.demux(video=0))
+    assert [footage.number_of(Frame(picture, card).copy()) for picture in given if picture] == expected
+    assert (slot.decoded, slot.dropped + len(slot.unread)) == (24, len(range(0, 24, stride)))
