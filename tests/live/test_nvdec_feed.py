@@ -1,8 +1,9 @@
+from types import SimpleNamespace
+
 import av
 import pytest
 
 from tests.live import servers
-from yolo_dali.live import catch_up
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.mailbox import Mailbox
 from yolo_dali.live.nvdec_feed import play_with_nvdec
@@ -11,10 +12,11 @@ from yolo_dali.threads import Crew
 
 
 @pytest.mark.parametrize(
-    ("buffered", "stride", "expected"), [(False, 1, [11, 23]), (False, 5, [10, 20]), (True, 1, list(range(24)))]
+    ("buffered", "stride", "expected"),
+    [(False, 1, [0, 1, 13, 23]), (False, 5, [0, 10, 20]), (True, 1, list(range(24)))],
 )
 def test_a_backlog_gives_just_the_frames_that_can_be_seen(card, tmp_path, monkeypatch, buffered, stride, expected):
-    monkeypatch.setattr(catch_up, "BLOCKED_SECONDS", 60)
+    monkeypatch.setattr("yolo_dali.live.catch_up.time", SimpleNamespace(monotonic=lambda: 0))
     footage, crew, given = servers.Footage(tmp_path / "v.mp4", count=24), Crew(), []
     (slot,) = Mailbox(crew, 1, buffered).slots
     put = slot.put

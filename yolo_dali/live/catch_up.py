@@ -7,15 +7,17 @@ catches up, the others wait in line behind it, where they leave the lock alone.
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import threading
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterator
 
 from yolo_dali.video.packet import Packet
 
-JITTER_SECONDS = 0.05
-BLOCKED_SECONDS, STALLED_SECONDS = 0.02, 0.05
-PATIENCE_SECONDS = 0.25  # The connection of the one whose turn it is may have stalled.
+JITTER_SECONDS, BLOCKED_SECONDS = 0.05, 0.02
+PATIENCE_SECONDS = 0.03  # The connection of the one whose turn it is may have stalled.
+LOOK_AHEAD_EVERY_SECONDS = 1.0
 MAX_RUN_PACKETS = 12
 
 
@@ -23,72 +25,75 @@ class Turn:
     """Shared by the cameras of a loader."""
 
     def __init__(self) -> None:
-        self._lock, self._taken_at = threading.Lock(), 0.0
-        self.release = self._lock.release
-
-    def is_busy(self, now: float) -> bool:
-        """Not if it is held by a camera that has stalled."""
-        return self._lock.locked() and now - self._taken_at < STALLED_SECONDS
-
-    def take(self) -> bool:
-        if is_taken := self._lock.acquire(timeout=PATIENCE_SECONDS):
-            self._taken_at = time.monotonic()
-        return is_taken
-
-
-class _Timetable:
-    """When a camera's packets are due, going by the earliest that any has come."""
-
-    def __init__(self, connected_at: float) -> None:
-        self._due_at, self._step = connected_at, 0.0
-        self._seconds: float | None = None
+        self._line, self._held = threading.Lock(), threading.Lock()
 
     @property
-    def next_due_at(self) -> float:
+    def is_busy(self) -> bool:
+        return self._held.locked() or self._line.locked()
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        with self._line:
+            while not (held := self._held).acquire(timeout=PATIENCE_SECONDS):
+                self._held = threading.Lock()
+        try:
+            yield
+        finally:
+            held.release()
+
+
+class _Reader:
+    """Knows when a camera's packets are due, going by the earliest that any has come."""
+
+    def __init__(self, packets: Iterator[Packet], tick_seconds: float, connected_at: float) -> None:
+        self._packets, self._tick_seconds = packets, tick_seconds
+        self._due_at, self._step, self._looked_ahead_at = connected_at, 0.0, connected_at
+        self._seconds: float | None = None
+
+    def fill(self, run: list[Packet], turn: Turn) -> None:
+        now = time.monotonic()
+        # Only a read ahead of time shows a backlog that the timetable does not know of, such as a cached GOP.
+        must_line_up = turn.is_busy and now < self._looked_ahead_at + LOOK_AHEAD_EVERY_SECONDS
+        if self._step and (must_line_up or now > self._next_due_at + JITTER_SECONDS):
+            with turn.taken():
+                while time.monotonic() > self._next_due_at and len(run) < MAX_RUN_PACKETS:
+                    self._read(run, is_expected=True)
+        if not run:
+            is_ahead = now < self._next_due_at
+            while self._read(run, is_expected=bool(run)) > self._step / 2:
+                if len(run) == MAX_RUN_PACKETS:
+                    return
+            if is_ahead:
+                self._looked_ahead_at = now
+
+    @property
+    def _next_due_at(self) -> float:
         return self._due_at + self._step
 
-    def advance(self, seconds: float, now: float, is_on_time: bool) -> None:
+    def _read(self, run: list[Packet], is_expected: bool) -> float:
+        """Returns how many seconds early the packet came."""
+        asked_at = time.monotonic()
+        run.append(packet := next(self._packets))
+        now, seconds = time.monotonic(), (packet.dts or 0) * self._tick_seconds
         if self._seconds is not None and seconds > self._seconds:  # A clock that starts over keeps its pace.
             self._step = seconds - self._seconds
-        self._seconds, self._due_at = seconds, now if is_on_time else min(self.next_due_at, now)
+        # One that had to wait for this packet is not behind, whatever its clock says.
+        has_waited = is_expected and now - asked_at > min(BLOCKED_SECONDS, self._step / 2)
+        due_at = now if has_waited else self._next_due_at
+        self._seconds, self._due_at = seconds, min(due_at, now)
+        return due_at - now
 
 
 def in_runs(
-    packets: Iterable[Packet], tick_seconds: float, connected_at: float, turn: Turn
+    packets: Iterator[Packet], tick_seconds: float, connected_at: float, turn: Turn
 ) -> Generator[list[Packet], None, None]:
-    """A packet that is on time makes a run of its own. All packets before an error are yielded."""
-    run: list[Packet] = []
-    timetable, asked_at, has_turn = _Timetable(connected_at), 0.0, False
-
-    def finished() -> list[Packet]:
-        nonlocal run, has_turn
-        if has_turn:
-            turn.release()
-        whole, run, has_turn = run, [], False
-        return whole
-
-    try:
-        for packet in packets:
-            now = time.monotonic()
-            # One that had to wait for this packet is not behind, whatever its clock says.
-            has_waited = bool(run) and now - asked_at > BLOCKED_SECONDS
-            timetable.advance((packet.dts or 0) * tick_seconds, now, has_waited or packet.dts is None)
-            if run and packet.format is not run[0].format:
-                yield finished()
-            is_catching_up = bool(run) or turn.is_busy(now) or now > timetable.next_due_at + JITTER_SECONDS
-            if is_catching_up and not run:
-                has_turn = turn.take()
-            run.append(packet)
-            has_more = packet.dts is not None and time.monotonic() > timetable.next_due_at
-            if not (is_catching_up and has_more) or len(run) == MAX_RUN_PACKETS:
-                yield finished()
-            asked_at = time.monotonic()
-    except Exception:
-        if run:
-            yield finished()
-        raise
-    else:
-        if run:
-            yield finished()
-    finally:
-        finished()
+    """A run has one format, and a packet that is on time makes one of its own. None before an error is lost."""
+    reader = _Reader(packets, tick_seconds, connected_at)
+    while True:
+        run: list[Packet] = []
+        try:
+            reader.fill(run, turn)
+        except StopIteration:
+            return
+        finally:
+            yield from (list(part) for _, part in itertools.groupby(run, lambda packet: packet.format))
