@@ -160,10 +160,12 @@ def test_no_room_for_the_originals_is_a_fallback_too(long_clip, check, card, mon
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_mistake_of_ours_is_raised_after_the_earlier_frames(long_clip, card, tmp_path, monkeypatch, stage, error):
     fail_from_call(monkeypatch, *STAGES[stage], 0, error)
-    items = iter(LoadImages([corpus.video(tmp_path / "a.avi", codec="mpeg4"), shutil.copy(long_clip, tmp_path)], 64))
-    assert len(list(itertools.islice(items, 8))) == 8
-    with pytest.raises(type(error), match=r"^ours$"):
-        next(items)
+    # Closed, since the error outlives the test, and its traceback holds the loader.
+    with LoadImages([corpus.video(tmp_path / "a.avi", codec="mpeg4"), shutil.copy(long_clip, tmp_path)], 64) as loader:
+        items = iter(loader)
+        assert len(list(itertools.islice(items, 8))) == 8
+        with pytest.raises(type(error), match=r"^ours$"):
+            next(items)
 
 
 @pytest.mark.gpu
