@@ -87,9 +87,19 @@ def test_two_shards_under_torchrun(folder, tmp_path):
     assert sorted((path, int(total)) for shard in shards for path, _, total in shard) == sorted(whole)
 
 
+def untied(predictions):
+    """In fp16 scores tie, and which box NMS then keeps is left open."""
+    predictions = predictions.float().clone()
+    predictions[..., 4] += 1e-7 * torch.arange(predictions.shape[1], device=predictions.device)
+    return predictions
+
+
 def test_batched_detection_finds_yolov5s_boxes(folder, yolov5, tmp_path):
     source, general = folder / "0.mp4", yolov5.module("utils.general")
-    runpy.run_path(str(EXAMPLES / "detect_batches.py"))["detect"](yolov5.weights(), source, tmp_path / "boxes.csv")
+    example = runpy.run_path(str(EXAMPLES / "detect_batches.py"))
+    predict = example["Model"].__call__
+    example["Model"].__call__ = lambda model, images: untied(predict(model, images))
+    example["detect"](yolov5.weights(), source, tmp_path / "boxes.csv")
     with (tmp_path / "boxes.csv").open() as file:
         ours = sorted((int(row[1]), int(row[2]), *map(float, row[4:])) for row in csv.reader(file))
 
@@ -99,7 +109,7 @@ def test_batched_detection_finds_yolov5s_boxes(folder, yolov5, tmp_path):
     with torch.inference_mode():
         # cuDNN's arithmetic depends on the batch's size, and on a GPU the example's batches are always full.
         padding = (32 - len(batch)) * torch.cuda.is_available()
-        predictions = model(torch.nn.functional.pad(batch.images, (0,) * 7 + (padding,)))[0].float()
+        predictions = untied(model(torch.nn.functional.pad(batch.images, (0,) * 7 + (padding,)))[0])
         theirs = [
             (number, int(box[5]), *general.scale_boxes((384, 640), box[None, :4], (360, 640)).round()[0].tolist())
             for number in range(len(batch))

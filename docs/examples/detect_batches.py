@@ -12,20 +12,20 @@ from torchvision.ops import batched_nms
 
 from yolo_dali import LoadImages
 
-CONFIDENCE, OVERLAP = 0.25, 0.45
+CONFIDENCE, OVERLAP, CLASS_OFFSET = 0.25, 0.45, 7680
 BATCH, SIZE_HW = 32, (384, 640)  # A CUDA graph has one shape. This is what detect.py gives 16:9 footage.
 
 
 @torch.inference_mode()
 def best_boxes(batch, predictions):
     """NMS for a whole batch at once. A box is a row: image index, class, score, corners on the original picture."""
-    class_count = predictions.shape[2] - 5
     image, anchor = torch.nonzero(predictions[..., 4] > CONFIDENCE, as_tuple=True)
     rows = predictions[image, anchor].float()
     score, label = (rows[:, 5:] * rows[:, 4:5]).max(dim=1)
     centre, size = rows[:, :2], rows[:, 2:4]
     corners = torch.cat([centre - size / 2, centre + size / 2], dim=1)
-    kept = batched_nms(corners, score, image * class_count + label, OVERLAP)
+    # Classes are set apart as YOLOv5 does it. Setting the images apart too would lose precision in float32.
+    kept = batched_nms((corners + CLASS_OFFSET * label[:, None]).double(), score.double(), image, OVERLAP)
     boxes = torch.column_stack([image, label, score, corners])[kept].cpu()
     boxes = boxes[boxes[:, 2] > CONFIDENCE]
     boxes[:, 3:] = batch.to_source(boxes[:, 3:], boxes[:, 0].long()).round()
