@@ -21,7 +21,7 @@ import torch
 from parity import corpus, emulator
 from tests.live import servers
 from tests.support import eventually, our_threads
-from yolo_dali import LoadImages, LoadStreams
+from yolo_dali import LoadImages, LoadStreams, release
 
 ROUNDS = 10
 SLACK = {"host MiB": 64, "GPU MiB": 64, "threads": 4, "descriptors": 4}
@@ -37,8 +37,9 @@ def gpu_mib():
 
 def resources():
     process = psutil.Process()
-    # Garbage that waits for a full collection is no leak, nor is freed memory that glibc's arenas keep.
+    # Garbage that waits for a full collection is no leak, nor are idle decoders, or what glibc's arenas keep.
     gc.collect()
+    release()
     ctypes.CDLL(None).malloc_trim(0)
     used = (
         process.memory_info().rss >> 20,
