@@ -1,4 +1,5 @@
-// Runs a shipped CUDA kernel on the CPU, one thread after another.
+// Runs a shipped CUDA kernel on the CPU, one thread after another. The last goes first, so that a thread which builds on
+// its predecessor's result gets no help from the order.
 #include <math.h>
 
 #define __device__
@@ -7,10 +8,11 @@ static thread_local struct { int x, y, z; } blockIdx, blockDim, threadIdx;
 
 #include KERNEL_SOURCE
 
-extern "C" void launch(const Jobs* jobs, int blocks, int job_count, int layers, int threads) {
+extern "C" void launch(void (*kernel)(Argument), const Argument* argument, int blocks, int rows, int layers,
+                       int threads) {
   blockDim.x = threads;
-  for (blockIdx.z = 0; blockIdx.z < layers; ++blockIdx.z)
-    for (blockIdx.y = 0; blockIdx.y < job_count; ++blockIdx.y)
-      for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
-        for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) run(*jobs);
+  for (blockIdx.z = layers; blockIdx.z--;)
+    for (blockIdx.y = rows; blockIdx.y--;)
+      for (blockIdx.x = blocks; blockIdx.x--;)
+        for (threadIdx.x = threads; threadIdx.x--;) kernel(*argument);
 }

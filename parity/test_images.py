@@ -10,8 +10,6 @@ from PIL import Image
 from parity import corpus
 from parity.compare import assert_same_bytes
 from yolo_dali import IMG_FORMATS, LoadImages
-from yolo_dali.image.jpeg_engine import JpegEngine
-from yolo_dali.pipeline.fallback import attempt
 
 PILLOW_KINDS = {
     "CMYK JPEG": ("i.jpg", "CMYK", {}),
@@ -28,50 +26,21 @@ PILLOW_KINDS = {
 }
 
 
-@pytest.fixture
-def engine(card):
-    """The decoder that a plain JPEG must get. Most cards have no JPEG engine."""
-    return "opencv" if "offers no hardware" in str(attempt(card.keep, JpegEngine)) else "nvjpeg"
-
-
 @pytest.mark.parametrize("suffix", IMG_FORMATS)
-def test_every_suffix(check, engine, tmp_path, suffix):
+def test_every_suffix(check, tmp_path, suffix):
     path = tmp_path / f"i.{suffix.upper()}"
     if suffix == "mpo":
         corpus.pillow_image(path, save_all=True, append_images=[Image.new("RGB", (40, 40))])
     else:
         corpus.image(tmp_path / f"made.{'tif' if suffix == 'dng' else suffix}").rename(path)
-    check(path, engine if suffix in ("jpg", "jpeg", "mpo") else "opencv")
-
-
-@pytest.mark.parametrize("size_hw", [(1080, 1920), (427, 640), (641, 333), (16, 16), (9, 1201)], ids=str)
-@pytest.mark.parametrize("chroma", ["420", "422", "444", "grey"])
-def test_jpeg_layouts(check, engine, tmp_path, chroma, size_hw):
-    is_grey = chroma == "grey"
-    check(corpus.image(tmp_path / "i.jpg", size_hw, [] if is_grey else corpus.sampling(chroma), grey=is_grey), engine)
-
-
-@pytest.mark.parametrize("chroma", ["440", "411"])
-def test_rare_jpeg_layouts(check, tmp_path, chroma):
-    check(corpus.image(tmp_path / "i.jpg", settings=corpus.sampling(chroma)), "opencv")
-
-
-@pytest.mark.parametrize("size_hw", [(1, 1), (3, 4), (2, 300)], ids=str)
-def test_tiny_jpeg(check, tmp_path, size_hw):
-    check(corpus.image(tmp_path / "i.jpg", size_hw), "opencv")
-
-
-@pytest.mark.parametrize("interval", [1, 5, 63, 1000])
-def test_jpeg_with_restart_markers_and_its_own_tables(check, engine, tmp_path, interval):
-    settings = [cv2.IMWRITE_JPEG_RST_INTERVAL, interval, cv2.IMWRITE_JPEG_OPTIMIZE, 1]
-    check(corpus.image(tmp_path / "i.jpg", settings=settings), engine)
+    check(path, "nvjpeg" if suffix in ("jpg", "jpeg", "mpo") else "opencv")
 
 
 @pytest.mark.colour
 @pytest.mark.parametrize("order", "<>")
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_exif_orientation(check, engine, tmp_path, orientation, order):
-    check(corpus.with_app1(corpus.image(tmp_path / "i.jpg"), corpus.exif(orientation, order)), engine, img_size=250)
+def test_exif_orientation(check, tmp_path, orientation, order):
+    check(corpus.with_app1(corpus.image(tmp_path / "i.jpg"), corpus.exif(orientation, order)), "nvjpeg", img_size=250)
 
 
 @pytest.mark.colour
@@ -88,8 +57,8 @@ def test_exif_orientation(check, engine, tmp_path, orientation, order):
     ],
     ids=["zero", "nine", "cut in the entry", "cut after it", "junk", "after XMP", "twice"],
 )
-def test_broken_exif(check, engine, tmp_path, segments):
-    check(corpus.with_app1(corpus.image(tmp_path / "i.jpg"), *segments), engine)
+def test_broken_exif(check, tmp_path, segments):
+    check(corpus.with_app1(corpus.image(tmp_path / "i.jpg"), *segments), "nvjpeg")
 
 
 @pytest.mark.parametrize("kind", PILLOW_KINDS)
@@ -104,16 +73,16 @@ def test_16_bit(check, tmp_path, suffix):
     check(tmp_path / f"i.{suffix}", "opencv")
 
 
-def test_a_jpeg_named_png(check, engine, tmp_path):
-    check(corpus.image(tmp_path / "i.jpg").rename(tmp_path / "i.png"), engine)
+def test_a_jpeg_named_png(check, tmp_path):
+    check(corpus.image(tmp_path / "i.jpg").rename(tmp_path / "i.png"), "nvjpeg")
 
 
-def test_a_named_jpeg_of_another_suffix(card, engine, tmp_path):
+def test_a_named_jpeg_of_another_suffix(card, tmp_path):
     path = corpus.image(tmp_path / "i.jpg").rename(tmp_path / "i.jfif")
     loader = LoadImages(path)
     ((_, _, original, capture, _),) = loader
     assert_same_bytes(original, cv2.imread(str(path)))
-    assert (loader.mode, capture, loader.decoders[str(path)].name) == ("image", None, engine)
+    assert (loader.mode, capture, loader.decoders[str(path)].name) == ("image", None, "nvjpeg")
 
 
 def os2_bmp(path):

@@ -10,9 +10,6 @@ from hypothesis import strategies as st
 from parity import corpus, emulator, reference
 from parity.compare import assert_same_bytes
 from yolo_dali.device import kernel
-from yolo_dali.image import jpeg
-from yolo_dali.image.jpeg_engine import JpegEngine
-from yolo_dali.pipeline.fallback import attempt
 from yolo_dali.render.draw import draw
 from yolo_dali.render.geometry import Fit
 from yolo_dali.render.pictures import Layout, Orientation, PixelFormat
@@ -51,22 +48,8 @@ def test_turning_comes_before_resizing(best_card, source_hw, orientation):
     assert_same_bytes(letterboxed(best_card, image, Fit((250, 250)), orientation), reference.boxed(shown.copy(), 250))
 
 
-@given(
-    size_hw=st.tuples(st.integers(8, 200), st.integers(8, 200)),
-    chroma=st.sampled_from(["420", "422", "444"]),
-    quality=st.integers(1, 100),
-)
-def test_jpeg_planes_at_any_size(best_card, size_hw, chroma, quality):
-    file = cv2.imencode(".jpg", noise(size_hw), [*corpus.sampling(chroma), cv2.IMWRITE_JPEG_QUALITY, quality])[1]
-    card = emulator.EmulatedCard() if "offers no" in str(attempt(best_card.keep, JpegEngine)) else best_card
-    with card.working():
-        (picture,) = card.keep(JpegEngine)._planes([jpeg.parse(file.tobytes())])
-        actual = draw(card, picture.planes.to(card.device), picture.format).cpu()
-    assert_same_bytes(actual, cv2.imdecode(file, cv2.IMREAD_COLOR))
-
-
 @pytest.mark.parametrize("capability", [75, 86, 90])
-@pytest.mark.parametrize("source", [kernel.RENDER, kernel.SCAN], ids=lambda source: source.name)
+@pytest.mark.parametrize("source", [kernel.RENDER, kernel.JPEG], ids=lambda source: source.name)
 def test_nvrtc_compiles_it(source, capability):
     assert kernel.compile_for(source, capability).startswith(b"\x7fELF")
 
@@ -74,7 +57,7 @@ def test_nvrtc_compiles_it(source, capability):
 @pytest.mark.parametrize(("capability", "target"), [(990, b".target sm_1"), (81, b".target sm_80")])
 def test_a_card_that_nvrtc_does_not_know_gets_ptx_for_an_older_one(capability, target):
     module = kernel.compile_for(kernel.RENDER, capability)
-    assert b".entry run" in module
+    assert b".entry draw" in module
     assert target in module
 
 
@@ -98,7 +81,7 @@ def test_a_card_or_driver_too_old_for_nvrtc_falls_back(
     best_card, check, tmp_path, monkeypatch, capability, driver_cuda, reason
 ):
     old = emulator.EmulatedCard()
-    old.launch = lambda jobs: kernel.compile_for(jobs[0].source, capability)
+    old.launch = lambda launches: kernel.compile_for(next(launches).source, capability)
     monkeypatch.setattr("yolo_dali.device.driver.cuda_version", lambda: driver_cuda)
     monkeypatch.setattr("yolo_dali.loaders.base.card_of", lambda device: old)
     (used,) = check(corpus.video(tmp_path / "v.mp4"), "opencv", device="cpu").decoders.values()

@@ -51,7 +51,7 @@ class Routed(Event):
 
 @dataclass(slots=True)
 class Decoded(Event):
-    """A run of frames."""
+    """A run of a video's frames, or of still images from this file on."""
 
     pictures: Pictures
     positions: Sequence[Position] = (START,)

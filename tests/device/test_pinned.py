@@ -11,6 +11,10 @@ from yolo_dali.device import pinned
 from yolo_dali.pipeline.download import Download
 
 
+def is_pinned(array):
+    return not array.flags.owndata
+
+
 def test_keeping_frames_does_not_exhaust_pinned_memory(long_clip, card, monkeypatch):
     monkeypatch.setattr(pinned, "MAX_PINNED_BYTES", 2**23)
     blocks = pinned.PinnedBlocks(card)
@@ -22,7 +26,7 @@ def test_keeping_frames_does_not_exhaust_pinned_memory(long_clip, card, monkeypa
     del kept
     with card.working():
         blocks.reclaim()
-        assert blocks.array(3 * 160 * 208) is not None
+        assert is_pinned(blocks.array(3 * 160 * 208))
 
 
 def test_pinned_memory_passes_to_a_new_size_of_picture(card, monkeypatch):
@@ -33,9 +37,9 @@ def test_pinned_memory_passes_to_a_new_size_of_picture(card, monkeypatch):
         kept[:] = 5
         del dropped
         blocks.reclaim()
-        assert blocks.array(2**21) is None
+        assert not is_pinned(blocks.array(2**21))
         attempts = (blocks.array(2**21) for _ in range(pinned.RECENT_REQUESTS))
-        larger = next(array for array in attempts if array is not None)
+        larger = next(filter(is_pinned, attempts))
     larger[:] = 6
     assert blocks.total_bytes == 2**22
     assert (kept == 5).all()
@@ -49,7 +53,7 @@ def test_a_dropped_block_waits_for_the_callers_stream(card, monkeypatch):
     with card.working():
         address = blocks.array(2**10).ctypes.data
         blocks.reclaim()
-        assert blocks.array(2**10) is None
+        assert not is_pinned(blocks.array(2**10))
         finished.append(True)
         blocks.reclaim()
         assert blocks.array(2**10).ctypes.data == address

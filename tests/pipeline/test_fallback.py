@@ -190,7 +190,7 @@ def test_a_driver_without_video_libraries(long_clip, emulated, check, monkeypatc
     [
         (">> 16) + 2) >> 2", ">> 16) + 1) >> 2", "resizes with arithmetic"),
         ("job.luma >> 13;", "job.luma + 4096 >> 13;", "converts these colours"),
-        ("far_column + 8 - odd", "far_column + 8", "JPEG engine does not give the same pixels"),
+        ("far_column + 8 - odd", "far_column + 8", "libjpeg gives other pixels"),
     ],
 )
 def test_arithmetic_that_the_kernel_does_not_reproduce(

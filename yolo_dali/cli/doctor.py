@@ -18,7 +18,7 @@ from yolo_dali.cli.table import print_table
 from yolo_dali.device import kernel
 from yolo_dali.device.card import Card, card_of
 from yolo_dali.errors import NotExact
-from yolo_dali.image.jpeg_engine import JpegEngine
+from yolo_dali.image.jpeg_decoder import require_exact_jpeg
 from yolo_dali.pipeline.fallback import attempt
 from yolo_dali.render.draw import RESIZE_MISMATCH, require_exact_resize
 from yolo_dali.video import probes
@@ -105,8 +105,8 @@ def _card_rows(card: Card) -> Iterator[Row]:
     yield "NVRTC", "{}.{}".format(*kernel.nvrtc_version())
     refusal = attempt(require_exact_resize, card)
     yield "Resize", f"{refusal}; {OTHER_OPENCV}" if str(refusal) == RESIZE_MISMATCH else str(refusal or "exact")
-    engine = attempt(card.keep, JpegEngine)
-    yield "JPEG engine", f"{engine}; OpenCV decodes JPEG" if isinstance(engine, NotExact) else "exact"
+    refusal = attempt(require_exact_jpeg, card)
+    yield "JPEG", f"{refusal}; OpenCV decodes it" if refusal else "exact"
     for name, tags in TRIAL_TAGS.items():
         conversion = card.keep(probes.conversion_for, tags)
         yield f"Colour, {name}", f"exact, as {conversion}" if conversion else f"not reproduced; {OTHER_OPENCV}"

@@ -12,7 +12,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,7 +25,6 @@ from yolo_dali import forks
 from yolo_dali.device import core, driver, kernel
 from yolo_dali.device.driver import check
 from yolo_dali.device.lane import Lane
-from yolo_dali.device.nvjpeg import Nvjpeg
 from yolo_dali.errors import CardFailure, NotExact
 from yolo_dali.once import once
 
@@ -126,9 +125,6 @@ class Card:
     def _finish_own_stream(self) -> None:
         self._own_stream.synchronize()
 
-    def pinned(self, nbytes: int) -> torch.Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
-
     def pinned_array(self, nbytes: int) -> np.ndarray:
         """Unlike torch's pinned memory, this goes back to the system when it is dropped."""
         address = check(cuda.cuMemHostAlloc(nbytes, cuda.CU_MEMHOSTALLOC_PORTABLE))
@@ -178,22 +174,19 @@ class Card:
         self.when_dropped(lane, Lane.destroy, lane.handle, lane.event)
         return lane
 
-    def launch(self, jobs: Sequence[kernel.Job], stream: int | None = None, repeats: int = 1) -> None:
-        """Queues jobs of one kind on a stream, by default torch's current one."""
+    def launch(self, launches: Iterable[kernel.Launch], stream: int | None = None) -> None:
+        """Queues them on a stream, by default torch's current one."""
         if stream is None:
             stream = torch.cuda.current_stream(self.device).cuda_stream
-        function = self.keep(_load_kernel, jobs[0].source)
         with self._current():
-            for grid, argument in list(kernel.launches(jobs)) * repeats:
-                arguments = (ctypes.c_char_p * 1)(argument)
-                shape = (*grid, kernel.THREADS_PER_BLOCK, 1, 1)
+            for launch in launches:
+                function = self.keep(_find_kernel, launch.source, launch.name)
+                arguments = (ctypes.c_char_p * 1)(launch.argument)
+                shape = (*launch.grid, kernel.THREADS_PER_BLOCK, 1, 1)
                 check(cuda.cuLaunchKernel(function, *shape, 0, stream, ctypes.addressof(arguments), 0))
 
     def video_driver(self) -> driver.Functions:
         return driver.video_functions()
-
-    def jpeg_decoder(self) -> Nvjpeg:
-        return Nvjpeg(self.lane())
 
 
 def _survive_inherited_destructors() -> None:
@@ -201,10 +194,13 @@ def _survive_inherited_destructors() -> None:
     core.function("survive_inherited_destructors", None, ctypes.c_void_p)(set_terminate)
 
 
-def _load_kernel(card: Card, source: Path) -> object:
+def _find_kernel(card: Card, source: Path, name: str) -> object:
+    return check(cuda.cuModuleGetFunction(card.keep(_load_module, source), name.encode()))
+
+
+def _load_module(card: Card, source: Path) -> object:
     major, minor = torch.cuda.get_device_capability(card.device)
-    module = check(cuda.cuModuleLoadData(kernel.compile_for(source, 10 * major + minor)))
-    return check(cuda.cuModuleGetFunction(module, b"run"))
+    return check(cuda.cuModuleLoadData(kernel.compile_for(source, 10 * major + minor)))
 
 
 @once

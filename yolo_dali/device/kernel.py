@@ -1,49 +1,42 @@
-"""Compiles the CUDA sources, and packs jobs into launches.
+"""Compiles the CUDA sources.
 
-Each source has one kernel, `run`, whose argument is an array of jobs; a row of the grid serves each.
-The parity suite also builds them with the host compiler, so they use no CUDA intrinsics.
+All kernels of a source take its one `Argument`. The parity suite also builds them with the host compiler, so they use
+no CUDA intrinsics, and no thread waits for another.
 """
 
 from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple
 
 import torch
 from cuda.bindings import nvrtc
 
-from yolo_dali.device import driver
+from yolo_dali.device import core, driver
 from yolo_dali.device.driver import check
 from yolo_dali.errors import NotExact
 from yolo_dali.once import once
 
-RENDER, SCAN = (Path(__file__).parents[1] / name for name in ("render/render.cu", "image/scan.cu"))
-JOBS_PER_LAUNCH = 32  # A kernel's argument may take 4 KiB.
+RENDER, JPEG = (Path(__file__).parents[1] / name for name in ("render/render.cu", "image/jpeg.cu"))
 THREADS_PER_BLOCK = 128
 REMEDY = "`yolo-dali doctor` names the torch to install"
 
 
-class Job(Protocol):
-    @property
-    def source(self) -> Path: ...
-    @property
-    def threads(self) -> int: ...
-    @property
-    def layers(self) -> int: ...
-    def pack(self) -> bytes: ...
+class Launch(NamedTuple):
+    """One call of a kernel, with at least so many threads in each row of each layer."""
 
+    source: Path
+    name: str
+    argument: bytes
+    threads: int
+    rows: int = 1
+    layers: int = 1
 
-def launches(jobs: Sequence[Job]) -> Iterator[tuple[tuple[int, int, int], bytes]]:
-    """Yields the grid and the packed argument of each launch that the jobs need."""
-    for start in range(0, len(jobs), JOBS_PER_LAUNCH):
-        group = jobs[start : start + JOBS_PER_LAUNCH]
-        packed = [job.pack() for job in group]
-        argument = b"".join(packed).ljust(len(packed[0]) * JOBS_PER_LAUNCH, b"\0")
-        blocks = -(-max(job.threads for job in group) // THREADS_PER_BLOCK)
-        yield (blocks, len(group), max(job.layers for job in group)), argument
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        return -(-self.threads // THREADS_PER_BLOCK), self.rows, self.layers
 
 
 @once
@@ -80,10 +73,10 @@ def compile_for(source: Path, capability: int) -> bytes:
         )
     native = capability in known
     target = f"sm_{capability}" if native else f"compute_{max(older for older in known if older < capability)}"
-    options = [f"-arch={target}", "--fmad=false", f"-DJOBS_PER_LAUNCH={JOBS_PER_LAUNCH}"]
+    options = [f"-arch={target}".encode(), b"--fmad=false", b"--include-path=" + bytes(core.LIBRARY.parent)]
     program = check(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
     try:
-        check(nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options]))
+        check(nvrtc.nvrtcCompileProgram(program, len(options), options))
         size_of = nvrtc.nvrtcGetCUBINSize if native else nvrtc.nvrtcGetPTXSize
         module = bytes(check(size_of(program)))
         check((nvrtc.nvrtcGetCUBIN if native else nvrtc.nvrtcGetPTX)(program, module))

@@ -1,4 +1,4 @@
-"""The pinned host memory behind NumPy results."""
+"""The pinned host memory behind NumPy results, and JPEG files on their way to the card."""
 
 from __future__ import annotations
 
@@ -31,19 +31,19 @@ class PinnedBlocks:
         self._recent_sizes: deque[int] = deque(maxlen=RECENT_REQUESTS)
         self._lock = threading.Lock()
 
-    def array(self, nbytes: int) -> np.ndarray | None:
-        """A flat array whose block can be reclaimed once it and all its views are gone. None at the limit."""
+    def array(self, nbytes: int) -> np.ndarray:
+        """A flat array whose block can be reclaimed once it and all its views are gone. At the limit, a plain one."""
         block_bytes = 1 << (nbytes - 1).bit_length()
         with self._lock:
             self._recent_sizes.append(block_bytes)
             idle = self._idle[block_bytes]
             if not idle:
                 if not self._make_room(block_bytes):
-                    return None
+                    return np.empty(nbytes, np.uint8)
                 try:
                     idle.append(self._card.pinned_array(block_bytes))
                 except CardFailure:
-                    return None
+                    return np.empty(nbytes, np.uint8)
                 self.total_bytes += block_bytes
             block = idle.pop()
         array = np.frombuffer(block.data, np.uint8, nbytes)

@@ -13,10 +13,10 @@ import cv2
 import imagesize
 
 from yolo_dali.events import Decoded, Problem
-from yolo_dali.image.jpeg import WITHOUT_WAITING
 from yolo_dali.render.pictures import Pictures, over_the_limit
 from yolo_dali.video.capture import open_with_pyav, read_image
 
+WITHOUT_WAITING = os.O_RDONLY | os.O_NONBLOCK  # Opening a pipe waits for a writer, and nothing interrupts that.
 PFM_HEADER = re.compile(rb"P[Ff]\s+(\d+)\s+(\d+)")
 
 

@@ -45,6 +45,7 @@ class Slice(NamedTuple):
     run: Rendered
     start: int
     stop: int
+    paths: list[str]
 
     @property
     def positions(self) -> Sequence[Position]:
@@ -57,13 +58,13 @@ class Slice(NamedTuple):
         return images if self.stop - self.start == len(self.run.positions) else images[self.start : self.stop]
 
 
-def assemble(slices: Sequence[Slice], files: Sequence[str], card: Card | None, dtype: torch.dtype) -> Batch:
+def assemble(slices: Sequence[Slice], card: Card | None, dtype: torch.dtype) -> Batch:
     images = stack([part.images for part in slices], card)
     positions = [position for part in slices for position in part.positions]
-    frames = [(run, index) for run, start, stop in slices for index in range(start, stop)]
+    frames = [(run, index) for run, start, stop, _ in slices for index in range(start, stop)]
     return Batch(
         images if dtype == torch.uint8 else images.to(dtype).div_(255),
-        [files[run.file] for run, _ in frames],
+        [path for part in slices for path in part.paths],
         [position.number for position in positions],
         [position.seconds for position in positions],
         [run.geometry for run, _ in frames],

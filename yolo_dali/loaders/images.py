@@ -113,7 +113,7 @@ class LoadImages(Loader):
         own = self._start(batched=False) if self._pass is None or self._batched else self._pass
         if (run := self._next_run(own)) is None:
             raise StopIteration
-        index, card = self._use(own, run, 1).start, own.placement.card
+        (_, index, _, (path,)), card = self._use(own, run, 1), own.placement.card
         if run.pictures:
             image, original = None, Frame(run.pictures, card, index)
         else:
@@ -122,8 +122,10 @@ class LoadImages(Loader):
             image = self.transforms(original.copy() if run.pictures else original)  # type: ignore[arg-type]
         elif run.images is not None:
             image = stack([run.images[index : index + 1]], card)[0]
-        path, place = self.files[run.file], f"{run.file + 1}/{self.nf}"
-        label = f"video {place} ({self.frame}/{self.frames})" if self.mode == "video" else f"image {place}"
+        if self.mode == "video":
+            label = f"video {self.count + 1}/{self.nf} ({self.frame}/{self.frames})"
+        else:
+            label = f"image {self.count}/{self.nf}"
         return path, image, original, self.cap, f"{label} {path}: "
 
     def batches(self, size: int, dtype: torch.dtype = torch.uint8, *, originals: bool = True) -> Iterator[Batch]:
@@ -185,7 +187,7 @@ class LoadImages(Loader):
         def batch() -> Batch:
             nonlocal held, missing
             slices, held, missing = held, [], size
-            return assemble(slices, self.files, own.placement.card, dtype)
+            return assemble(slices, own.placement.card, dtype)
 
         while True:
             try:
@@ -224,14 +226,18 @@ class LoadImages(Loader):
 
     def _use(self, own: Pass, run: Rendered, most: int) -> Slice:
         """Moves the attributes on over the run's next frames."""
-        used = Slice(run, own.used, min(own.used + most, len(run.positions)))
-        own.used, last = used.stop, run.positions[used.stop - 1]
+        start, stop = own.used, min(own.used + most, len(run.positions))
+        own.used, last = stop, run.positions[stop - 1]
         self.timestamp = last.seconds
         if self.mode == "video":
-            self.frame += used.stop - used.start
+            paths = [self.files[run.file]] * (stop - start)
+            self.frame += stop - start
             if self._shows(run.file):
                 self.cap.position = last
-        return used
+        else:
+            paths, self.count = self.files[run.file + start : run.file + stop], run.file + stop
+            self.decoders |= dict.fromkeys(paths, self._decoder)
+        return Slice(run, start, stop, paths)
 
     def _take_note(self, event: Event) -> None:
         path, is_video = self.files[event.file], self.video_flag[event.file]
@@ -241,7 +247,7 @@ class LoadImages(Loader):
             if event.capture and not self._shows(event.file):
                 self._show(event.file, event.capture)
         elif isinstance(event, Routed):
-            self.decoders[path] = event.decoder
+            self.decoders[path] = self._decoder = event.decoder
             self._own_up(path, event.decoder)
         elif isinstance(event, Problem):
             self._report(path, event, is_video)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from yolo_dali.device.card import Card
 from yolo_dali.device.pinned import PinnedBlocks
-from yolo_dali.render.draw import DrawJob
+from yolo_dali.render.draw import DrawJob, launches
 from yolo_dali.render.geometry import unchanged
 from yolo_dali.render.pictures import Pictures, Pixels
 
@@ -47,7 +46,7 @@ class Download:
                 scratch, pixels, count = self.make_room(pictures), pictures.format, len(pictures)
                 self._in_flight += [pictures, scratch]
                 job = DrawJob(pictures.planes.data_ptr(), scratch.data_ptr(), pixels, unchanged(pixels.shown_hw), count)
-                self._card.launch([job], self._lane.handle)
+                self._card.launch(launches([job]), self._lane.handle)
                 arrays += self._copy(scratch.data_ptr(), count, (*pixels.shown_hw, 3))
         return arrays
 
@@ -58,11 +57,9 @@ class Download:
             self._in_flight.clear()
 
     def _copy(self, address: int, count: int, shape: Sequence[int]) -> list[Pixels]:
-        """The arrays are ordinary ones when callers keep all the pinned."""
         nbytes, arrays = math.prod(shape), []
         for index in range(count):
             flat = self._blocks.array(nbytes)
-            flat = np.empty(nbytes, np.uint8) if flat is None else flat
             self._lane.copy(flat.ctypes.data, address + index * nbytes, nbytes)
             arrays.append(flat.reshape(shape))
         self._in_flight.append(arrays)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,7 +11,6 @@ from yolo_dali.events import Decoder, Event, Problem, Routed
 from yolo_dali.video.file import VideoFile
 
 T = TypeVar("T")
-U = TypeVar("U")
 
 
 @dataclass(slots=True)
@@ -27,15 +26,6 @@ def attempt(work: Callable[..., T], *arguments: Any) -> T | NotExact:
         return work(*arguments)
     except NotExact as refusal:
         return type(refusal)(str(refusal))  # Without the frames that it came through, and their buffers.
-
-
-def attempt_each(work: Callable[[Sequence[T]], Sequence[U]], items: Sequence[T]) -> list[U | NotExact]:
-    """For work on a batch that one item can fail."""
-    outcome = attempt(work, items)
-    if not isinstance(outcome, NotExact):
-        return list(outcome)
-    middle = len(items) // 2
-    return attempt_each(work, items[:middle]) + attempt_each(work, items[middle:]) if middle else [outcome]
 
 
 def until_refused(video: VideoFile, events: Iterable[T]) -> Generator[T | Refused, None, None]:

@@ -3,86 +3,104 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+from yolo_dali.device.pinned import PinnedBlocks
 from yolo_dali.errors import NotExact
-from yolo_dali.events import Decoded, Decoder, Event, Problem, Rendered, Routed
-from yolo_dali.image import jpeg
-from yolo_dali.image.jpeg_engine import JpegEngine
+from yolo_dali.events import START, Decoded, Decoder, Event, Problem, Rendered, Routed
+from yolo_dali.image import jpeg, jpeg_decoder
 from yolo_dali.image.opencv import read_image_file
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events, Job
+from yolo_dali.render.pictures import Pictures
 from yolo_dali.render.placement import Placement
 from yolo_dali.threads import usable_cores
 
-MAX_OPENCV_THREADS = 32
-JPEG_ENGINE_THREADS = 4  # Feeding the engine is Python's work, where more only get in each other's way.
-IMAGES_PER_CARD_JOB, IMAGES_PER_OPENCV_JOB = 28, 4
-MAX_BATCH_BYTES = 128 * 2**20
-ON_THE_ENGINE = Decoder("nvjpeg")
+CARD_THREADS, MAX_OPENCV_THREADS = 6, 32
+MAX_IMAGES_PER_JOB, OPENCV_IMAGES_PER_JOB = 128, 4
+RARE_SHARE = 0.02  # OpenCV gets all cores for a larger share of the files.
+MAX_JOB_BYTES, STAGING_BYTES = 288 * 2**20, 16 * 2**20
+BYTES_PER_SAMPLE = 3  # With its coefficient.
+ON_THE_CARD = Decoder("nvjpeg")
 
 Image = tuple[int, str]  # Its index among the files, and its path.
 
 
-@dataclass
 class ImageJobs:
-    placement: Placement
-    finisher: Finisher
-    budget_bytes: int
+    """Files tend to be like their neighbours, so each job is sized by what the latest ones have met."""
+
+    def __init__(self, placement: Placement, finisher: Finisher, budget_bytes: int) -> None:
+        self._placement, self._finisher, self._budget_bytes = placement, finisher, budget_bytes
+        self._job_bytes = min(budget_bytes // 16, MAX_JOB_BYTES)
+        # The BGR of three runs must fit in pinned memory.
+        self._batch_bytes = max(self._job_bytes // BYTES_PER_SAMPLE // (2 if finisher.wants.arrays else 1), 1)
+        self._batch_files, self._opencv_share = float(MAX_IMAGES_PER_JOB), 0.0
 
     def jobs(self, images: Sequence[Image]) -> Iterator[Job]:
         cores, start = min(usable_cores(), MAX_OPENCV_THREADS), 0
+        if len(images) > 1:
+            self._opencv_share = float(isinstance(self._on_card(images[:1])[0], NotExact))
+        letterboxes = self._batch_bytes / (3 * math.prod(self._finisher.wants.fit.target_hw))
         while start < len(images):
-            first = fallback.attempt(self._examine, images[start][1])  # Its neighbours tend to be like it.
-            if isinstance(first, NotExact):
-                threads, most, nbytes = cores, IMAGES_PER_OPENCV_JOB, min(self._batch_bytes, self.budget_bytes // 64)
-            else:
-                threads, nbytes = JPEG_ENGINE_THREADS, self._batch_bytes
-                most = min(max(nbytes // first.nbytes, 1), IMAGES_PER_CARD_JOB)
-            share = images[start : start + min(most, -(-len(images) // threads))]
-            yield Job(share[0][0], functools.partial(self._read, share, first), nbytes, 2 * nbytes, threads)
-            start += len(share)
+            threads, nbytes, most = CARD_THREADS, self._job_bytes, min(self._batch_files, letterboxes)
+            if (share := self._opencv_share) > RARE_SHARE:
+                threads, nbytes = max(cores, 2), min(nbytes, int(self._budget_bytes / 64 / share))
+                most = min(most, OPENCV_IMAGES_PER_JOB / share)
+            own = images[start : start + max(int(min(most, MAX_IMAGES_PER_JOB, len(images) / threads)), 1)]
+            yield Job(own[0][0], functools.partial(self._read, own), nbytes, 2 * nbytes, threads)
+            start += len(own)
 
-    @property
-    def _batch_bytes(self) -> int:
-        return min(self.budget_bytes // 16, MAX_BATCH_BYTES)
+    def _read(self, images: Sequence[Image]) -> Events:
+        done = 0
+        while done < len(images):
+            for outcome in self._finished(images[done][0], self._on_card(images[done:])):
+                if isinstance(outcome, NotExact):
+                    yield from self._with_opencv(images[done], outcome)
+                    done += 1
+                else:
+                    done += len(outcome.positions)
+                    yield from (Routed(outcome.file, ON_THE_CARD), outcome)
 
-    def _examine(self, path: str) -> jpeg.Jpeg:
-        card = self.placement.decoding_card()
-        parsed = jpeg.read(path)
-        card.keep(JpegEngine)
-        return parsed
+    def _on_card(self, images: Sequence[Image]) -> list[Pictures | NotExact]:
+        """Deals with as many of them as make a batch."""
+        outcomes = fallback.attempt(self._decode, [path for _, path in images])
+        if isinstance(outcomes, NotExact):
+            outcomes = [outcomes] * len(images)
+        refused = sum(isinstance(outcome, NotExact) for outcome in outcomes)
+        self._opencv_share = (self._opencv_share + refused / sum(map(_files_in, outcomes))) / 2
+        return outcomes
 
-    def _read(self, images: Sequence[Image], first: jpeg.Jpeg | NotExact) -> Events:
-        batch: list[tuple[Image, jpeg.Jpeg]] = []
-        nbytes = 0
-        for image in images:
-            examined = first if image is images[0] else fallback.attempt(self._examine, image[1])
-            if not isinstance(examined, NotExact):
-                batch.append((image, examined))
-                nbytes += examined.nbytes
-            if batch and (isinstance(examined, NotExact) or nbytes >= self._batch_bytes or image is images[-1]):
-                yield from self._read_batch(batch)
-                batch, nbytes = [], 0
-            if isinstance(examined, NotExact):
-                yield from self._with_opencv(image, examined)
+    def _decode(self, paths: Sequence[str]) -> list[Pictures | NotExact]:
+        card = self._placement.decoding_card()
+        with card.working():
+            (blocks := card.keep(PinnedBlocks)).reclaim()
+            staged = jpeg.read(paths, blocks.array, STAGING_BYTES, self._batch_bytes)
+        # With a margin, since a job that overfills its batch ends with a tiny one.
+        fullness = max(staged.totals.samples / self._batch_bytes, 1.1 * staged.totals.used_bytes / STAGING_BYTES)
+        self._batch_files = staged.totals.files / fullness if fullness else MAX_IMAGES_PER_JOB
+        return jpeg_decoder.decode(card, staged)
 
-    def _read_batch(self, batch: Sequence[tuple[Image, jpeg.Jpeg]]) -> Iterator[Event]:
-        for (image, _), outcome in zip(batch, fallback.attempt_each(self._on_card, batch), strict=True):
-            if isinstance(outcome, NotExact):
-                yield from self._with_opencv(image, outcome)
-            else:
-                yield from (Routed(outcome.file, ON_THE_ENGINE), outcome)
-
-    def _on_card(self, batch: Sequence[tuple[Image, jpeg.Jpeg]]) -> list[Rendered]:
-        pictures = self.placement.decoding_card().keep(JpegEngine).decode([file for _, file in batch])
-        return self.finisher.finish([Decoded(image[0], each) for (image, _), each in zip(batch, pictures, strict=True)])
+    def _finished(self, file: int, outcomes: Sequence[Pictures | NotExact]) -> list[Rendered | NotExact]:
+        runs = []
+        for outcome in outcomes:
+            if isinstance(outcome, Pictures):
+                runs.append(Decoded(file, outcome, (START,) * len(outcome)))
+            file += _files_in(outcome)
+        rendered = fallback.attempt(self._finisher.finish, runs)
+        if isinstance(rendered, NotExact):
+            return [rendered] * sum(map(_files_in, outcomes))
+        in_order = iter(rendered)
+        return [outcome if isinstance(outcome, NotExact) else next(in_order) for outcome in outcomes]
 
     def _with_opencv(self, image: Image, refusal: NotExact) -> Iterator[Event]:
         if isinstance(outcome := read_image_file(*image), Problem):
             yield outcome
         else:
             yield from fallback.announcement(image[0], refusal)
-            yield from self.finisher.finish([outcome])
+            yield from self._finisher.finish([outcome])
+
+
+def _files_in(outcome: Pictures | NotExact) -> int:
+    return 1 if isinstance(outcome, NotExact) else len(outcome)

@@ -15,7 +15,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defin
 
 from yolo_dali.device.card import Card
 from yolo_dali.pipeline.stage import CardStage, Stage
-from yolo_dali.render.draw import DrawJob
+from yolo_dali.render.draw import DrawJob, launches
 from yolo_dali.render.geometry import Geometry
 from yolo_dali.render.letterbox import letterbox_on_host
 from yolo_dali.render.pictures import Pictures, Pixels
@@ -81,7 +81,7 @@ def draw_on_card(card: Card, runs: Sequence[Placed]) -> torch.Tensor:
         for (pixels, geometry), count in groups:
             jobs.append(DrawJob(source, output, pixels, geometry, count, planar_rgb=True))
             source, output = source + count * pixels.nbytes, output + count * 3 * math.prod(geometry.output_hw)
-        card.launch(jobs, current_dali_stream())
+        card.launch(launches(jobs), current_dali_stream())
         return [to_dlpack(canvas)]
 
     with card.working():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import struct
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import cv2
@@ -18,6 +19,7 @@ from yolo_dali.render.pictures import Layout, PixelFormat, Pixels
 
 RESIZE_MISMATCH = "this OpenCV build resizes with arithmetic that the GPU kernel does not reproduce"
 JOB = struct.Struct("2P 2d 16i 4B i q")
+JOBS_PER_LAUNCH = 32  # Mirrored in render.cu.
 
 
 class DrawJob(NamedTuple):
@@ -30,14 +32,6 @@ class DrawJob(NamedTuple):
     layers: int = 1
     planar_rgb: bool = False
     fill: tuple[int, ...] = (PAD_GREY,) * 3
-
-    @property
-    def source(self) -> Path:
-        return kernel.RENDER
-
-    @property
-    def threads(self) -> int:
-        return self.geometry.output_hw[0] * self.geometry.output_hw[1]
 
     def pack(self) -> bytes:
         pixels, place = self.format, self.geometry
@@ -52,6 +46,14 @@ class DrawJob(NamedTuple):
         )  # fmt: skip
 
 
+def launches(jobs: Sequence[DrawJob]) -> Iterator[kernel.Launch]:
+    for start in range(0, len(jobs), JOBS_PER_LAUNCH):
+        group = jobs[start : start + JOBS_PER_LAUNCH]
+        argument = b"".join(job.pack() for job in group).ljust(JOB.size * JOBS_PER_LAUNCH, b"\0")
+        pixels, layers = max(math.prod(job.geometry.output_hw) for job in group), max(job.layers for job in group)
+        yield kernel.Launch(kernel.RENDER, "draw", argument, pixels, len(group), layers)
+
+
 def draw(
     card: Card,
     source: torch.Tensor,
@@ -62,7 +64,7 @@ def draw(
     """Returns an (H, W, 3) tensor: the picture as OpenCV shows it, or its letterbox. Uses the current stream."""
     geometry = geometry or unchanged(pixels.shown_hw)
     output = source.new_empty((*geometry.output_hw, 3))
-    card.launch([DrawJob(source.data_ptr(), output.data_ptr(), pixels, geometry, fill=fill)])
+    card.launch(launches([DrawJob(source.data_ptr(), output.data_ptr(), pixels, geometry, fill=fill)]))
     return output
 
 

@@ -31,7 +31,8 @@ class Layout(enum.IntEnum):
     JPEG_GREY = 2
     JPEG_444 = 3
     JPEG_422 = 4
-    JPEG_420 = 5
+    JPEG_440 = 5
+    JPEG_420 = 6
 
 
 class Orientation(enum.IntFlag):
@@ -87,20 +88,11 @@ class PixelFormat:
         return (width, height) if self.orientation & Orientation.TRANSPOSE else (height, width)
 
     @cached_property
-    def plane_sizes_hw(self) -> list[tuple[int, int]]:
-        height, width = self.stored_hw
-        half_height, half_width = (height + 1) // 2, (width + 1) // 2
-        chroma = {
-            Layout.JPEG_GREY: [],
-            Layout.JPEG_422: [(height, half_width)] * 2,
-            Layout.JPEG_420: [(half_height, half_width)] * 2,
-            Layout.NV12: [(half_height, width)],
-        }
-        return [self.stored_hw, *chroma.get(self.layout, [self.stored_hw] * 2)]
-
-    @cached_property
     def nbytes(self) -> int:
-        return sum(height * width for height, width in self.plane_sizes_hw)
+        height, width = self.stored_hw
+        chroma_height = (height + 1) // 2 if self.layout in (Layout.NV12, Layout.JPEG_440, Layout.JPEG_420) else height
+        chroma_width = (width + 1) // 2 if self.layout in (Layout.NV12, Layout.JPEG_422, Layout.JPEG_420) else width
+        return height * width + (0 if self.layout is Layout.JPEG_GREY else 2 * chroma_height * chroma_width)
 
 
 @dataclass(eq=False, slots=True)

@@ -3,7 +3,7 @@
 //
 // Build it without fused multiply-add: that would change the resize weights.
 
-enum Layout { BGR, NV12, JPEG_GREY, JPEG_444, JPEG_422, JPEG_420 };
+enum Layout { BGR, NV12, JPEG_GREY, JPEG_444, JPEG_422, JPEG_440, JPEG_420 };
 enum Orientation { FLIP_X = 1, FLIP_Y = 2, TRANSPOSE = 4 };
 
 typedef unsigned char Byte;
@@ -22,7 +22,7 @@ struct Job {
   long long source_bytes;
 };
 
-struct Jobs { Job at[JOBS_PER_LAUNCH]; };
+struct Argument { Job jobs[32]; };  // It may take 4 KiB. A row of the grid serves each job.
 struct Pixel { int b, g, r; };
 struct Tap { int first, second, first_weight, second_weight; };
 
@@ -46,17 +46,16 @@ __device__ inline Pixel video_pixel(const Job& job, int x, int y) {
 
 // libjpeg's "fancy" upsampling: 3/4 of the nearest sample and 1/4 of the next, on each axis.
 __device__ inline int jpeg_chroma(const Job& job, int plane, int x, int y) {
-  const int width = job.layout == JPEG_444 ? job.stored_w : (job.stored_w + 1) / 2;
-  const int height = job.layout == JPEG_420 ? (job.stored_h + 1) / 2 : job.stored_h;
+  const int halves_x = job.layout == JPEG_422 || job.layout == JPEG_420, halves_y = job.layout >= JPEG_440;
+  const int width = (job.stored_w + halves_x) >> halves_x, height = (job.stored_h + halves_y) >> halves_y;
   const Byte* samples = job.source + job.stored_h * job.stored_w + plane * height * width;
-  if (job.layout == JPEG_444) return samples[y * width + x];
+  const Byte* near_row = samples + (y >> halves_y) * width;
+  if (job.layout == JPEG_444 || (halves_x && width <= 2)) return near_row[x >> halves_x];  // Too narrow to blend.
 
   const int odd = x & 1, near = x / 2, far = clamp(near + 2 * odd - 1, width - 1);
-  if (job.layout == JPEG_422) {
-    return (3 * samples[y * width + near] + samples[y * width + far] + 1 + odd) >> 2;
-  }
-  const Byte* near_row = samples + y / 2 * width;
+  if (job.layout == JPEG_422) return (3 * near_row[near] + near_row[far] + 1 + odd) >> 2;
   const Byte* far_row = samples + clamp(y / 2 + 2 * (y & 1) - 1, height - 1) * width;
+  if (job.layout == JPEG_440) return (3 * near_row[x] + far_row[x] + 1 + (y & 1)) >> 2;
   const int near_column = 3 * near_row[near] + far_row[near];
   const int far_column = 3 * near_row[far] + far_row[far];
   return (3 * near_column + far_column + 8 - odd) >> 4;
@@ -111,8 +110,8 @@ __device__ inline Pixel resized_pixel(const Job& job, int column, int row) {
           blend(x, y, a.r, b.r, c.r, d.r)};
 }
 
-extern "C" __global__ void run(const Jobs jobs) {
-  Job job = jobs.at[blockIdx.y];
+extern "C" __global__ void draw(const Argument argument) {
+  Job job = argument.jobs[blockIdx.y];
   const int at = blockIdx.x * blockDim.x + threadIdx.x, area = job.output_h * job.output_w;
   if (at >= area || (int)blockIdx.z >= job.count) return;
   job.source += blockIdx.z * job.source_bytes;

@@ -1,0 +1,102 @@
+"""Runs jpeg.cu, once it has been shown to give this OpenCV's pixels."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import struct
+
+import cv2
+import numpy as np
+import torch
+
+from yolo_dali.device import kernel
+from yolo_dali.device.card import Card
+from yolo_dali.errors import NotExact
+from yolo_dali.image import jpeg
+from yolo_dali.render.draw import draws_the_same
+from yolo_dali.render.pictures import Pictures
+
+ARGUMENT = struct.Struct("5P q")
+WALK_BYTES, SUMS_BYTES, BLOCK_BYTES, GROUP_STRETCHES = 48, 16, 128, 64
+VERDICTS = (
+    "",
+    "the JPEG's compressed data is damaged",
+    "too much of the JPEG can only be decoded in sequence",
+    "the JPEG has coefficients so large that libjpeg's variants may disagree",
+)
+ROUNDS = 10  # After these, few stretches of a photo are left to join one after another.
+MISMATCH = "this OpenCV's libjpeg gives other pixels than the GPU kernel"
+SAMPLING_FACTORS = (0x111111, 0x211111, 0x121111, 0x221111)
+
+
+def decode(card: Card, staged: jpeg.Staged) -> list[Pictures | NotExact]:
+    """In the files' order: a run for those that are alike, and a refusal for each of the others."""
+    if staged.totals.plans:
+        require_exact_jpeg(card)
+    return _decode(card, staged)
+
+
+def require_exact_jpeg(card: Card) -> None:
+    if not card.keep(_matches_opencv):
+        raise NotExact(MISMATCH)
+
+
+def _decode(card: Card, staged: jpeg.Staged) -> list[Pictures | NotExact]:
+    if not staged.totals.plans:
+        return [NotExact(reason) for _, reason in staged.files]
+    samples, found = _run_kernels(card, staged.buffer, staged.totals)
+    verdicts, start = iter(found), 0
+    judged = ((pixels, (pixels and VERDICTS[next(verdicts)]) or reason) for pixels, reason in staged.files)
+    outcomes: list[Pictures | NotExact] = []
+    for (pixels, reason), alike in itertools.groupby(judged):
+        count, nbytes = len(list(alike)), pixels.nbytes if pixels else 0
+        if pixels and not reason:
+            outcomes.append(Pictures(pixels, samples.as_strided((count, nbytes), (nbytes, 1), start)))
+        else:
+            outcomes += [NotExact(reason)] * count
+        start += count * nbytes
+    return outcomes
+
+
+def _run_kernels(card: Card, buffer: np.ndarray, totals: jpeg.Totals) -> tuple[torch.Tensor, list[int]]:
+    """Returns the planes back to back, and a verdict for each plan."""
+    sizes = (totals.used_bytes, WALK_BYTES * totals.walks, SUMS_BYTES * totals.groups, BLOCK_BYTES * totals.blocks)
+    stretches, verdicts = totals.most_stretches, buffer[: 4 * totals.plans].view(np.int32)
+    steps = (
+        ("guess", stretches),
+        *[("join_neighbours", stretches)] * ROUNDS,
+        ("join_groups", -(-stretches // GROUP_STRETCHES)),
+        ("join_file", 1),
+        ("write_coefficients", stretches),
+        ("write_samples", totals.most_blocks),
+    )
+    with card.working():
+        lane, buffers = card.lane(), [card.empty(nbytes) for nbytes in (*sizes, totals.samples)]
+        uploaded, _, _, coefficients, samples = buffers
+        argument = ARGUMENT.pack(*(each.data_ptr() for each in buffers), totals.plans_at)
+        try:
+            lane.copy(uploaded.data_ptr(), buffer.ctypes.data, uploaded.nbytes)
+            lane.clear(coefficients.data_ptr(), coefficients.nbytes)
+            launches = (kernel.Launch(kernel.JPEG, name, argument, threads, totals.plans) for name, threads in steps)
+            card.launch(launches, lane.handle)
+            lane.copy(verdicts.ctypes.data, uploaded.data_ptr(), verdicts.nbytes)
+        finally:
+            lane.wait()
+    return samples, verdicts.tolist()
+
+
+def _matches_opencv(card: Card) -> bool:
+    noise = np.random.default_rng(0).integers(0, 256, (67, 83, 3), dtype=np.uint8)
+    files = [cv2.imencode(".jpg", noise, [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, factor])[1] for factor in SAMPLING_FACTORS]
+    return all(_decodes_the_same(card, file) for file in (*files, cv2.imencode(".jpg", noise[..., 0])[1]))
+
+
+def _decodes_the_same(card: Card, file: np.ndarray) -> bool:
+    with open(os.memfd_create("trial"), "wb", buffering=0) as trial:
+        trial.write(file.data)
+        staged = jpeg.read([f"/dev/fd/{trial.fileno()}"], lambda nbytes: np.empty(nbytes, np.uint8), 0, 0)
+    (picture,), expected = _decode(card, staged), cv2.imdecode(file, cv2.IMREAD_COLOR)
+    if isinstance(picture, NotExact) or expected is None:
+        return False
+    return draws_the_same(card, picture.planes, picture.format, expected)
