@@ -1,68 +1,51 @@
-"""The check of a JPEG's compressed data, against libjpeg's own complaints."""
+"""Damaged JPEGs, and a card that fails."""
+
+import re
 
 import cv2
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from parity import corpus
-from yolo_dali.errors import NotExact
-from yolo_dali.image import jpeg
-from yolo_dali.image.scan_check import are_sound
+from parity import corpus, jpegs
+from tests import damaged_jpegs
+from yolo_dali import LoadImages
+from yolo_dali.errors import CardFailure
 
 
-def encoded(image, *settings):
-    return cv2.imencode(".jpg", image, list(settings))[1].tobytes()
+def test_5000_damaged_files(card, capsys):
+    damaged_jpegs.main("5000")
+    report = capsys.readouterr().out
+    for route in ("reached the kernels", "are unreadable", "decoded on the card", "the JPEG's compressed data"):
+        assert int(re.search(rf"(\d+) {route}", report)[1]) > 300
 
 
-def is_sound(card, file):
-    try:
-        with card.working():
-            return are_sound(card, [jpeg.parse(file).scan])[0]
-    except NotExact:
-        return False
-
-
-@given(
-    size_hw=st.tuples(st.integers(8, 300), st.integers(8, 300)),
-    chroma=st.sampled_from(["420", "422", "444"]),
-    quality=st.integers(1, 100),
-    restarts=st.sampled_from([0, 1, 3, 50]),
-    own_tables=st.integers(0, 1),
-)
-def test_whole_files_are_sound(best_card, size_hw, chroma, quality, restarts, own_tables):
-    settings = [cv2.IMWRITE_JPEG_QUALITY, quality, cv2.IMWRITE_JPEG_RST_INTERVAL, restarts]
-    settings += [cv2.IMWRITE_JPEG_OPTIMIZE, own_tables, *corpus.sampling(chroma)]
-    assert is_sound(best_card, encoded(next(corpus.noisy(size_hw)), *settings))
-
-
-@pytest.mark.parametrize("tail", [b"", b"\xff", bytes(range(256)) * 9], ids=["none", "0xFF", "junk"])
-def test_the_end_marker_ends_the_walk(best_card, tail):
-    whole = encoded(next(corpus.noisy((120, 160))))
-    assert is_sound(best_card, whole + tail)
-    assert not is_sound(best_card, whole[:-2] + tail)
-
-
-def test_a_flat_picture_is_sound(best_card):
-    assert is_sound(best_card, encoded(np.full((1080, 1920, 3), 255, np.uint8)))
-
-
-@pytest.mark.parametrize("restarts", [0, 4])
-def test_whatever_libjpeg_complains_of_is_unsound(best_card, capfd, restarts):
-    whole = encoded(next(corpus.noisy((120, 160))), cv2.IMWRITE_JPEG_RST_INTERVAL, restarts)
-    scan, rng, complaints = jpeg.parse(whole).scan, np.random.default_rng(0), 0
-    for _ in range(300):
+@pytest.mark.parametrize("restart_mcus", [0, 4])
+def test_whatever_libjpeg_complains_of_is_left_to_it(card, tmp_path, capfd, restart_mcus):
+    whole, rng = jpegs.Kind(restart_mcus=restart_mcus).encoded(), np.random.default_rng(0)
+    complained_of = []
+    for index in range(300):
         file = np.frombuffer(whole, np.uint8).copy()
-        file[rng.integers(scan.start, len(whole) - 2)] ^= rng.integers(1, 256, dtype=np.uint8)
-        cv2.imdecode(file, cv2.IMREAD_COLOR)
-        if "Corrupt JPEG" in capfd.readouterr().err:
-            complaints += 1
-            assert not is_sound(best_card, file.tobytes())
-    assert complaints > 30
+        file[rng.integers(whole.index(b"\xff\xda") + 14, len(whole) - 2)] ^= rng.integers(1, 256, dtype=np.uint8)
+        if cv2.imdecode(file, cv2.IMREAD_COLOR) is not None and "Corrupt JPEG" in capfd.readouterr().err:
+            file.tofile(path := tmp_path / f"{index}.jpg")
+            complained_of.append(path)
+    loader = LoadImages(complained_of, 32)
+    assert len(list(loader)) > 30
+    assert {used.name for used in loader.decoders.values()} == {"opencv"}
 
 
-@pytest.mark.parametrize("missing_bytes", [1, 2, 40, 3000])
-def test_a_scan_that_ends_early_is_unsound(best_card, missing_bytes):
-    whole = encoded(next(corpus.noisy((120, 160))))
-    assert not is_sound(best_card, whole[: -2 - missing_bytes] + whole[-2:])
+@pytest.mark.parametrize("is_warm", [False, True], ids=["in the probe", "later"])
+def test_a_passing_failure_costs_only_its_batch(emulated, check, tmp_path, monkeypatch, is_warm):
+    path, launch = corpus.image(tmp_path / "i.jpg"), emulated.launch
+
+    def failing(launches, stream=None):
+        if (launches := list(launches))[0].name == "guess":
+            raise CardFailure("the card ran out of memory")
+        launch(launches, stream)
+
+    if is_warm:
+        check(path, device="cpu")
+    with monkeypatch.context() as patch:
+        patch.setattr(emulated, "launch", failing)
+        assert check(path, device="cpu").decoders[str(path)].reason == "the card ran out of memory"
+    assert check(path, device="cpu").decoders[str(path)].name == "nvjpeg"
