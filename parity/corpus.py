@@ -1,15 +1,20 @@
 """Writes the videos and images that the tests read."""
 
 import io
+import itertools
+import shutil
 import struct
+import subprocess
 from fractions import Fraction
 
 import av
 import cv2
 import numpy as np
+import pytest
 from PIL import Image
 
 from yolo_dali.cli.samples import scene
+from yolo_dali.video.tags import samples_of
 
 ENCODERS = {
     "h264": ("libx264", {"preset": "veryfast"}),
@@ -36,6 +41,7 @@ def video(
     """
     encoder, defaults = ENCODERS.get(codec, (codec, {}))
     options = {**defaults, **(options or {})}
+    needs_vpxenc = codec == "vp9" and pix_fmt.endswith("le")
     if codec == "hevc":
         too_short_for_b_frames = "bframes=0:" * (count < 3)  # x265 would give them random timestamps.
         options["x265-params"] = f"log-level=none:pools=none:{too_short_for_b_frames}{options.get('x265-params', '')}"
@@ -43,19 +49,45 @@ def video(
         later = before(container) if before else None
         stream = container.add_stream(encoder, rate, options)
         context = stream.codec_context
-        context.height, context.width, context.pix_fmt = *size_hw, pix_fmt
+        context.height, context.width, context.pix_fmt = *size_hw, "yuv420p" if needs_vpxenc else pix_fmt
         for name, value in {"thread_count": 1, **(tags or {})}.items():
             setattr(context, name, value)
         if matrix:
             stream.set_display_rotation(matrix[0], hflip=matrix[1])
         container.start_encoding()
         container.mux(later() if later else [])
-        for index, image in enumerate(images or noisy(size_hw, count, seed)):
-            frame = av.VideoFrame.from_ndarray(image, format="bgr24")
-            frame.pts, frame.time_base = times[index] if times else index, Fraction(1, rate)
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode(None))
+        frames = _frames(images or noisy(size_hw, count, seed), times, rate)
+        if needs_vpxenc:
+            container.mux(_encoded_by_vpxenc(list(frames), stream, pix_fmt, options))
+        else:
+            for frame in itertools.chain(frames, [None]):
+                container.mux(stream.encode(frame))
     return path
+
+
+def _frames(images, times, rate):
+    for index, image in enumerate(images):
+        frame = image if isinstance(image, av.VideoFrame) else av.VideoFrame.from_ndarray(image, format="bgr24")
+        frame.pts, frame.time_base = times[index] if times else index, Fraction(1, rate)
+        yield frame
+
+
+def _encoded_by_vpxenc(frames, stream, pix_fmt, options):
+    """PyAV's libvpx is built for 8 bits alone."""
+    if not shutil.which("vpxenc"):
+        pytest.skip("needs vpxenc")
+    context, bits = stream.codec_context, pix_fmt[-4:-2]
+    planes = (plane for frame in frames for plane in frame.reformat(format=pix_fmt).planes)
+    matrix = {BT709: "bt709", BT601: "smpte170", BT2020: "bt2020"}.get(context.colorspace, "unknown")
+    command = f"""vpxenc - -o - -q --ivf --codec=vp9 --profile=2 -b {bits} --input-bit-depth={bits} --cpu-used=8
+        -w {context.width} -h {context.height} --color-space={matrix} --target-bitrate=1000
+        --kf-max-dist={options.get("g", 128)} --lossless={options.get("lossless", 0)} --passes=1"""
+    raw = b"".join(samples_of(plane).tobytes() for plane in planes)
+    with av.open(io.BytesIO(subprocess.check_output(command.split(), input=raw))) as coded:
+        packets = [packet for packet in coded.demux() if packet.size]
+    for packet, frame in zip(packets, frames, strict=True):
+        packet.stream, packet.pts, packet.dts, packet.time_base = stream, frame.pts, frame.pts, frame.time_base
+    return packets
 
 
 def remux(source, path, change=lambda packets: packets, muxing=None):

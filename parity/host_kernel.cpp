@@ -4,6 +4,7 @@
 
 #define __device__
 #define __global__
+#define __launch_bounds__(...)
 static thread_local struct { int x, y, z; } blockIdx, blockDim, threadIdx;
 
 #include KERNEL_SOURCE

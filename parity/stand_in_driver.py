@@ -15,6 +15,7 @@ import av
 import numpy as np
 
 from yolo_dali.device.driver import FUNCTION_NAMES
+from yolo_dali.video.probes import as_from_nvdec
 
 CODECS = {4: "h264", 8: "hevc", 9: "vp8", 10: "vp9"}
 MIN_SIZE_HW = {"h264": (16, 48), "hevc": (144, 144), "vp8": (16, 48), "vp9": (128, 128)}
@@ -50,7 +51,9 @@ Sequence = pointer_to(
     ("codec", c_int), ("rate", c_uint * 2), *ints(ctypes.c_ubyte, "progressive luma_bits chroma_bits min_surfaces"),
     *ints(c_int, "width height left top right bottom chroma"),
 )._type_  # fmt: skip
-SessionSettings = pointer_to(*ints(c_ulong, "width height surfaces"))
+SessionSettings = pointer_to(
+    *ints(c_ulong, "width height surfaces _1 flags bits"), ("_", c_ulong * 5), ("output_format", c_int)
+)
 Packet = pointer_to(*ints(c_ulong, "flags size"), ("data", c_void_p))
 MapSettings = pointer_to(("_", c_uint * 14), ("stream", c_void_p))
 RowCopy = pointer_to(*rectangle("source"), *rectangle("target"), *ints(c_size_t, "width height"))
@@ -83,6 +86,7 @@ class Picture:
 @dataclass
 class Session:
     surfaces: list
+    bits: int
     mapped: np.ndarray | None = None
 
 
@@ -161,11 +165,12 @@ class StandInDriver:
 
     def _decode(self, handle, parser, picture):
         settings, context = parser.settings, parser.context
-        is_420 = context.format is None or context.format.name.endswith("420p")
+        name = context.format.name if context.format else "yuv420p"
+        is_420, bits = "420p" in name, 2 * ("p10" in name)
         sequence = Sequence(
             settings.codec, progressive=1, min_surfaces=context.reorder_depth + 3, chroma=1 if is_420 else 3,
             width=-(-context.width // 16) * 16, height=-(-context.height // 16) * 16,
-            right=context.width, bottom=context.height,
+            right=context.width, bottom=context.height, luma_bits=bits, chroma_bits=bits,
         )  # fmt: skip
         if bytes(sequence)[16:] != parser.sequence:
             parser.sequence, parser.surfaces = (
@@ -182,8 +187,10 @@ class StandInDriver:
         return is_taken
 
     def cuvidCreateDecoder(self, handle, settings):
+        if settings[0].output_format != bool(settings[0].bits):
+            return INVALID_VALUE
         handle[0] = next(self._handles)
-        self.sessions[handle[0]] = Session([None] * settings[0].surfaces)
+        self.sessions[handle[0]] = Session([None] * settings[0].surfaces, settings[0].bits)
 
     def cuvidDestroyDecoder(self, handle):
         del self.sessions[handle]
@@ -202,10 +209,9 @@ class StandInDriver:
             return INVALID_VALUE
         picture = session.surfaces[surface]
         frame, picture.is_in_progress = picture.frame, False
-        luma, chroma = np.split(frame.to_ndarray().ravel(), [frame.height * frame.width])
-        nv12 = np.concatenate([luma, chroma.reshape(2, -1).T.ravel()]).reshape(-1, frame.width)
-        session.mapped = np.full((len(nv12), frame.width + ROW_PADDING), 77, np.uint8)
-        session.mapped[:, : frame.width] = nv12
+        if session.bits != frame.format.components[0].bits - 8:
+            return INVALID_VALUE
+        session.mapped = np.pad(as_from_nvdec(frame), [(0, 0), (0, ROW_PADDING)], constant_values=77)
         address[0], pitch[0] = session.mapped.ctypes.data, session.mapped.shape[1]
 
     def cuvidUnmapVideoFrame64(self, handle, address):

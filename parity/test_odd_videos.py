@@ -26,12 +26,11 @@ ODDITIES = {
     "a single frame": ("nvdec", {"count": 1}),
     "several slices": ("nvdec", {"options": {"slices": "4"}}),
     "lossless": ("opencv", {"options": {"qp": "0"}}),
-    "10-bit": ("opencv", {"pix_fmt": "yuv420p10le"}),
+    "10-bit H.264": ("opencv", {"pix_fmt": "yuv420p10le"}),
     "4:2:2": ("opencv", {"pix_fmt": "yuv422p"}),
     "4:4:4": ("opencv", {"pix_fmt": "yuv444p"}),
     "odd height": ("opencv", {"codec": "vp9", "size_hw": (161, 208)}),
     "odd width": ("opencv", {"codec": "vp9", "size_hw": (160, 209)}),
-    "HDR10": ("opencv", {"codec": "hevc", "pix_fmt": "yuv420p10le", "tags": {**WIDE, "color_trc": 16}, "count": 2}),
 }
 
 

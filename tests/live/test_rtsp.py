@@ -21,12 +21,21 @@ def test_the_server_listens_only_on_loopback(rtsp):
 
 
 @pytest.mark.parametrize(
-    ("codec", "options"), [("h264", {}), ("h264", {"bf": "2", "slices": "3"}), ("hevc", {})], ids=str
+    ("codec", "options", "pix_fmt"),
+    [
+        ("h264", {}, "yuv420p"),
+        ("h264", {"bf": "2", "slices": "3"}, "yuv420p"),
+        ("hevc", {}, "yuv420p"),
+        ("hevc", {}, "yuv420p10le"),
+    ],
+    ids=str,
 )
-def test_frames_are_exact_from_a_join_in_mid_gop(rtsp, publish, streams, device, tmp_path, monkeypatch, codec, options):
+def test_frames_are_exact_from_a_join_in_mid_gop(
+    rtsp, publish, streams, device, tmp_path, monkeypatch, codec, options, pix_fmt
+):
     monkeypatch.setattr("yolo_dali.live.mailbox.BUFFERED_FRAMES", 1000)  # A busy machine must not overflow it.
     long_gop = {"g": "45", "x265-params": "keyint=45:open-gop=0:bframes=0"}
-    footage = Footage(tmp_path / "f.mp4", codec=codec, options={**long_gop, **options})
+    footage = Footage(tmp_path / "f.mp4", codec=codec, options={**long_gop, **options}, pix_fmt=pix_fmt)
     publish(footage, "cam")
     time.sleep(0.3)
     loader, numbers = streams(rtsp.url("cam"), buffer=True), []

@@ -116,9 +116,9 @@ def test_hevc_long_term_references():
         shown_order("hevc", HEVC_PARAMETERS, [*kept[:2], hevc_picture(4, 0), kept[3]])
 
 
-@pytest.mark.parametrize("first_byte", [0xA2, 0x92, 0xB1], ids=["profile 1", "profile 2", "profile 3"])
+@pytest.mark.parametrize("first_byte", [0xA2, 0xB1], ids=["profile 1", "profile 3"])
 def test_other_vp9_profiles_are_not_damage(first_byte):
-    with pytest.raises(NotExact, match="not 8-bit 4:2:0") as refusal:
+    with pytest.raises(NotExact, match="not 4:2:0") as refusal:
         framer_for("vp9", b"", 0).frame(av.Packet(bytes([first_byte]) + b"\x49\x83\x42" + bytes(20)))
     assert refusal.type is NotExact
 

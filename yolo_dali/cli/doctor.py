@@ -21,6 +21,7 @@ from yolo_dali.errors import NotExact
 from yolo_dali.image.jpeg_decoder import require_exact_jpeg
 from yolo_dali.pipeline.fallback import attempt
 from yolo_dali.render.draw import RESIZE_MISMATCH, require_exact_resize
+from yolo_dali.render.pictures import Siting
 from yolo_dali.video import probes
 from yolo_dali.video.demux import PROFILES
 from yolo_dali.video.file import REMEDY
@@ -31,9 +32,10 @@ TRIAL_TAGS = {
     "untagged": ColourTags("h264", "yuv420p", 2, 0, 2, 2),
     "BT.709": ColourTags("h264", "yuv420p", 1, 1, 1, 1),
     "full range": ColourTags("h264", "yuvj420p", 6, 2, 2, 2),
+    "10-bit": ColourTags("hevc", "yuv420p10le", 1, 1, 1, 1, Siting(1, 0)),
 }
 EXTRAS = {"screen": "mss", "youtube": "yt_dlp"}
-OTHER_OPENCV = "the x86-64 wheels of opencv-python are known to work"
+OTHER_OPENCV = "the x86-64 wheels of opencv-python, from 4.13 for 10 bits, are known to work"
 
 Row = tuple[str, str]
 
@@ -108,8 +110,8 @@ def _card_rows(card: Card) -> Iterator[Row]:
     refusal = attempt(require_exact_jpeg, card)
     yield "JPEG", f"{refusal}; OpenCV decodes it" if refusal else "exact"
     for name, tags in TRIAL_TAGS.items():
-        conversion = card.keep(probes.conversion_for, tags)
-        yield f"Colour, {name}", f"exact, as {conversion}" if conversion else f"not reproduced; {OTHER_OPENCV}"
+        found = card.keep(probes.conversion_for, tags)
+        yield f"Colour, {name}", f"exact, as {found[0]}" if found else f"not reproduced; {OTHER_OPENCV}"
     video_limits(card, "h264")  # Every card decodes H.264, so a failure here is the driver's.
     for codec in PROFILES:
         try:

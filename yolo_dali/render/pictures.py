@@ -28,11 +28,17 @@ class Layout(enum.IntEnum):
 
     BGR = 0
     NV12 = 1
-    JPEG_GREY = 2
-    JPEG_444 = 3
-    JPEG_422 = 4
-    JPEG_440 = 5
-    JPEG_420 = 6
+    P010 = 2
+    JPEG_GREY = 3
+    JPEG_444 = 4
+    JPEG_422 = 5
+    JPEG_440 = 6
+    JPEG_420 = 7
+
+    @property
+    def extra_bits(self) -> int:
+        """Beyond 8. Such a sample lies in the top of two bytes."""
+        return 2 if self is Layout.P010 else 0
 
 
 class Orientation(enum.IntFlag):
@@ -59,8 +65,18 @@ class Orientation(enum.IntFlag):
         return cls(int(corners.argmax()) | cls.TRANSPOSE * turned)
 
 
-class ColourGains(NamedTuple):
-    """The constants of one YUV to RGB conversion; gains have 13 fractional bits."""
+class Siting(NamedTuple):
+    """Where a chroma sample lies, in half pixels from the top left of the four that it serves."""
+
+    down: int = 1
+    right: int = 1
+
+
+CENTRED = Siting()
+
+
+class Conversion(NamedTuple):
+    """The constants of one YUV to RGB conversion. Gains have 16 fractional bits."""
 
     black: int = 0
     luma: int = 0
@@ -68,9 +84,11 @@ class ColourGains(NamedTuple):
     u_to_blue: int = 0
     u_to_green: int = 0
     v_to_green: int = 0
+    chroma_down: int = CENTRED.down
+    chroma_right: int = CENTRED.right
 
 
-NO_GAINS = ColourGains()
+NO_CONVERSION = Conversion()
 
 
 @dataclass(frozen=True)
@@ -80,7 +98,7 @@ class PixelFormat:
     layout: Layout
     stored_hw: tuple[int, int]
     orientation: Orientation = Orientation.UPRIGHT
-    gains: ColourGains = NO_GAINS
+    conversion: Conversion = NO_CONVERSION
 
     @cached_property
     def shown_hw(self) -> tuple[int, int]:
@@ -90,8 +108,10 @@ class PixelFormat:
     @cached_property
     def nbytes(self) -> int:
         height, width = self.stored_hw
-        chroma_height = (height + 1) // 2 if self.layout in (Layout.NV12, Layout.JPEG_440, Layout.JPEG_420) else height
-        chroma_width = (width + 1) // 2 if self.layout in (Layout.NV12, Layout.JPEG_422, Layout.JPEG_420) else width
+        if self.layout in (Layout.NV12, Layout.P010):
+            return 3 * height * width // (1 if self.layout.extra_bits else 2)
+        chroma_height = (height + 1) // 2 if self.layout in (Layout.JPEG_440, Layout.JPEG_420) else height
+        chroma_width = (width + 1) // 2 if self.layout in (Layout.JPEG_422, Layout.JPEG_420) else width
         return height * width + (0 if self.layout is Layout.JPEG_GREY else 2 * chroma_height * chroma_width)
 
 

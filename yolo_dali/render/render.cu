@@ -3,7 +3,7 @@
 //
 // Build it without fused multiply-add: that would change the resize weights.
 
-enum Layout { BGR, NV12, JPEG_GREY, JPEG_444, JPEG_422, JPEG_440, JPEG_420 };
+enum Layout { BGR, NV12, P010, JPEG_GREY, JPEG_444, JPEG_422, JPEG_440, JPEG_420 };
 enum Orientation { FLIP_X = 1, FLIP_Y = 2, TRANSPOSE = 4 };
 
 typedef unsigned char Byte;
@@ -15,7 +15,7 @@ struct Job {
   double step_y, step_x;
   int layout, orientation;
   int stored_h, stored_w, resized_h, resized_w, output_h, output_w, top, left;
-  int black, luma, v_to_red, u_to_blue, u_to_green, v_to_green;
+  int black, luma, v_to_red, u_to_blue, u_to_green, v_to_green, chroma_down, chroma_right;
   Byte fill[3];
   Byte planar_rgb;
   int count;  // Pictures lie back to back, and so do their results. A layer of the grid serves each.
@@ -34,14 +34,74 @@ __device__ inline Pixel saturate(int b, int g, int r) {
   return {clamp(b, 255), clamp(g, 255), clamp(r, 255)};
 }
 
-// swscale takes the nearest chroma sample, and floors every product on its own.
+// swscale's vector code has gains of 13 fractional bits, and floors every product on its own.
+__device__ inline int scaled(int eighths, int gain) { return eighths * ((gain + 4) >> 3) >> 16; }
+
+// All three are in eighths of an 8-bit level, from black and from grey.
+__device__ inline Pixel from_yuv(const Job& job, int y, int u, int v) {
+  const int luma = scaled(y, job.luma);
+  return saturate(luma + scaled(u, job.u_to_blue), luma + scaled(u, job.u_to_green) + scaled(v, job.v_to_green),
+                  luma + scaled(v, job.v_to_red));
+}
+
+// With 8 bits, swscale takes the nearest chroma sample.
 __device__ inline Pixel video_pixel(const Job& job, int x, int y) {
   const Byte* chroma = job.source + (job.stored_h + y / 2) * job.stored_w + (x & ~1);
-  const int u = chroma[0] - 128, v = chroma[1] - 128;
-  const int luma = (job.source[y * job.stored_w + x] - job.black) * job.luma >> 13;
-  return saturate(luma + (u * job.u_to_blue >> 13),
-                  luma + (u * job.u_to_green >> 13) + (v * job.v_to_green >> 13),
-                  luma + (v * job.v_to_red >> 13));
+  const int luma = job.source[y * job.stored_w + x];
+  return from_yuv(job, 8 * (luma - job.black), 8 * (chroma[0] - 128), 8 * (chroma[1] - 128));
+}
+
+struct Cubic { int first, weights[4]; };
+
+// swscale's bicubic filter (a = -0.6) at a position in quarters of a sample. It rounds the running sum of the weights,
+// gives those beyond an edge to the edge, and starts one tap late at the first positions.
+__device__ inline Cubic cubic(int quarters, int size, int one) {
+  const int below = (quarters - 4) >> 2, towards_zero = (quarters - 6) / 4;
+  Cubic filter = {below > towards_zero ? below : towards_zero};
+  int sums[4], sum = 0;
+  for (int tap = 0; tap < 4; ++tap) {
+    const int offset = 4 * (filter.first + tap) - quarters, d = offset < 0 ? -offset : offset;
+    sums[tap] = sum += d < 4 ? (7 * d - 48) * d * d + 320 : d < 8 ? -3 * (d - 4) * (d - 8) * (d - 8) : 0;
+  }
+  for (int tap = 0, before = 0; tap < 4; before += filter.weights[tap++]) {
+    const int at = filter.first + tap;
+    const int rounded = (2 * one * (sums[tap] + sum) + sum) / (2 * sum) - one;  // The sum may be negative.
+    filter.weights[tap] = (at < 0 ? 0 : at >= size - 1 ? one : rounded) - before;
+  }
+  return filter;
+}
+
+// swscale's plain code moves along a table of luma's levels, by a number of steps for each chroma sample.
+__device__ inline int table_steps(const Job& job, int chroma, int gain) {
+  const int slope = (gain * 65536LL + 32768) / job.luma;
+  return (clamp((chroma + (1 << 18)) >> 19, 255) * slope >> 16) - (slope >> 9);
+}
+
+__device__ inline int table_level(const Job& job, int steps) { return ((steps + 326) * job.luma + 32768 >> 16) - 400; }
+
+// With 10 bits, swscale filters chroma for each row and pair of columns. The last two rows take its plain code.
+__device__ inline Pixel ten_bit_pixel(const Job& job, int x, int y) {
+  const unsigned short* samples = (const unsigned short*)job.source;
+  const int height = job.stored_h / 2, width = job.stored_w / 2, luma = samples[y * job.stored_w + x] >> 6;
+  const Cubic across = cubic(x / 2 * 4 + 1 - job.chroma_right, width, 1 << 14);
+  const Cubic down = cubic(2 * y - job.chroma_down, height, 1 << 12);
+  const int dropped_bits = y < job.stored_h - 2 ? 16 : 0;
+  int chroma[2] = {};
+  for (int row = 0; row < 4; ++row) {
+    const unsigned short* pairs = samples + (job.stored_h + clamp(down.first + row, height - 1)) * job.stored_w;
+    for (int plane = 0; plane < 2; ++plane) {
+      int sum = 0;
+      for (int tap = 0; tap < 4; ++tap) {
+        sum += (pairs[2 * clamp(across.first + tap, width - 1) + plane] >> 6) * across.weights[tap];
+      }
+      chroma[plane] += (sum < 1 << 24 ? sum >> 9 : 32767) * down.weights[row] >> dropped_bits;
+    }
+  }
+  const int u = chroma[0], v = chroma[1], level = (luma + 2) >> 2;
+  if (dropped_bits) return from_yuv(job, 2 * luma + 4 - 8 * job.black, u + 4 - 1024, v + 4 - 1024);
+  const int green = table_steps(job, u, job.u_to_green) + table_steps(job, v, job.v_to_green);
+  return saturate(table_level(job, level + table_steps(job, u, job.u_to_blue)), table_level(job, level + green),
+                  table_level(job, level + table_steps(job, v, job.v_to_red)));
 }
 
 // libjpeg's "fancy" upsampling: 3/4 of the nearest sample and 1/4 of the next, on each axis.
@@ -76,6 +136,7 @@ __device__ inline Pixel shown_pixel(const Job& job, int shown_x, int shown_y) {
   if (job.orientation & FLIP_X) x = job.stored_w - 1 - x;
   if (job.orientation & FLIP_Y) y = job.stored_h - 1 - y;
   if (job.layout == NV12) return video_pixel(job, x, y);
+  if (job.layout == P010) return ten_bit_pixel(job, x, y);
   if (job.layout != BGR) return jpeg_pixel(job, x, y);
   const Byte* bgr = job.source + 3 * (y * job.stored_w + x);
   return {bgr[0], bgr[1], bgr[2]};
@@ -110,7 +171,8 @@ __device__ inline Pixel resized_pixel(const Job& job, int column, int row) {
           blend(x, y, a.r, b.r, c.r, d.r)};
 }
 
-extern "C" __global__ void draw(const Argument argument) {
+// The bounds keep the registers that 10 bits could use from slowing the other layouts.
+extern "C" __global__ void __launch_bounds__(128, 8) draw(const Argument argument) {
   Job job = argument.jobs[blockIdx.y];
   const int at = blockIdx.x * blockDim.x + threadIdx.x, area = job.output_h * job.output_w;
   if (at >= area || (int)blockIdx.z >= job.count) return;

@@ -70,8 +70,8 @@ class Vp9(_Vpx):
     def _classify(self, data: bytes) -> tuple[Role, bytes]:
         if data[0] >> 6 != 0b10:
             raise Damaged("a VP9 frame header is broken")
-        if data[0] & 0b110000:
-            raise NotExact("the VP9 video is not 8-bit 4:2:0")
+        if data[0] & 0b100000:  # Profiles 1 and 3
+            raise NotExact("the VP9 video is not 4:2:0")
         repeats_a_frame, predicted, shown = (data[0] & bit for bit in (8, 4, 2))
         holds_several = data[-1] >> 5 == 0b110
         if not (repeats_a_frame or shown or holds_several):

@@ -8,20 +8,25 @@ import av
 
 from yolo_dali.device.card import Card
 from yolo_dali.errors import Damaged, NotExact
-from yolo_dali.render.pictures import Layout, PixelFormat
+from yolo_dali.render.pictures import PixelFormat
 from yolo_dali.video import probes
 from yolo_dali.video.bitstream import framer_for
 from yolo_dali.video.nvdec import video_limits
 from yolo_dali.video.packet import NO_FORMAT, Packet, Role, VideoFormat
-from yolo_dali.video.tags import ColourTags, decode_alone
+from yolo_dali.video.tags import LAYOUTS, ColourTags, decode_alone
 
 # The profiles that NVDEC decodes to the same planes as FFmpeg.
 PROFILES = {
     "h264": ("Baseline", "Constrained Baseline", "Main", "High"),
-    "hevc": ("Main",),
+    "hevc": ("Main", "Main 10"),
     "vp8": (None,),
-    "vp9": ("Profile 0",),
+    "vp9": ("Profile 0", "Profile 2"),
 }
+HDR_TRANSFERS = (16, 18)  # PQ and HLG
+OTHER_COLOURS = (
+    "OpenCV converts these colours in a way the kernel does not "
+    "(HDR, wide gamut, an ARM build, or 10 bits in full range or before OpenCV 4.13)"
+)
 
 
 def codec_of(stream: av.VideoStream) -> str:
@@ -67,19 +72,19 @@ def demuxed(
 def _pixel_format(card: Card, stream: av.VideoStream, key_packet: av.Packet) -> PixelFormat:
     codec = codec_of(stream)
     frame = decode_alone(stream, key_packet)
-    size_hw, limits = (frame.height, frame.width), video_limits(card, codec)
-    if frame.format.name not in ("yuv420p", "yuvj420p"):
-        raise NotExact(f"the pixel format is {frame.format.name}, not 8-bit 4:2:0")
+    if not (layout := LAYOUTS.get(frame.format.name)):
+        raise NotExact(f"the pixel format is {frame.format.name}, not 4:2:0 with 8 or 10 bits")
     if frame.interlaced_frame or is_interlaced(stream):
         raise NotExact("the video is interlaced")
     if stream.codec_context.profile not in PROFILES[codec]:
         raise NotExact(f"the {codec} profile is {stream.codec_context.profile}")
     if frame.height % 2 or frame.width % 2:
         raise NotExact("the width or height is odd")
+    size_hw, limits = (frame.height, frame.width), video_limits(card, codec, layout.extra_bits)
     if not all(low <= side <= high for low, side, high in zip(limits.min_hw, size_hw, limits.max_hw, strict=True)):
         raise NotExact(f"NVDEC takes {codec} only {limits.sizes}")
-    conversion = card.keep(probes.conversion_for, ColourTags.of(codec, frame))
-    if conversion is None:
-        raise NotExact("OpenCV converts these colours (HDR, wide gamut or an ARM build) in a way the kernel does not")
-    orientation = probes.orientation_for(-frame.rotation % 360)
-    return PixelFormat(Layout.NV12, size_hw, orientation, probes.CONVERSIONS[conversion])
+    if layout.extra_bits and frame.color_trc in HDR_TRANSFERS:
+        raise NotExact("the video is HDR")
+    if not (found := card.keep(probes.conversion_for, ColourTags.of(codec, frame))):
+        raise NotExact(OTHER_COLOURS)
+    return PixelFormat(layout, size_hw, probes.orientation_for(-frame.rotation % 360), conversion=found[1])

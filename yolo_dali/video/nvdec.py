@@ -22,7 +22,7 @@ CUDA_OUT_OF_MEMORY = 2
 # In the order of nvdec.c, after a failed call.
 FAILURES = (
     (NotExact, "the video is interlaced"),
-    (NotExact, "the video is not 8-bit 4:2:0 throughout"),
+    (NotExact, "the bit depth or the chroma format changes"),
     (NotExact, "the picture changes size, or is cropped at the top or left"),
     (NotExact, "the stream's parameters change within a run of packets"),
     (Damaged, "NVDEC found damaged data"),
@@ -30,9 +30,9 @@ FAILURES = (
     (NotExact, "NVDEC drops a frame, or shows it in another order than the stream gives"),
 )
 
-_limits = core.function("decoder_limits", c_int, c_void_p, c_int, c_void_p, waits=True)
+_limits = core.function("decoder_limits", c_int, c_void_p, c_int, c_int, c_void_p, waits=True)
 _open = core.function("decoder_open", c_void_p, c_void_p, c_void_p, c_void_p)
-_begin = core.function("decoder_begin", c_int, c_void_p, c_int, c_int, c_int, c_int, c_int64, waits=True)
+_begin = core.function("decoder_begin", c_int, c_void_p, *[c_int] * 5, c_int64, waits=True)
 _feed = core.function("decoder_feed", c_int, *[c_void_p] * 4, c_int, c_bool, c_uint64, c_int, waits=True)
 _close = core.function("decoder_close", None, c_void_p, waits=True)
 
@@ -54,18 +54,18 @@ class VideoLimits(NamedTuple):
         return "from {1}x{0} to {3}x{2}".format(*self.min_hw, *self.max_hw)
 
 
-def video_limits(card: Card, codec: str) -> VideoLimits:
+def video_limits(card: Card, codec: str, extra_bits: int = 0) -> VideoLimits:
     if codec not in CODECS:
         raise NotExact(f"NVDEC is not exact for {codec} video")
-    return card.keep(_ask_limits, codec)
+    return card.keep(_ask_limits, codec, extra_bits)
 
 
-def _ask_limits(card: Card, codec: str) -> VideoLimits:
+def _ask_limits(card: Card, codec: str, extra_bits: int) -> VideoLimits:
     found = (c_int * 5)()
-    if error := _limits(card.video_driver(), CODECS[codec], found):
+    if error := _limits(card.video_driver(), CODECS[codec], extra_bits, found):
         raise _failed_call("cuvidGetDecoderCaps", error)
     if not found[0]:
-        raise NotExact(f"this card does not decode {codec}")
+        raise NotExact(f"this card does not decode {8 + extra_bits}-bit {codec}")
     return VideoLimits(found[0], (found[1], found[2]), (found[3], found[4]))
 
 
@@ -87,12 +87,12 @@ class Nvdec:
 
     def suits(self, other: VideoFormat) -> bool:
         """Whether its hardware session, which takes tens of milliseconds to start, is likely to do."""
-        return (self.format.codec, self.format.pixels.stored_hw) == (other.codec, other.pixels.stored_hw)
+        return _session(self.format) == _session(other)
 
     def begin(self, video_format: VideoFormat, delay: int, first_place: int = 0) -> None:
         """Starts afresh. Decoding `delay` pictures ahead keeps the engine busy while a frame is copied out."""
         self.format, self.owed = video_format, 0
-        _begin(self._handle, CODECS[video_format.codec], *video_format.pixels.stored_hw, delay, first_place)
+        _begin(self._handle, *_session(video_format), delay, first_place)
         self._raise_failure()
 
     def feed(self, packets: Sequence[Packet], is_last: bool = False, room: int = 0) -> Pictures | None:
@@ -120,6 +120,10 @@ class Nvdec:
         if failure:
             kind, message = FAILURES[failure - 2]
             raise kind(message)
+
+
+def _session(video_format: VideoFormat) -> tuple[int, ...]:
+    return CODECS[video_format.codec], video_format.pixels.layout.extra_bits, *video_format.pixels.stored_hw
 
 
 def _failed_call(name: str, error: int) -> CardFailure:

@@ -6,6 +6,7 @@ Its version number is not enough: builds of one version differ.
 from __future__ import annotations
 
 import io
+import itertools
 import tempfile
 from collections.abc import Iterator
 from typing import Any, cast
@@ -18,9 +19,9 @@ from yolo_dali.device.card import Card
 from yolo_dali.errors import NotExact
 from yolo_dali.once import once
 from yolo_dali.render.draw import draws_the_same
-from yolo_dali.render.pictures import ColourGains, Layout, Orientation, PixelFormat, Pixels
+from yolo_dali.render.pictures import CENTRED, Conversion, Layout, Orientation, PixelFormat, Pixels, Siting
 from yolo_dali.video.capture import open_capture
-from yolo_dali.video.tags import ColourTags
+from yolo_dali.video.tags import LAYOUTS, ColourTags, samples_of
 
 ENCODERS = {
     "h264": ("libx264", {"preset": "ultrafast"}),
@@ -40,25 +41,33 @@ MATRICES = {
     "FCC": (104448, 132798, -24759, -53109),
     "SMPTE 240M": (117579, 136230, -16907, -35559),
 }
+# FFmpeg's names.
+SITINGS = {
+    CENTRED: "center", (1, 0): "left", (0, 0): "topleft", (0, 1): "top", (2, 0): "bottomleft", (2, 1): "bottom",
+}  # fmt: skip
+# With 10 bits, old builds go wrong wherever the coded size is padded.
+TRIAL_HW = {Layout.NV12: (64, 64), Layout.P010: (70, 76)}
 
 
-def _conversions() -> Iterator[tuple[str, ColourGains]]:
-    for name, limited in MATRICES.items():
-        full = [int(gain * 224 / 255) for gain in limited]
-        yield f"{name}, limited range", ColourGains(16, *((g + 4) >> 3 for g in (65536 * 255 // 219, *limited)))
-        yield f"{name}, full range", ColourGains(0, *((g + 4) >> 3 for g in (65536, *full)))
+def _conversions(siting: Siting) -> Iterator[tuple[str, Conversion]]:
+    for (name, limited), heeded in itertools.product(MATRICES.items(), dict.fromkeys([siting, CENTRED])):
+        yield f"{name}, limited range", Conversion(16, 65536 * 255 // 219, *limited, *heeded)
+        yield f"{name}, full range", Conversion(0, 65536, *(int(gain * 224 / 255) for gain in limited), *heeded)
 
 
-CONVERSIONS = dict(_conversions())
-
-
-def conversion_for(card: Card, tags: ColourTags) -> str | None:
-    """Names the one of `CONVERSIONS` with which the kernel equals OpenCV, if any does. Ask through `card.keep`."""
-    noise = np.random.default_rng(0).integers(0, 256, (96, 64), dtype=np.uint8)
-    frame = av.VideoFrame.from_ndarray(noise, format=tags.pixel_format)
-    settings = dict(zip(("colorspace", "color_range", "color_primaries", "color_trc"), tags[2:], strict=True))
+def conversion_for(card: Card, tags: ColourTags) -> tuple[str, Conversion] | None:
+    """The one with which the kernel equals OpenCV, if any does, and its name. Ask through `card.keep`."""
+    layout = LAYOUTS[tags.pixel_format]
+    if layout.extra_bits:
+        tags = tags._replace(codec="hevc")  # PyAV's libvpx is built for 8 bits alone.
+        # A PyAV that lost the siting would report the centre for every video.
+        if tags.siting == CENTRED and not conversion_for(card, tags._replace(siting=Siting(0, 0))):
+            return None
+    frame = _noise(tags.pixel_format, size_hw := TRIAL_HW[layout])
+    settings = dict(zip(("colorspace", "color_range", "color_primaries", "color_trc"), tags[2:6], strict=True))
+    options = {"chroma_sample_location": SITINGS[tags.siting]} if layout.extra_bits else {}
     try:
-        clip = _encode(frame, tags.codec, "matroska", settings)
+        clip = _encode(frame, tags.codec, "matroska", settings, 0, **options)
         with av.open(io.BytesIO(clip), "r") as container:
             decoded = next(container.decode(video=0))
     except av.FFmpegError:
@@ -66,14 +75,27 @@ def conversion_for(card: Card, tags: ColourTags) -> str | None:
     shown = _read_with_opencv(clip)
     if shown is None or ColourTags.of(tags.codec, decoded) != tags:
         return None
-    planar = decoded.to_ndarray().ravel()
-    nv12 = np.concatenate([planar[: 64 * 64], planar[64 * 64 :].reshape(2, -1).T.ravel()])
     with card.working():
-        planes = card.upload(torch.from_numpy(nv12))
-        for name, gains in CONVERSIONS.items():
-            if draws_the_same(card, planes, PixelFormat(Layout.NV12, (64, 64), gains=gains), shown):
-                return name
+        planes = card.upload(torch.from_numpy(as_from_nvdec(decoded)))
+        for name, conversion in _conversions(tags.siting):
+            if draws_the_same(card, planes, PixelFormat(layout, size_hw, conversion=conversion), shown):
+                return name, conversion
     return None
+
+
+def _noise(pixel_format: str, size_hw: tuple[int, int]) -> av.VideoFrame:
+    frame, rng = av.VideoFrame(size_hw[1], size_hw[0], pixel_format), np.random.default_rng(0)
+    for plane in frame.planes:
+        pairs = np.frombuffer(rng.bytes(plane.buffer_size), np.uint16)
+        plane.update((pairs >> 6 if LAYOUTS[pixel_format].extra_bits else pairs).tobytes())
+    return frame
+
+
+def as_from_nvdec(frame: av.VideoFrame) -> Pixels:
+    """The bytes of each row of a 4:2:0 frame: luma's, and then those of U and V in turns."""
+    sample, shift = (np.uint8, 0) if LAYOUTS[frame.format.name] is Layout.NV12 else (np.uint16, 6)
+    y, u, v = (samples_of(plane, sample) for plane in frame.planes)
+    return (np.concatenate([y, np.dstack([u, v]).reshape(len(u), -1)]) << shift).view(np.uint8)
 
 
 @once
@@ -106,14 +128,19 @@ def missing_encoder(codec: str) -> str:
 
 
 def _encode(
-    frame: av.VideoFrame, codec: str, container_format: str, settings: dict[str, Any], clockwise_degrees: int = 0
+    frame: av.VideoFrame,
+    codec: str,
+    container_format: str,
+    settings: dict[str, Any],
+    clockwise_degrees: int = 0,
+    **more_options: str,
 ) -> bytes:
     if reason := missing_encoder(codec):
         raise NotExact(reason)
     encoder, options = ENCODERS[codec]
     clip = io.BytesIO()
     with av.open(clip, "w", format=container_format) as container:
-        stream = cast(av.VideoStream, container.add_stream(encoder, 30, options))
+        stream = cast(av.VideoStream, container.add_stream(encoder, 30, options | more_options))
         shape = {"width": frame.width, "height": frame.height, "pix_fmt": frame.format.name}
         for name, value in {"thread_count": 1, **shape, **settings}.items():
             setattr(stream.codec_context, name, value)

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
 from typing import NamedTuple
 
 import av
+import numpy as np
 
 from yolo_dali.errors import Damaged
+from yolo_dali.render.pictures import CENTRED, Layout, Pixels, Siting
 
 H264_IDR_SLICE, SLICE_HEADER_BYTES = 5, 128
+LAYOUTS = {"yuv420p": Layout.NV12, "yuvj420p": Layout.NV12, "yuv420p10le": Layout.P010}
+# These make a small picture whose U rises downwards and whose V rises to the right.
+RAMP_FILTERS = (
+    ("crop", "2:2:0:0"),
+    ("setparams", "colorspace=bt709:color_primaries=bt709:color_trc=bt709"),  # swscale refuses some others.
+    ("pad", "16:16"),
+    ("geq", "lum=0:cb=64*Y:cr=64*X"),
+    ("buffersink",),
+)
 
 
 class ColourTags(NamedTuple):
@@ -20,11 +32,28 @@ class ColourTags(NamedTuple):
     range: int
     primaries: int
     transfer: int
+    siting: Siting = CENTRED  # It counts only with 10 bits.
 
     @classmethod
     def of(cls, codec: str, frame: av.VideoFrame) -> ColourTags:
-        numbers = (frame.colorspace, frame.color_range, frame.color_primaries, frame.color_trc)
-        return cls(codec, frame.format.name, *map(int, numbers))
+        name, numbers = frame.format.name, (frame.colorspace, frame.color_range, frame.color_primaries, frame.color_trc)
+        return cls._make(
+            (codec, name, *map(int, numbers), _siting(frame) if LAYOUTS.get(name) is Layout.P010 else CENTRED)
+        )
+
+
+def _siting(frame: av.VideoFrame) -> Siting:
+    """PyAV does not show this tag. So FFmpeg upsamples two ramps that carry it, and they show how far it moved them."""
+    graph = av.filter.Graph()
+    graph.threads = 1
+    source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1))
+    graph.link_nodes(source, *(graph.add(*step) for step in RAMP_FILTERS)).vpush(frame)
+    _, *chroma = graph.vpull().reformat(format="yuv444p10le", interpolation="BILINEAR", threads=1).planes
+    return Siting(*(round((256 - int(samples_of(plane)[8, 8])) / 16) for plane in chroma))
+
+
+def samples_of(plane: av.video.plane.VideoPlane, sample: type = np.uint16) -> Pixels:
+    return np.frombuffer(bytes(plane), sample).reshape(plane.height, -1)[:, : plane.width]
 
 
 def decode_alone(stream: av.VideoStream, key_packet: av.Packet) -> av.VideoFrame:

@@ -6,6 +6,7 @@
 
 enum { CODEC_H264 = 4, CODEC_HEVC = 8, CODEC_VP8 = 9, CODEC_VP9 = 10 };
 enum { CHROMA_420 = 1, PREFER_HARDWARE = 4, MEMORY_ON_DEVICE = 2 };
+enum { OUTPUT_NV12, OUTPUT_P016 };
 enum { PACKET_ENDS_STREAM = 1, PACKET_ENDS_PICTURE = 8 };
 enum { STATUS_IN_PROGRESS = 1, STATUS_SUCCESS = 2, STATUS_ERROR = 8, STATUS_CONCEALED = 9 };
 
@@ -49,7 +50,7 @@ typedef struct {
 typedef struct {
   unsigned long coded_width, coded_height, surfaces;
   int codec, chroma;
-  unsigned long flags, _1[5];
+  unsigned long flags, extra_bits, _1[4];
   short left, top, right, bottom;
   int output_format, deinterlacing;
   unsigned long output_width, output_height, output_surfaces, _2[7];

@@ -24,7 +24,7 @@ typedef enum {
 } JpegRefusal;
 
 // Mirrored in pictures.py.
-enum { JPEG_GREY = 2, JPEG_444, JPEG_422, JPEG_440, JPEG_420 };
+enum { JPEG_GREY = 3, JPEG_444, JPEG_422, JPEG_440, JPEG_420 };
 
 typedef struct {
   int layout, blocks, interval_blocks;

@@ -36,7 +36,7 @@ typedef struct {
   void *stream, *event, *parser, *session;
   SessionSettings settings;  // The session's. It is costly, so it outlives the parser.
 
-  int height, width, delay;
+  int extra_bits, height, width, delay;
   bool reports_status, has_decoded;
   int64_t fed_tag, next_place;
   int64_t tags[MAX_SURFACES];  // The parser sorts the timestamps that it is given, so frames go by their surface.
@@ -94,7 +94,8 @@ static void drop_session(Decoder* decoder) {
 static int on_sequence(void* user, SequenceInfo* info) {
   Decoder* decoder = user;
   if (!info->is_progressive) return fail(decoder, IS_INTERLACED);
-  if (info->chroma != CHROMA_420 || info->extra_luma_bits || info->extra_chroma_bits)
+  const int extra_bits = decoder->extra_bits;
+  if (info->chroma != CHROMA_420 || info->extra_luma_bits != extra_bits || info->extra_chroma_bits != extra_bits)
     return fail(decoder, OTHER_FORMAT);
   if (info->left || info->top || info->right != decoder->width || info->bottom != decoder->height)
     return fail(decoder, OTHER_SIZE);
@@ -105,6 +106,8 @@ static int on_sequence(void* user, SequenceInfo* info) {
       .codec = info->codec,
       .chroma = info->chroma,
       .flags = PREFER_HARDWARE,
+      .extra_bits = (unsigned long)extra_bits,
+      .output_format = extra_bits ? OUTPUT_P016 : OUTPUT_NV12,
       .right = (short)decoder->width,
       .bottom = (short)decoder->height,
       .output_width = (unsigned long)decoder->width,
@@ -114,7 +117,8 @@ static int on_sequence(void* user, SequenceInfo* info) {
   const SessionSettings* held = &decoder->settings;
   const bool fits = decoder->session && held->codec == needed.codec && held->surfaces >= needed.surfaces &&
                     held->coded_width == needed.coded_width && held->coded_height == needed.coded_height &&
-                    held->right == needed.right && held->bottom == needed.bottom;
+                    held->right == needed.right && held->bottom == needed.bottom &&
+                    held->extra_bits == needed.extra_bits;
   if (!fits) {
     // Pictures that are still to be shown would go with the session.
     if (decoder->has_decoded && decoder->reports_status) return fail(decoder, NEEDS_SESSION);
@@ -136,7 +140,7 @@ static int on_decode(void* user, PictureInfo* info) {
 }
 
 static bool copy_out(Decoder* decoder, int surface) {
-  const size_t width = (size_t)decoder->width, rows = (size_t)decoder->height * 3 / 2;
+  const size_t width = (size_t)decoder->width * (decoder->extra_bits ? 2 : 1), rows = (size_t)decoder->height * 3 / 2;
   MapSettings map = {.is_progressive = 1, .stream = decoder->stream};
   RowCopy copy = {.from.memory = MEMORY_ON_DEVICE, .width = width, .height = rows};
   unsigned pitch = 0;
@@ -162,8 +166,8 @@ static int on_display(void* user, DisplayInfo* info) {
 
 // Fills in the number of engines, then the least and the greatest height and width. All are 0 for a codec that the
 // card lacks. Returns the driver's error.
-EXPORT int decoder_limits(const Driver* driver, int codec, int limits[5]) {
-  Capabilities can = {.codec = codec, .chroma = CHROMA_420};
+EXPORT int decoder_limits(const Driver* driver, int codec, unsigned extra_bits, int limits[5]) {
+  Capabilities can = {.codec = codec, .chroma = CHROMA_420, .extra_bits = extra_bits};
   const int error = driver->cuvidGetDecoderCaps(&can);
   const int found[] = {can.engines ? can.engines : 1, can.min_height, can.min_width, (int)can.max_height,
                        (int)can.max_width};
@@ -184,11 +188,12 @@ static void drop_parser(Decoder* decoder) {
 }
 
 // Starts afresh, for packets that begin at a key frame. `delay` pictures are decoded ahead of the one that is shown.
-EXPORT Failure decoder_begin(Decoder* decoder, int codec, int height, int width, int delay, int64_t first_place) {
+EXPORT Failure decoder_begin(Decoder* decoder, int codec, int extra_bits, int height, int width, int delay,
+                             int64_t first_place) {
   drop_parser(decoder);
   decoder->failure = NONE, decoder->has_decoded = false, decoder->unchecked_count = 0;
   decoder->reports_status = codec == CODEC_H264 || codec == CODEC_HEVC;
-  decoder->height = height, decoder->width = width, decoder->next_place = first_place;
+  decoder->extra_bits = extra_bits, decoder->height = height, decoder->width = width, decoder->next_place = first_place;
   decoder->delay = decoder->reports_status ? delay : 0;
   ParserSettings settings = {
       .codec = codec,
@@ -204,8 +209,9 @@ EXPORT Failure decoder_begin(Decoder* decoder, int codec, int height, int width,
   return decoder->failure;
 }
 
-// Writes the frames that become ready, as NV12 back to back, and returns how many. They are complete by then. If the
-// decoder's `failure` is set, none of them may be used. `is_last` also brings out the frames that were held back.
+// Writes the frames that become ready, as NV12 or P010 back to back, and returns how many. They are complete by then.
+// If the decoder's `failure` is set, none of them may be used. `is_last` also brings out the frames that were held
+// back.
 EXPORT int decoder_feed(Decoder* decoder, const uint8_t* const* packets, const int64_t* sizes, const int64_t* tags,
                         int count, bool is_last, uint64_t output, int room) {
   decoder->output = output, decoder->room = room, decoder->written = 0;
