@@ -17,7 +17,7 @@ from yolo_dali.device.card import Card
 from yolo_dali.pipeline.stage import CardStage, Stage
 from yolo_dali.render.draw import DrawJob, launches
 from yolo_dali.render.geometry import Geometry
-from yolo_dali.render.letterbox import letterbox_on_host
+from yolo_dali.render.letterbox import pad_on_host, resize_on_host
 from yolo_dali.render.pictures import Pictures, Pixels
 
 MAX_HOST_RUN_FRAMES = 16
@@ -51,7 +51,9 @@ class Renderer:
             return [_planar_letterbox(from_dlpack(sample).numpy(), geometry).__dlpack__() for sample in samples]
 
         images = np.empty((len(pictures), 3, *geometry.output_hw), np.uint8)
-        with self._host_stage.running(pictures.arrays, letterbox_each) as outputs:
+        # DALI runs one Python operator at a time, and that would leave most cores idle.
+        resized = [resize_on_host(image, geometry) for image in pictures.arrays]
+        with self._host_stage.running(resized, letterbox_each) as outputs:
             for index, image in enumerate(images):
                 image[:] = outputs[index]
         if not (self._card and self._uploads):
@@ -60,9 +62,9 @@ class Renderer:
             return self._card.upload(torch.from_numpy(images))
 
 
-def _planar_letterbox(image: Pixels, geometry: Geometry) -> Pixels:
+def _planar_letterbox(resized: Pixels, geometry: Geometry) -> Pixels:
     planes = np.empty((3, *geometry.output_hw), np.uint8)
-    cv2.split(letterbox_on_host(image, geometry), list(planes[::-1]))
+    cv2.split(pad_on_host(resized, geometry), list(planes[::-1]))
     return planes
 
 

@@ -49,9 +49,17 @@ def letterbox(
 
 
 def letterbox_on_host(image: Pixels, geometry: Geometry, color: Sequence[float] = GREY) -> Pixels:
+    return pad_on_host(resize_on_host(image, geometry), geometry, color)
+
+
+def resize_on_host(image: Pixels, geometry: Geometry) -> Pixels:
+    if geometry.resized_hw == geometry.source_hw:
+        return image
+    return cv2.resize(image, geometry.resized_hw[::-1], interpolation=cv2.INTER_LINEAR)
+
+
+def pad_on_host(image: Pixels, geometry: Geometry, color: Sequence[float] = GREY) -> Pixels:
     (height, width), top, left = geometry.resized_hw, geometry.top, geometry.left
-    if geometry.resized_hw != geometry.source_hw:
-        image = cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)
     bottom, right = geometry.output_hw[0] - height - top, geometry.output_hw[1] - width - left
     return cv2.copyMakeBorder(image, top, bottom, left, right, cv2.BORDER_CONSTANT, value=color)
 
