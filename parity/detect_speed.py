@@ -1,7 +1,8 @@
 """Times docs/examples/detect_batches.py against unmodified detect.py: python -m parity.detect_speed
 
 Neither saves its boxes, and neither is timed while it loads and warms up the model. detect.py's time runs from its
-first frame's log line to its last; ours includes starting and closing the loader.
+first frame's log line to its last; ours includes starting and closing the loader. Ours also runs on 1080p
+JPEGs, whose decoding shares the card's cores with the model.
 """
 
 import itertools
@@ -53,8 +54,20 @@ def main():
         model = example["Model"](weights)
         batched_run(example, model, short)
         rates, boxes = zip(*(batched_run(example, model, long) for _ in range(REPEATS)), strict=True)
+        photos = media.photos(6000).files
+        on_jpegs = [batched_run(example, model, photos)[0] for _ in range(REPEATS)]
     ours = statistics.median(rates)
-    print(json.dumps({"detect.py": theirs, "batches": rates, "ratio": ours / theirs, "boxes per frame": boxes[0]}))
+    print(
+        json.dumps(
+            {
+                "detect.py": theirs,
+                "batches": rates,
+                "ratio": ours / theirs,
+                "boxes per frame": boxes[0],
+                "on JPEGs": on_jpegs,
+            }
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -29,7 +29,8 @@ def frames(path: str, stride: int = 1) -> Iterator[Pixels]:
         yield image
 
 
-def model_input(image: Pixels, img_size: int = 640, stride: int = 32) -> Pixels:
+def model_input(image: Pixels, img_size: int = 640, auto: bool = True) -> Pixels:
+    stride = 32 if auto else img_size
     scale = img_size / max(image.shape[:2])
     height, width = (max(round(side * scale), 1) for side in image.shape[:2])
     rows, columns = (img_size - height) % stride, (img_size - width) % stride

@@ -53,11 +53,20 @@ def read_stamps(middle_rows: Pixels) -> list[int]:
 
 
 def write_h264(path: Path, frames: Iterable[Pixels], **x264_options: str) -> Path:
-    if "libx264" not in av.codecs_available:
-        raise ValueError("PyAV has no libx264 encoder to make the clips with (its wheel on PyPI has one)")
-    options = {"preset": "veryfast", "g": "60", "sc_threshold": "0", **x264_options}
+    return _write(path, frames, "libx264", "yuv420p", {"preset": "veryfast", "sc_threshold": "0", **x264_options})
+
+
+def write_ten_bit_hevc(path: Path, frames: Iterable[Pixels], **x265_options: str) -> Path:
+    options = {"preset": "ultrafast", "x265-params": "log-level=none:scenecut=0", **x265_options}
+    return _write(path, frames, "libx265", "yuv420p10le", options)
+
+
+def _write(path: Path, frames: Iterable[Pixels], encoder: str, pixel_format: str, options: dict[str, str]) -> Path:
+    if encoder not in av.codecs_available:
+        raise ValueError(f"PyAV has no {encoder} encoder to make the clips with (its wheel on PyPI has one)")
     with av.open(path, "w") as container:
-        stream = cast(av.VideoStream, container.add_stream("libx264", FPS, options))
+        stream = cast(av.VideoStream, container.add_stream(encoder, FPS, {"g": "60", **options}))
+        stream.codec_context.pix_fmt = pixel_format
         for index, frame in enumerate(frames):
             if not index:
                 stream.codec_context.height, stream.codec_context.width = frame.shape[:2]

@@ -56,18 +56,18 @@ def our_tuples(files: Sequence[str], device: torch.device) -> Counts:
         yield FINISHED
 
 
-def yolov5_loop(files: Sequence[str]) -> Counts:
+def yolov5_loop(files: Sequence[str], auto: bool = True) -> Counts:
     for file in files:
         for image in plain_opencv.frames(file):
-            plain_opencv.model_input(image)
+            plain_opencv.model_input(image, auto=auto)
             yield 1
 
 
-def opencv_pool(files: Sequence[str]) -> Counts:
+def opencv_pool(files: Sequence[str], auto: bool) -> Counts:
     """With fewer files than threads, each thread reads them all, as it could if there were more."""
 
     def work(share: Sequence[str], report: Callable[[int], bool]) -> None:
-        all(map(report, yolov5_loop(share)))
+        all(map(report, yolov5_loop(share, auto)))
 
     # FFmpeg has threads of its own, so videos get half the cores.
     threads = usable_cores() if kind_of(files[0]) == "image" else max(usable_cores() // 2, 2)

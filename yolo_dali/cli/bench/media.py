@@ -20,17 +20,42 @@ LOOP_FRAMES = 120
 DISTINCT_FILES = 8
 
 
+class Photo(NamedTuple):
+    """JPEG is of quality 90."""
+
+    size_hw: tuple[int, int] = FULL_HD
+    layout: str = "420"
+    suffix: str = ".jpg"
+    is_progressive: bool = False
+
+    def write(self, path: Path, seed: int) -> None:
+        image = next(samples.scene(self.size_hw, 1, seed))
+        settings = [cv2.IMWRITE_JPEG_QUALITY, 90, cv2.IMWRITE_JPEG_PROGRESSIVE, int(self.is_progressive)]
+        if self.layout == "grey":
+            image = image[..., 1]
+        else:
+            settings += [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, getattr(cv2, f"IMWRITE_JPEG_SAMPLING_FACTOR_{self.layout}")]
+        cv2.imwrite(str(path), image, settings if self.suffix == ".jpg" else [])
+
+
+MIXED_PHOTOS = (
+    Photo((3000, 4000)), Photo((480, 640), "444"), Photo(FULL_HD, "422"), Photo((1333, 1000)), Photo(HD, "grey"),
+    Photo((2448, 3264), "422"), Photo((375, 500)), Photo((1600, 1200), "440"), Photo((1365, 2048), "444"),
+)  # fmt: skip
+
+
 class Footage(NamedTuple):
     """The frames of `files` are those of `made_of`, which may name a file many times."""
 
     files: Sequence[str]
     made_of: Sequence[str]
+    auto: bool = True
 
     def expected(self) -> Iterator[Expected]:
         """OpenCV reads a repeated file once."""
         if len(set(self.made_of)) == len(self.made_of):
-            return read_expected(self.made_of)
-        frames = {file: list(read_expected([file])) for file in set(self.made_of)}
+            return read_expected(self.made_of, self.auto)
+        frames = {file: list(read_expected([file], self.auto)) for file in set(self.made_of)}
         return (frame for file in self.made_of for frame in frames[file])
 
 
@@ -43,13 +68,15 @@ class Media:
         return max(round(count * self.scale), 1)
 
     @functools.cache  # noqa: B019  It lives as long as the command.
-    def clip(self, size_hw: tuple[int, int], frames: int, seed: int = 0) -> Path:
-        path = self.folder / f"clip-{size_hw[0]}-{frames}-{seed}.mp4"
-        return samples.write_h264(path, samples.scene(size_hw, frames, seed), b=f"{MEGABITS[size_hw]}M")
+    def clip(self, size_hw: tuple[int, int], frames: int, seed: int = 0, bits: int = 8) -> Path:
+        path = self.folder / f"clip-{size_hw[0]}-{frames}-{seed}-{bits}.mp4"
+        write = samples.write_h264 if bits == 8 else samples.write_ten_bit_hevc
+        return write(path, samples.scene(size_hw, frames, seed), b=f"{MEGABITS[size_hw]}M")
 
-    def long_video(self, size_hw: tuple[int, int], frames: int) -> Footage:
-        """A loop of H.264 with a key frame every 60."""
-        path, clip = self.folder / f"long-{size_hw[0]}-{frames}.mp4", self.clip(size_hw, LOOP_FRAMES)
+    def long_video(self, size_hw: tuple[int, int], frames: int, bits: int = 8) -> Footage:
+        """A loop of H.264, or with 10 bits of HEVC, with a key frame every 60."""
+        path = self.folder / f"long-{size_hw[0]}-{frames}-{bits}.mp4"
+        clip = self.clip(size_hw, LOOP_FRAMES, bits=bits)
         loops = self.scaled(frames // LOOP_FRAMES)
         if not path.exists():
             samples.write_looped(path, clip, loops)
@@ -58,10 +85,10 @@ class Media:
     def short_clips(self, count: int) -> Footage:
         return self._copies([self.clip(HD, 60, seed) for seed in range(min(count, DISTINCT_FILES))], count)
 
-    def photos(self, count: int) -> Footage:
-        originals = [self.folder / f"photo-{index}.jpg" for index in range(DISTINCT_FILES)]
-        for path, image in zip(originals, samples.scene(FULL_HD, DISTINCT_FILES), strict=True):
-            cv2.imwrite(str(path), image, [cv2.IMWRITE_JPEG_QUALITY, 90])
+    def photos(self, count: int, kinds: Sequence[Photo] = (Photo(),) * DISTINCT_FILES) -> Footage:
+        originals = [self.folder / f"photo-{index}{kind.suffix}" for index, kind in enumerate(kinds)]
+        for seed, (path, kind) in enumerate(zip(originals, kinds, strict=True)):
+            kind.write(path, seed)
         return self._copies(originals, count)
 
     def camera_loop(self) -> Path:
@@ -70,6 +97,9 @@ class Media:
         return samples.write_h264(self.folder / "camera.mp4", frames, b="4M", g="30", bf="0")
 
     def _copies(self, originals: list[Path], count: int) -> Footage:
+        """They last until the next are made."""
         made_of = [str(originals[index % len(originals)]) for index in range(self.scaled(count))]
+        for earlier in self.folder.glob("copy-*"):
+            earlier.unlink()
         names = (self.folder / f"copy-{index:05}{originals[0].suffix}" for index in range(len(made_of)))
         return Footage([str(shutil.copy(*pair)) for pair in zip(made_of, names, strict=True)], made_of)

@@ -12,8 +12,9 @@ from torch.utils.dlpack import from_dlpack
 from yolo_dali.cli import plain_opencv
 from yolo_dali.cli.bench.contenders import BATCH, Counts, on_threads
 from yolo_dali.render.geometry import PAD_GREY, Fit
+from yolo_dali.threads import usable_cores
 
-STOCK_SEQUENCE = 30
+STOCK_SEQUENCE, STOCK_IMAGES = 30, 64
 
 Batches = Iterator[torch.Tensor]
 
@@ -42,6 +43,19 @@ def stock_dali(files: Sequence[str], device: torch.device) -> Batches:
         pipeline.set_outputs(fn.crop_mirror_normalize(resized, dtype=types.UINT8, output_layout="FCHW", **padding))
     while True:
         yield from_dlpack(pipeline.run()[0][0])
+
+
+def stock_dali_on_images(files: Sequence[str], device: torch.device, auto: bool) -> Batches:
+    """DALI's file reader, its GPU decoder, resize and pad. It never ends."""
+    output_hw = Fit((640, 640), auto=auto).place(next(plain_opencv.frames(files[0])).shape[:2]).output_hw
+    pipeline = Pipeline(batch_size=STOCK_IMAGES, num_threads=usable_cores(), device_id=device.index, exec_dynamic=True)
+    with pipeline:
+        images = fn.decoders.image(fn.readers.file(files=list(files))[0], device="mixed")
+        resized = fn.resize(images, resize_longer=640, interp_type=types.INTERP_LINEAR, antialias=False)
+        padding = {"crop": output_hw, "out_of_bounds_policy": "pad", "fill_values": PAD_GREY}
+        pipeline.set_outputs(fn.crop_mirror_normalize(resized, dtype=types.UINT8, output_layout="CHW", **padding))
+    while True:
+        yield from_dlpack(pipeline.run()[0].as_tensor())
 
 
 def torchcodec(files: Sequence[str], device: torch.device, part: int = 0, parts: int = 1) -> Batches:

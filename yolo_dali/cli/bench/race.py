@@ -5,12 +5,11 @@ from __future__ import annotations
 import itertools
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from yolo_dali.cli.bench import contenders, peers, verify
@@ -22,6 +21,8 @@ from yolo_dali.sources import kind_of
 from yolo_dali.video.nvdec import video_limits
 
 BATCHES, TUPLES = f"{OURS} batches(32)", f"{OURS} NumPy tuples"
+POOL, STOCK_DALI = "OpenCV on a thread pool", "stock DALI"
+RIVALS = ("ceiling", "torchcodec on threads", STOCK_DALI, POOL)
 FIRST_PASS = """
 import sys, time
 start = time.perf_counter()
@@ -48,13 +49,14 @@ class Race:
     footage: Footage
     rates: dict[str, float] = field(default_factory=dict)
 
-    def everyone(self, on_nvdec: bool) -> Iterator[Result]:
-        # Without a GPU all run at a like pace, so all are timed alike.
-        files, device, sampled = self.footage.files, self.bench.device, self.bench.on_gpu
-        yield self.measure(YOLOV5, partial(contenders.yolov5_loop, files), sampled)
-        yield self.measure("OpenCV on a thread pool", partial(contenders.opencv_pool, files), sampled)
-        if on_nvdec:
-            yield from self._video_peers([file for file in files if kind_of(file) == "video"])
+    def against_peers(self, engine: str) -> Iterator[Result]:
+        yield from self._peers(engine)
+        yield self.our_batches(BATCHES)
+
+    def everyone(self, engine: str) -> Iterator[Result]:
+        """Also our first pass, and our tuples."""
+        files, device = self.footage.files, self.bench.device
+        yield from self._peers(engine)
         batches = self.our_batches(BATCHES)
         batches.notes |= first_pass(files, device)
         yield batches
@@ -63,7 +65,7 @@ class Race:
         yield tuples
 
     def our_batches(self, name: str, **settings: Any) -> Result:
-        files, device = self.footage.files, self.bench.device
+        files, device, settings["auto"] = self.footage.files, self.bench.device, self.footage.auto
         result = self.measure(name, partial(contenders.our_batches, files, device, **settings))
         counts = verify.in_batches(files, device, self.footage.expected(), **settings)
         result.differing_bytes, result.compared_bytes = counts
@@ -74,31 +76,40 @@ class Race:
         rate = self.rates[name] = result.frames_per_second
         result.times_yolov5 = rate / self.rates.get(YOLOV5, rate)
         if result.is_ours:
-            result.notes = {
-                f"x {peer}": rate / self.rates[peer]
-                for peer in ("ceiling", "torchcodec on threads")
-                if peer in self.rates
-            }
+            result.notes = {f"x {peer}": rate / self.rates[peer] for peer in RIVALS if peer in self.rates}
         return result
+
+    def _peers(self, engine: str) -> Iterator[Result]:
+        """`engine` names the decoder that a GPU gives these files."""
+        # Without a GPU all run at a like pace, so all are timed alike.
+        (files, _, auto), sampled = self.footage, self.bench.on_gpu
+        yield self.measure(YOLOV5, partial(contenders.yolov5_loop, files, auto), sampled)
+        yield self.measure(POOL, partial(contenders.opencv_pool, files, auto), sampled)
+        if engine == "nvdec":
+            yield from self._video_peers([file for file in files if kind_of(file) == "video"])
+        elif engine == "nvjpeg" and self.bench.on_gpu:
+            images = [file for file in files if kind_of(file) == "image"]
+            yield from self._gpu_peer(STOCK_DALI, partial(peers.stock_dali_on_images, auto=auto), images)
+
+    def _gpu_peer(
+        self, name: str, loader: Callable[[Sequence[str], torch.device], peers.Batches], files: Sequence[str]
+    ) -> Iterator[Result]:
+        if (first := peers.first_batch(name, batches := partial(loader, files, self.bench.device))) is None:
+            return
+        result = self.measure(name, partial(peers.counted, batches), sampled=True)
+        expected = [frame[0] for frame in itertools.islice(verify.read_expected(files, self.footage.auto), 8)]
+        result.differing_bytes = sum(map(differing_bytes, first.numpy(), expected))
+        result.compared_bytes = sum(image.size for image in expected[: len(first)])
+        yield result
 
     def _video_peers(self, videos: Sequence[str]) -> Iterator[Result]:
         device = self.bench.device
         if not (card := card_of(device)):
             return
         yield self.measure("ceiling", partial(contenders.nvdec_ceiling, videos[0], card), sampled=True)
-        loaders = {
-            "stock DALI": peers.stock_dali,
-            "PyNvVideoCodec": peers.pynvvideocodec,
-            "torchcodec": peers.torchcodec,
-        }
-        expected = np.stack([frame[0] for frame in itertools.islice(verify.read_expected(videos[:1]), 8)])
-        for name, loader in loaders.items():
-            if (first := peers.first_batch(name, batches := partial(loader, videos, device))) is None:
-                continue
-            actual = first[: len(expected)].numpy()
-            result = self.measure(name, partial(peers.counted, batches), sampled=True)
-            result.differing_bytes, result.compared_bytes = differing_bytes(actual, expected), expected.size
-            yield result
+        yield from self._gpu_peer(STOCK_DALI, peers.stock_dali, videos)
+        yield from self._gpu_peer("PyNvVideoCodec", peers.pynvvideocodec, videos)
+        yield from self._gpu_peer("torchcodec", peers.torchcodec, videos)
         if "torchcodec" in self.rates:
             threads = video_limits(card, "h264").decoders
             yield self.measure("torchcodec on threads", partial(peers.torchcodec_on_threads, videos, device, threads))

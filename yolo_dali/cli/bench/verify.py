@@ -23,8 +23,9 @@ NOTHING = np.empty(0, np.uint8)
 Expected = tuple[Pixels, Pixels]  # `im` and `im0`.
 
 
-def read_expected(files: Iterable[str]) -> Iterator[Expected]:
-    return ((plain_opencv.model_input(image), image) for file in files for image in plain_opencv.frames(file))
+def read_expected(files: Iterable[str], auto: bool = True) -> Iterator[Expected]:
+    images = (image for file in files for image in plain_opencv.frames(file))
+    return ((plain_opencv.model_input(image, auto=auto), image) for image in images)
 
 
 def in_batches(

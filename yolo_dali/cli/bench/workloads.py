@@ -13,9 +13,10 @@ from yolo_dali import LoadImages
 from yolo_dali.cli import plain_opencv, samples
 from yolo_dali.cli.bench import contenders, verify
 from yolo_dali.cli.bench.measure import OURS, YOLOV5, Bench, Result
-from yolo_dali.cli.bench.media import FULL_HD, SMALL, ULTRA_HD, Footage, Media
+from yolo_dali.cli.bench.media import DISTINCT_FILES, FULL_HD, MIXED_PHOTOS, SMALL, ULTRA_HD, Footage, Media, Photo
 from yolo_dali.cli.bench.race import BATCHES, TUPLES, Race, first_pass
 from yolo_dali.cli.difference import differing_bytes
+from yolo_dali.device.card import card_of
 
 LONG_FRAMES, MEMORY_FRAMES = 12_000, 1800
 WITHOUT_ORIGINALS = f"{OURS} originals=False"
@@ -25,13 +26,13 @@ def own_files(bench: Bench, source: str) -> Iterator[Result]:
     with LoadImages(source, device=bench.device) as loader:
         files = loader.files
         next(loader, None)
-        on_nvdec = any(decoder.name == "nvdec" for decoder in loader.decoders.values())
-    return Race(bench, "your files", Footage(files, files)).everyone(on_nvdec)
+        engine = next((decoder.name for decoder in loader.decoders.values()), "opencv")
+    return Race(bench, "your files", Footage(files, files)).everyone(engine)
 
 
 def full_hd(bench: Bench, media: Media) -> Iterator[Result]:
     race = Race(bench, "1080p H.264", media.long_video(FULL_HD, LONG_FRAMES))
-    yield from race.everyone(bench.on_gpu)
+    yield from race.everyone("nvdec")
     if bench.on_gpu:
         yield race.our_batches(WITHOUT_ORIGINALS, originals=False)
         yield race.our_batches(f"{WITHOUT_ORIGINALS}, 1 GiB", originals=False, memory_budget=2**30)
@@ -44,21 +45,47 @@ def full_hd(bench: Bench, media: Media) -> Iterator[Result]:
 
 def ultra_hd(bench: Bench, media: Media) -> Iterator[Result]:
     race = Race(bench, "4K H.264", media.long_video(ULTRA_HD, 2400))
-    yield from race.everyone(bench.on_gpu)
+    yield from race.everyone("nvdec")
     if bench.on_gpu:
         yield race.our_batches(WITHOUT_ORIGINALS, originals=False)
 
 
 def small_frames(bench: Bench, media: Media) -> Iterator[Result]:
-    return Race(bench, "432p H.264", media.long_video(SMALL, 24_000)).everyone(bench.on_gpu)
+    return Race(bench, "432p H.264", media.long_video(SMALL, 24_000)).everyone("nvdec")
 
 
 def short_clips(bench: Bench, media: Media) -> Iterator[Result]:
-    return Race(bench, "two-second 720p clips", media.short_clips(200)).everyone(bench.on_gpu)
+    return Race(bench, "two-second 720p clips", media.short_clips(200)).everyone("nvdec")
+
+
+def ten_bits(bench: Bench, media: Media) -> Iterator[Result]:
+    race = Race(bench, "1080p 10-bit HEVC", media.long_video(FULL_HD, LONG_FRAMES, bits=10))
+    yield race.measure(YOLOV5, partial(contenders.yolov5_loop, race.footage.files), bench.on_gpu)
+    if card := card_of(bench.device):
+        yield race.measure("ceiling", partial(contenders.nvdec_ceiling, race.footage.files[0], card), sampled=True)
+    yield race.our_batches(BATCHES)
 
 
 def photos(bench: Bench, media: Media) -> Iterator[Result]:
-    return Race(bench, "1080p JPEGs", media.photos(2000)).everyone(on_nvdec=False)
+    return Race(bench, "1080p JPEGs", media.photos(6000)).everyone("nvjpeg")
+
+
+def small_photos(bench: Bench, media: Media) -> Iterator[Result]:
+    footage = media.photos(20_000, [Photo((480, 640))] * DISTINCT_FILES)
+    return Race(bench, "640x480 JPEGs", footage).against_peers("nvjpeg")
+
+
+def mixed_photos(bench: Bench, media: Media) -> Iterator[Result]:
+    footage = media.photos(2000, MIXED_PHOTOS)._replace(auto=False)
+    return Race(bench, "mixed JPEGs, auto=False", footage).against_peers("nvjpeg")
+
+
+def photos_for_opencv(bench: Bench, media: Media) -> Iterator[Result]:
+    for workload, kind in (
+        ("1080p PNGs", Photo(suffix=".png")),
+        ("1080p progressive JPEGs", Photo(is_progressive=True)),
+    ):
+        yield from Race(bench, workload, media.photos(800, [kind] * DISTINCT_FILES)).against_peers("opencv")
 
 
 def sampling(bench: Bench, media: Media) -> Iterator[Result]:
@@ -86,7 +113,8 @@ def single_files(bench: Bench, media: Media) -> Iterator[Result]:
     def closed(footage: Footage) -> contenders.Counts:
         yield from (count for count in contenders.our_tuples(footage.files, bench.device) if count > 0)
 
-    for workload, footage in (("one photo", media.photos(1)), ("one 2 s clip", media.short_clips(1))):
+    for workload, make in (("one photo", media.photos), ("one 2 s clip", media.short_clips)):
+        footage = make(1)
         race = Race(Bench(bench.device, 5 * bench.repeats), workload, footage)
         yield race.measure(YOLOV5, partial(contenders.yolov5_loop, footage.files))
         ours = race.measure(TUPLES, partial(closed, footage))
@@ -134,7 +162,11 @@ ALL: dict[str, Callable[[Bench, Media], Iterator[Result]]] = {
     "4k": ultra_hd,
     "432p": small_frames,
     "clips": short_clips,
+    "10-bit": ten_bits,
     "jpeg": photos,
+    "small-jpeg": small_photos,
+    "mixed-jpeg": mixed_photos,
+    "other-images": photos_for_opencv,
     "interval": sampling,
     "single": single_files,
     "operator": operator,
