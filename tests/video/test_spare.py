@@ -44,3 +44,13 @@ def test_a_kept_frame_holds_no_spare_ones(reader):
     del spare
     assert dropped() is None
     assert_same_bytes(kept, expected[0])
+
+
+def test_a_copy_takes_dropped_memory_only_of_its_own_size():
+    spare, (first, second) = SpareFrames(), corpus.noisy((64, 96), 2)
+    block = spare.copy(first).base.base.obj
+    copy = spare.copy(second)
+    assert copy.base.base.obj is block is not second
+    assert_same_bytes(copy, second)
+    del copy
+    assert_same_bytes(spare.copy(tall := next(corpus.noisy((96, 64)))), tall)

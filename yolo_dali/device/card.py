@@ -37,7 +37,7 @@ class Card:
     def __init__(self, device: torch.device) -> None:
         self.device, self.origin = device, forks.Origin()
         self._kept: dict[Hashable, Any] = {}
-        self._keeping = threading.RLock()
+        self._keeping, self._per_thread = threading.RLock(), threading.local()
         self._attach()
         _cards.add(self)
         forks.leak_at_fork(self)
@@ -84,6 +84,12 @@ class Card:
 
     def upload(self, host: torch.Tensor) -> torch.Tensor:
         return host.to(self.device, copy=True)
+
+    def thread_lane(self) -> Lane:
+        """The calling thread's own, which goes with it."""
+        if not hasattr(self._per_thread, "lane"):
+            self._per_thread.lane = self.lane()
+        return self._per_thread.lane
 
     def joined(self, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
         """The buffers back to back in one. Those that already lie so, as a decoder leaves them, are not copied."""

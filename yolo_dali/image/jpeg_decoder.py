@@ -25,7 +25,7 @@ VERDICTS = (
     "too much of the JPEG can only be decoded in sequence",
     "the JPEG has coefficients so large that libjpeg's variants may disagree",
 )
-ROUNDS = 10  # After these, few stretches of a photo are left to join one after another.
+ROUNDS = 6  # After these, few stretches of a photo are left to join one after another.
 MISMATCH = "this OpenCV's libjpeg gives other pixels than the GPU kernel"
 SAMPLING_FACTORS = (0x111111, 0x211111, 0x121111, 0x221111)
 
@@ -72,7 +72,7 @@ def _run_kernels(card: Card, buffer: np.ndarray, totals: jpeg.Totals) -> tuple[t
         ("write_samples", totals.most_blocks),
     )
     with card.working():
-        lane, buffers = card.lane(), [card.empty(nbytes) for nbytes in (*sizes, totals.samples)]
+        lane, buffers = card.thread_lane(), [card.empty(nbytes) for nbytes in (*sizes, totals.samples)]
         uploaded, _, _, coefficients, samples = buffers
         argument = ARGUMENT.pack(*(each.data_ptr() for each in buffers), totals.plans_at)
         try:

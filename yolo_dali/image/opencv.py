@@ -15,12 +15,13 @@ import imagesize
 from yolo_dali.events import Decoded, Problem
 from yolo_dali.render.pictures import Pictures, over_the_limit
 from yolo_dali.video.capture import open_with_pyav, read_image
+from yolo_dali.video.spare import SpareFrames
 
 WITHOUT_WAITING = os.O_RDONLY | os.O_NONBLOCK  # Opening a pipe waits for a writer, and nothing interrupts that.
 PFM_HEADER = re.compile(rb"P[Ff]\s+(\d+)\s+(\d+)")
 
 
-def read_image_file(file: int, path: str) -> Decoded | Problem:
+def read_image_file(file: int, path: str, spare: SpareFrames | None) -> Decoded | Problem:
     try:
         width, height = _claimed_size(path)
         if refusal := over_the_limit((height, width)):
@@ -34,7 +35,7 @@ def read_image_file(file: int, path: str) -> Decoded | Problem:
         return Problem(file, f"OpenCV refuses it ({error.err})", unreadable=True)
     except ValueError as error:
         return Problem(file, str(error), unreadable=True)
-    return Decoded(file, Pictures.from_bgr(pixels))
+    return Decoded(file, Pictures.from_bgr(spare.copy(pixels) if spare else pixels))
 
 
 def _claimed_size(path: str) -> tuple[int, int]:

@@ -17,11 +17,15 @@ from yolo_dali.pipeline.ordered import Events, Job
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.render.placement import Placement
 from yolo_dali.threads import usable_cores
+from yolo_dali.video.spare import SpareFrames
 
-CARD_THREADS, MAX_OPENCV_THREADS = 6, 32
-MAX_IMAGES_PER_JOB, OPENCV_IMAGES_PER_JOB = 128, 4
+CARD_THREADS = 4
+MAX_OPENCV_THREADS = 32
+MAX_IMAGES_PER_JOB, OPENCV_IMAGES_PER_JOB = 256, 4
 RARE_SHARE = 0.02  # OpenCV gets all cores for a larger share of the files.
-MAX_JOB_BYTES, STAGING_BYTES = 288 * 2**20, 16 * 2**20
+# A batch costs some 4 ms that no other can overlap, so it must be large.
+MAX_JOB_BYTES, STAGING_BYTES, STAGING_BYTES_PER_FILE = 960 * 2**20, 64 * 2**20, 4 * 2**20
+MAX_ARRAY_SAMPLES = 48 * 2**20  # The BGR of three runs must fit in pinned memory.
 BYTES_PER_SAMPLE = 3  # With its coefficient.
 ON_THE_CARD = Decoder("nvjpeg")
 
@@ -33,9 +37,11 @@ class ImageJobs:
 
     def __init__(self, placement: Placement, finisher: Finisher, budget_bytes: int) -> None:
         self._placement, self._finisher, self._budget_bytes = placement, finisher, budget_bytes
-        self._job_bytes = min(budget_bytes // 16, MAX_JOB_BYTES)
-        # The BGR of three runs must fit in pinned memory.
-        self._batch_bytes = max(self._job_bytes // BYTES_PER_SAMPLE // (2 if finisher.wants.arrays else 1), 1)
+        self._job_bytes = min(budget_bytes // (3 * CARD_THREADS), MAX_JOB_BYTES)
+        self._batch_bytes = max(self._job_bytes // BYTES_PER_SAMPLE, 1)
+        if finisher.wants.arrays:
+            self._batch_bytes = min(self._batch_bytes, MAX_ARRAY_SAMPLES)
+        self._spare = SpareFrames() if finisher.wants.originals and not finisher.wants.arrays else None
         self._batch_files, self._opencv_share = float(MAX_IMAGES_PER_JOB), 0.0
 
     def jobs(self, images: Sequence[Image]) -> Iterator[Job]:
@@ -46,8 +52,9 @@ class ImageJobs:
         while start < len(images):
             threads, nbytes, most = CARD_THREADS, self._job_bytes, min(self._batch_files, letterboxes)
             if (share := self._opencv_share) > RARE_SHARE:
-                threads, nbytes = max(cores, 2), min(nbytes, int(self._budget_bytes / 64 / share))
-                most = min(most, OPENCV_IMAGES_PER_JOB / share)
+                # Some threads are always waiting for DALI or the card. The last jobs are short, so all end together.
+                threads, nbytes = cores + cores // 4 + 1, min(nbytes, int(self._budget_bytes / 96 / share))
+                most = min(most, OPENCV_IMAGES_PER_JOB / share, (len(images) - start) / threads / 2)
             own = images[start : start + max(int(min(most, MAX_IMAGES_PER_JOB, len(images) / threads)), 1)]
             yield Job(own[0][0], functools.partial(self._read, own), nbytes, 2 * nbytes, threads)
             start += len(own)
@@ -76,9 +83,11 @@ class ImageJobs:
         card = self._placement.decoding_card()
         with card.working():
             (blocks := card.keep(PinnedBlocks)).reclaim()
-            staged = jpeg.read(paths, blocks.array, STAGING_BYTES, self._batch_bytes)
+            staged = jpeg.read(
+                paths, blocks.array, min(STAGING_BYTES, STAGING_BYTES_PER_FILE * len(paths)), self._batch_bytes
+            )
         # With a margin, since a job that overfills its batch ends with a tiny one.
-        fullness = max(staged.totals.samples / self._batch_bytes, 1.1 * staged.totals.used_bytes / STAGING_BYTES)
+        fullness = 1.1 * max(staged.totals.samples / self._batch_bytes, staged.totals.used_bytes / STAGING_BYTES)
         self._batch_files = staged.totals.files / fullness if fullness else MAX_IMAGES_PER_JOB
         return jpeg_decoder.decode(card, staged)
 
@@ -95,7 +104,7 @@ class ImageJobs:
         return [outcome if isinstance(outcome, NotExact) else next(in_order) for outcome in outcomes]
 
     def _with_opencv(self, image: Image, refusal: NotExact) -> Iterator[Event]:
-        if isinstance(outcome := read_image_file(*image), Problem):
+        if isinstance(outcome := read_image_file(*image, self._spare), Problem):
             yield outcome
         else:
             yield from fallback.announcement(image[0], refusal)

@@ -21,12 +21,23 @@ class SpareFrames:
         self._blocks: deque[Pixels] = deque(maxlen=MAX_SPARE_FRAMES)
 
     def retrieve(self, capture: cv2.VideoCapture) -> Pixels | None:
-        block = None
+        is_retrieved, block = capture.retrieve(self._take())  # OpenCV replaces one of another size.
+        return self._lend(block) if is_retrieved else None
+
+    def copy(self, image: Pixels) -> Pixels:
+        """For one that will wait. The allocator reuses the memory of those that are dropped at once."""
+        block = self._take()
+        if block is None or block.shape != image.shape:
+            return self._lend(image)
+        np.copyto(block, image)
+        return self._lend(block)
+
+    def _take(self) -> Pixels | None:
         with contextlib.suppress(IndexError):
-            block = self._blocks.pop()
-        is_retrieved, block = capture.retrieve(block)  # OpenCV replaces one of another size.
-        if not is_retrieved:
-            return None
+            return self._blocks.pop()
+        return None
+
+    def _lend(self, block: Pixels) -> Pixels:
         flat = np.frombuffer(block.data, np.uint8)  # Every view of the frame holds this.
         weakref.finalize(flat, _put_back, weakref.ref(self._blocks), block).atexit = False
         return flat.reshape(block.shape)
