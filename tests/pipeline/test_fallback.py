@@ -189,7 +189,7 @@ def test_a_driver_without_video_libraries(long_clip, emulated, check, monkeypatc
     ("original", "altered", "reason"),
     [
         (">> 16) + 2) >> 2", ">> 16) + 1) >> 2", "resizes with arithmetic"),
-        ("job.luma >> 13;", "job.luma + 4096 >> 13;", "converts these colours"),
+        ("scaled(y, job.luma)", "scaled(y + 4, job.luma)", "converts these colours"),
         ("far_column + 8 - odd", "far_column + 8", "libjpeg gives other pixels"),
     ],
 )
