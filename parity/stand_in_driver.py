@@ -16,6 +16,7 @@ import numpy as np
 
 from yolo_dali.device.driver import FUNCTION_NAMES
 from yolo_dali.video.probes import as_from_nvdec
+from yolo_dali.video.tags import padded_packet
 
 CODECS = {4: "h264", 8: "hevc", 9: "vp8", 10: "vp9"}
 MIN_SIZE_HW = {"h264": (16, 48), "hevc": (144, 144), "vp8": (16, 48), "vp9": (128, 128)}
@@ -142,7 +143,7 @@ class StandInDriver:
         parser, is_end = self.parsers[handle], given[0].flags & END_OF_STREAM
         packet, picture = None, Picture()
         if not is_end:
-            packet = av.Packet(ctypes.string_at(given[0].data, given[0].size))
+            packet = padded_packet(ctypes.string_at(given[0].data, given[0].size))
             packet.pts = next(parser.numbers)
         try:
             frames = parser.context.decode(packet)

@@ -1,1 +1,1 @@
-"""Still images become pictures, on the JPEG engine or with OpenCV."""
+"""Still images become pictures, on the card or with OpenCV."""

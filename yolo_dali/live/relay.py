@@ -18,7 +18,7 @@ from yolo_dali.errors import Damaged
 from yolo_dali.live.connection import Connection
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.opencv_feed import DECODER_THREADS, open_stream, retrieved
-from yolo_dali.video.tags import ColourTags, decode_alone
+from yolo_dali.video.tags import ColourTags, decode_alone, padded_packet
 
 # NUT takes almost any codec, and writes each packet at once. These options make it carry new codec parameters too.
 NUT_OPTIONS = {"flush_packets": "1", "write_index": "0", "syncpoints": "timestamped", "strict": "experimental"}
@@ -43,7 +43,7 @@ def can_relay(stream: av.VideoStream, key_packet: av.Packet) -> bool:
     bare = cast(av.VideoCodecContext, av.CodecContext.create(context.name, "r"))
     bare.extradata, bare.width, bare.height, bare.thread_count = context.extradata, context.width, context.height, 1
     try:
-        frames = [decode_alone(stream, key_packet), *bare.decode(av.Packet(bytes(key_packet))), *bare.decode(None)]
+        frames = [decode_alone(stream, key_packet), *bare.decode(padded_packet(bytes(key_packet))), *bare.decode(None)]
     except Damaged:  # A recovery point shows nothing on its own.
         return True
     except av.FFmpegError:

@@ -21,7 +21,7 @@ from yolo_dali.once import once
 from yolo_dali.render.draw import draws_the_same
 from yolo_dali.render.pictures import CENTRED, Conversion, Layout, Orientation, PixelFormat, Pixels, Siting
 from yolo_dali.video.capture import open_capture
-from yolo_dali.video.tags import LAYOUTS, ColourTags, samples_of
+from yolo_dali.video.tags import LAYOUTS, ColourTags, padded_packet, samples_of
 
 ENCODERS = {
     "h264": ("libx264", {"preset": "ultrafast"}),
@@ -148,7 +148,7 @@ def _encode(
             stream.set_display_rotation(-clockwise_degrees)
         (coded,) = stream.encode(frame) + stream.encode(None)
         for number in range(COPIES):
-            packet = av.Packet(bytes(coded))
+            packet = padded_packet(bytes(coded))
             packet.stream, packet.time_base, packet.is_keyframe = stream, coded.time_base, True
             packet.pts = packet.dts = number
             container.mux(packet)

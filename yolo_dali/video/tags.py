@@ -56,6 +56,13 @@ def samples_of(plane: av.video.plane.VideoPlane, sample: type = np.uint16) -> Pi
     return np.frombuffer(bytes(plane), sample).reshape(plane.height, -1)[:, : plane.width]
 
 
+def padded_packet(data: bytes) -> av.Packet:
+    """FFmpeg reads a little past a packet's end, and `av.Packet(data)` would leave no room there."""
+    packet = av.Packet(len(data))
+    packet.update(data)
+    return packet
+
+
 def decode_alone(stream: av.VideoStream, key_packet: av.Packet) -> av.VideoFrame:
     """Decodes a key frame, or just its start, in software. Only a frame shows how FFmpeg weighs the tags."""
     context = stream.codec_context
@@ -64,7 +71,7 @@ def decode_alone(stream: av.VideoStream, key_packet: av.Packet) -> av.VideoFrame
     whole = bytes(key_packet)  # Without its flags: an edit list may have it discarded.
     for data in filter(None, (_h264_headers(context, whole), whole)):
         try:
-            frames = context.decode(av.Packet(data)) + context.decode(None)
+            frames = context.decode(padded_packet(data)) + context.decode(None)
         except av.FFmpegError:
             frames = []
         context.flush_buffers()
