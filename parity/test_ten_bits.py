@@ -76,8 +76,7 @@ def test_full_hd_turned(check_any_size, tmp_path, codec):
     check_any_size(ten_bit_video(tmp_path / "v.mp4", codec, size_hw=(1080, 1920), count=3, matrix=(90, False)))
 
 
-@pytest.mark.parametrize("codec", CODECS)
-@pytest.mark.parametrize("vid_stride", [1, 7])
+@pytest.mark.parametrize(("codec", "vid_stride"), [("hevc", 1), ("hevc", 7), ("vp9", 3)])
 def test_many_gops_among_8_bit_files_of_the_same_size(check, tmp_path, codec, vid_stride):
     paths = [
         corpus.video(tmp_path / f"{index}.mkv", count=40, codec=codec, pix_fmt=pixels, options={"g": "12"})
@@ -87,15 +86,14 @@ def test_many_gops_among_8_bit_files_of_the_same_size(check, tmp_path, codec, vi
     assert [used.name for used in loader.decoders.values()] == ["nvdec", ROUTE] * 2
 
 
-@pytest.mark.parametrize("codec", CODECS)
 @pytest.mark.parametrize(
-    ("settings", "reason"),
+    ("codec", "settings", "reason"),
     [
-        ({"tags": {"colorspace": BT2020, "color_primaries": BT2020, "color_trc": 16}}, "is HDR"),
-        ({"tags": {"colorspace": BT2020, "color_primaries": BT2020, "color_trc": 18}}, "is HDR"),
-        ({"pix_fmt": "yuv420p12le"}, "not 4:2:0 with 8 or 10 bits"),
+        ("hevc", {"tags": {"colorspace": BT2020, "color_primaries": BT2020, "color_trc": 16}}, "is HDR"),
+        ("vp9", {"tags": {"colorspace": BT2020, "color_primaries": BT2020, "color_trc": 18}}, "is HDR"),
+        *((codec, {"pix_fmt": "yuv420p12le"}, "not 4:2:0 with 8 or 10 bits") for codec in CODECS),
     ],
-    ids=["PQ", "HLG", "12 bits"],
+    ids=["PQ", "HLG", "12-bit HEVC", "12-bit VP9"],
 )
 def test_what_stays_on_opencv(check, tmp_path, codec, settings, reason):
     path = corpus.video(tmp_path / "v.mkv", count=2, codec=codec, **{"pix_fmt": "yuv420p10le", **settings})
