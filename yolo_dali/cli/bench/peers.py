@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from nvidia.dali import Pipeline, fn, types
@@ -39,8 +40,7 @@ def stock_dali(files: Sequence[str], device: torch.device) -> Batches:
     with pipeline:
         video = fn.readers.video(device="gpu", filenames=[files[0]], sequence_length=STOCK_SEQUENCE, initial_fill=1)
         resized = fn.resize(video, size=geometry.resized_hw, interp_type=types.INTERP_LINEAR, antialias=False)
-        padding = {"crop": geometry.output_hw, "out_of_bounds_policy": "pad", "fill_values": PAD_GREY}
-        pipeline.set_outputs(fn.crop_mirror_normalize(resized, dtype=types.UINT8, output_layout="FCHW", **padding))
+        pipeline.set_outputs(_padded(resized, geometry.output_hw, "FCHW"))
     while True:
         yield from_dlpack(pipeline.run()[0][0])
 
@@ -52,10 +52,14 @@ def stock_dali_on_images(files: Sequence[str], device: torch.device, auto: bool)
     with pipeline:
         images = fn.decoders.image(fn.readers.file(files=list(files))[0], device="mixed")
         resized = fn.resize(images, resize_longer=640, interp_type=types.INTERP_LINEAR, antialias=False)
-        padding = {"crop": output_hw, "out_of_bounds_policy": "pad", "fill_values": PAD_GREY}
-        pipeline.set_outputs(fn.crop_mirror_normalize(resized, dtype=types.UINT8, output_layout="CHW", **padding))
+        pipeline.set_outputs(_padded(resized, output_hw, "CHW"))
     while True:
         yield from_dlpack(pipeline.run()[0].as_tensor())
+
+
+def _padded(resized: Any, output_hw: tuple[int, int], layout: str) -> Any:
+    padding = {"crop": output_hw, "out_of_bounds_policy": "pad", "fill_values": PAD_GREY}
+    return fn.crop_mirror_normalize(resized, dtype=types.UINT8, output_layout=layout, **padding)
 
 
 def torchcodec(files: Sequence[str], device: torch.device, part: int = 0, parts: int = 1) -> Batches:

@@ -16,7 +16,7 @@ from yolo_dali.cli.bench import contenders, peers, verify
 from yolo_dali.cli.bench.measure import OURS, YOLOV5, Bench, Result, Run
 from yolo_dali.cli.bench.media import Footage
 from yolo_dali.cli.difference import differing_bytes
-from yolo_dali.device.card import card_of
+from yolo_dali.device.card import Card, card_of
 from yolo_dali.sources import kind_of
 from yolo_dali.video.nvdec import video_limits
 
@@ -65,11 +65,15 @@ class Race:
         yield tuples
 
     def our_batches(self, name: str, **settings: Any) -> Result:
-        files, device, settings["auto"] = self.footage.files, self.bench.device, self.footage.auto
+        files, device = self.footage.files, self.bench.device
+        settings |= {"auto": self.footage.auto}
         result = self.measure(name, partial(contenders.our_batches, files, device, **settings))
         counts = verify.in_batches(files, device, self.footage.expected(), **settings)
         result.differing_bytes, result.compared_bytes = counts
         return result
+
+    def ceiling(self, video: str, card: Card) -> Result:
+        return self.measure("ceiling", partial(contenders.nvdec_ceiling, video, card), sampled=True)
 
     def measure(self, name: str, run: Run, sampled: bool = False) -> Result:
         result = self.bench.measure(self.workload, name, run, sampled)
@@ -106,7 +110,7 @@ class Race:
         device = self.bench.device
         if not (card := card_of(device)):
             return
-        yield self.measure("ceiling", partial(contenders.nvdec_ceiling, videos[0], card), sampled=True)
+        yield self.ceiling(videos[0], card)
         yield from self._gpu_peer(STOCK_DALI, peers.stock_dali, videos)
         yield from self._gpu_peer("PyNvVideoCodec", peers.pynvvideocodec, videos)
         yield from self._gpu_peer("torchcodec", peers.torchcodec, videos)

@@ -62,7 +62,7 @@ def ten_bits(bench: Bench, media: Media) -> Iterator[Result]:
     race = Race(bench, "1080p 10-bit HEVC", media.long_video(FULL_HD, LONG_FRAMES, bits=10))
     yield race.measure(YOLOV5, partial(contenders.yolov5_loop, race.footage.files), bench.on_gpu)
     if card := card_of(bench.device):
-        yield race.measure("ceiling", partial(contenders.nvdec_ceiling, race.footage.files[0], card), sampled=True)
+        yield race.ceiling(race.footage.files[0], card)
     yield race.our_batches(BATCHES)
 
 
