@@ -36,10 +36,11 @@ class ColourTags(NamedTuple):
 
     @classmethod
     def of(cls, codec: str, frame: av.VideoFrame) -> ColourTags:
-        name, numbers = frame.format.name, (frame.colorspace, frame.color_range, frame.color_primaries, frame.color_trc)
-        return cls._make(
-            (codec, name, *map(int, numbers), _siting(frame) if LAYOUTS.get(name) is Layout.P010 else CENTRED)
+        matrix, span, primaries, transfer = map(
+            int, (frame.colorspace, frame.color_range, frame.color_primaries, frame.color_trc)
         )
+        siting = _siting(frame) if LAYOUTS.get(frame.format.name) is Layout.P010 else CENTRED
+        return cls(codec, frame.format.name, matrix, span, primaries, transfer, siting)
 
 
 def _siting(frame: av.VideoFrame) -> Siting:
