@@ -236,7 +236,7 @@ class LoadImages(Loader):
                 self.cap.position = last
         else:
             paths, self.count = self.files[run.file + start : run.file + stop], run.file + stop
-            self.decoders |= dict.fromkeys(paths, self._decoder)
+            self.decoders |= dict.fromkeys(paths, self.decoders[self.files[run.file]])
         return Slice(run, start, stop, paths)
 
     def _take_note(self, event: Event) -> None:
@@ -247,7 +247,7 @@ class LoadImages(Loader):
             if event.capture and not self._shows(event.file):
                 self._show(event.file, event.capture)
         elif isinstance(event, Routed):
-            self.decoders[path] = self._decoder = event.decoder
+            self.decoders[path] = event.decoder
             self._own_up(path, event.decoder)
         elif isinstance(event, Problem):
             self._report(path, event, is_video)
