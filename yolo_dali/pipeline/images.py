@@ -14,6 +14,7 @@ from yolo_dali.image.opencv import read_image_file
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events, Job
+from yolo_dali.pipeline.renderer import HOST_RUN_BYTES
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.render.placement import Placement
 from yolo_dali.threads import usable_cores
@@ -41,7 +42,8 @@ class ImageJobs:
         self._batch_bytes = max(self._job_bytes // BYTES_PER_SAMPLE, 1)
         if finisher.wants.arrays:
             self._batch_bytes = min(self._batch_bytes, MAX_ARRAY_SAMPLES)
-        self._spare = SpareFrames() if finisher.wants.originals and not finisher.wants.arrays else None
+        self._host_bytes = min(budget_bytes // 96, HOST_RUN_BYTES)
+        self._spare = None if finisher.wants.arrays else SpareFrames()
         self._batch_files, self._opencv_share = float(MAX_IMAGES_PER_JOB), 0.0
 
     def jobs(self, images: Sequence[Image]) -> Iterator[Job]:
@@ -62,13 +64,16 @@ class ImageJobs:
     def _read(self, images: Sequence[Image]) -> Events:
         done = 0
         while done < len(images):
+            refused: list[tuple[Image, NotExact]] = []
             for outcome in self._finished(images[done][0], self._on_card(images[done:])):
                 if isinstance(outcome, NotExact):
-                    yield from self._with_opencv(images[done], outcome)
+                    refused.append((images[done], outcome))
                     done += 1
                 else:
-                    done += len(outcome.positions)
+                    yield from self._with_opencv(refused)
+                    refused, done = [], done + len(outcome.positions)
                     yield from (Routed(outcome.file, ON_THE_CARD), outcome)
+            yield from self._with_opencv(refused)
 
     def _on_card(self, images: Sequence[Image]) -> list[Pictures | NotExact]:
         """Deals with as many of them as make a batch."""
@@ -103,12 +108,26 @@ class ImageJobs:
         in_order = iter(rendered)
         return [outcome if isinstance(outcome, NotExact) else next(in_order) for outcome in outcomes]
 
-    def _with_opencv(self, image: Image, refusal: NotExact) -> Iterator[Event]:
-        if isinstance(outcome := read_image_file(*image, self._spare), Problem):
-            yield outcome
-        else:
-            yield from fallback.announcement(image[0], refusal)
-            yield from self._finisher.finish([outcome])
+    def _with_opencv(self, refused: Sequence[tuple[Image, NotExact]]) -> Iterator[Event]:
+        """Several pictures share a turn at DALI, which takes as long for one."""
+        held: list[Event] = []
+        try:
+            for image, refusal in refused:
+                outcome = read_image_file(*image, self._spare)
+                held += (
+                    [outcome] if isinstance(outcome, Problem) else [*fallback.announcement(image[0], refusal), outcome]
+                )
+                if sum(event.pictures.nbytes for event in held if isinstance(event, Decoded)) > self._host_bytes:
+                    yield from self._drained(held)
+        except Exception:
+            yield from self._drained(held)
+            raise
+        yield from self._drained(held)
+
+    def _drained(self, held: list[Event]) -> list[Event]:
+        events, held[:] = held.copy(), []
+        rendered = iter(self._finisher.finish([event for event in events if isinstance(event, Decoded)]))
+        return [next(rendered) if isinstance(event, Decoded) else event for event in events]
 
 
 def _files_in(outcome: Pictures | NotExact) -> int:

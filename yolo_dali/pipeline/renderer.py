@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from yolo_dali.render.geometry import Geometry
 from yolo_dali.render.letterbox import pad_on_host, resize_on_host
 from yolo_dali.render.pictures import Pictures, Pixels
 
-MAX_HOST_RUN_FRAMES = 16
+MAX_HOST_RUN_FRAMES, HOST_RUN_BYTES = 16, 24 * 2**20
 MAX_IDLE_BYTES = 32 * 2**20
 
 Placed = tuple[Pictures, Geometry]
@@ -37,29 +38,38 @@ class Renderer:
 
     def letterboxes(self, runs: Sequence[Placed]) -> list[torch.Tensor]:
         """A complete RGB (N, 3, H, W) tensor for each run."""
-        on_card = [run for run in runs if not run[0].on_host]
+        on_host, on_card = ([run for run in runs if run[0].on_host == side] for side in (True, False))
+        made = iter(_split(self._on_host(on_host), on_host) if on_host else ())
         drawn = iter(_split(draw_on_card(self._card, on_card), on_card) if self._card and on_card else ())
-        return [self._on_host(*run) if run[0].on_host else next(drawn) for run in runs]
+        return [next(made if run[0].on_host else drawn) for run in runs]
 
     def close(self) -> None:
         self._host_stage.release()
         if self._trim:
             self._trim()
 
-    def _on_host(self, pictures: Pictures, geometry: Geometry) -> torch.Tensor:
-        def letterbox_each(samples: list[Any]) -> list[Any]:
-            return [_planar_letterbox(from_dlpack(sample).numpy(), geometry).__dlpack__() for sample in samples]
-
-        images = np.empty((len(pictures), 3, *geometry.output_hw), np.uint8)
+    def _on_host(self, runs: Sequence[Placed]) -> torch.Tensor:
+        """All their letterboxes, in one flat tensor."""
         # DALI runs one Python operator at a time, and that would leave most cores idle.
-        resized = [resize_on_host(image, geometry) for image in pictures.arrays]
-        with self._host_stage.running(resized, letterbox_each) as outputs:
-            for index, image in enumerate(images):
-                image[:] = outputs[index]
+        resized = [
+            (resize_on_host(image, geometry), geometry) for pictures, geometry in runs for image in pictures.arrays
+        ]
+        ends = np.cumsum([3 * math.prod(geometry.output_hw) for _, geometry in resized])
+        places = np.split(images := np.empty(ends[-1], np.uint8), ends[:-1])
+        for start in range(0, len(resized), MAX_HOST_RUN_FRAMES):
+            samples, geometries = zip(*resized[start : start + MAX_HOST_RUN_FRAMES], strict=True)
+            with self._host_stage.running(samples, functools.partial(_letterbox_each, geometries)) as outputs:
+                for index, place in enumerate(places[start : start + MAX_HOST_RUN_FRAMES]):
+                    place[:] = np.ravel(outputs[index])
         if not (self._card and self._uploads):
             return torch.from_numpy(images)
         with self._card.working():
             return self._card.upload(torch.from_numpy(images))
+
+
+def _letterbox_each(geometries: Sequence[Geometry], samples: list[Any]) -> list[Any]:
+    pairs = zip(samples, geometries, strict=True)
+    return [_planar_letterbox(from_dlpack(sample).numpy(), geometry).__dlpack__() for sample, geometry in pairs]
 
 
 def _planar_letterbox(resized: Pixels, geometry: Geometry) -> Pixels:

@@ -19,7 +19,7 @@ from yolo_dali.events import Decoded, Decoder, Event, Opened, Problem, Routed
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events, Job, OrderedQueue
-from yolo_dali.pipeline.renderer import MAX_HOST_RUN_FRAMES
+from yolo_dali.pipeline.renderer import HOST_RUN_BYTES, MAX_HOST_RUN_FRAMES
 from yolo_dali.render.pictures import Layout, PixelFormat, over_the_limit
 from yolo_dali.render.placement import Placement
 from yolo_dali.threads import usable_cores
@@ -42,7 +42,6 @@ DOWNLOADED_RUN_BYTES = 96 * 2**20  # Three must fit in pinned memory.
 MIN_RUN_FRAMES, MAX_RUN_FRAMES = 8, 128
 
 CORES_PER_OPENCV_VIDEO, MAX_OPENCV_THREADS = 4, 16
-HOST_RUN_BYTES = 24 * 2**20
 HOST_AHEAD_BYTES, MAX_HOST_FRAMES_AHEAD = 224 * 2**20, 64  # Enough for short clips to be decoded side by side.
 
 
