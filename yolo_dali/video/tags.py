@@ -11,7 +11,9 @@ import numpy as np
 from yolo_dali.errors import Damaged
 from yolo_dali.render.pictures import CENTRED, Layout, Pixels, Siting
 
-H264_IDR_SLICE, SLICE_HEADER_BYTES = 5, 128
+SLICE_HEADER_BYTES = 512  # HEVC's lists where each row of blocks begins.
+# Where the codec's record has the size of a unit's length, and how to tell a key frame's slice by its first byte.
+UNITS = {"h264": (4, 0x1F, {5}), "hevc": (21, 0x7E, range(16 << 1, 22 << 1))}
 LAYOUTS = {"yuv420p": Layout.NV12, "yuvj420p": Layout.NV12, "yuv420p10le": Layout.P010}
 # These make a small picture whose U rises downwards and whose V rises to the right.
 RAMP_FILTERS = (
@@ -70,7 +72,7 @@ def decode_alone(stream: av.VideoStream, key_packet: av.Packet) -> av.VideoFrame
     if not context.is_open:
         context.thread_count, context.options = 1, {"ec": "0"}  # Hiding the missing part of a picture takes time.
     whole = bytes(key_packet)  # Without its flags: an edit list may have it discarded.
-    for data in filter(None, (_h264_headers(context, whole), whole)):
+    for data in filter(None, (_headers(context, whole), whole)):
         try:
             frames = context.decode(padded_packet(data)) + context.decode(None)
         except av.FFmpegError:
@@ -81,15 +83,16 @@ def decode_alone(stream: av.VideoStream, key_packet: av.Packet) -> av.VideoFrame
     raise Damaged("a key frame cannot be decoded")
 
 
-def _h264_headers(context: av.VideoCodecContext, packet: bytes) -> bytes:
-    """The packet up to just after its first slice's header. That gives the tags, and a hundred times as fast in 4K."""
+def _headers(context: av.VideoCodecContext, packet: bytes) -> bytes:
+    """The packet up to just after its first slice's header. That gives the tags, many times as fast."""
     record = context.extradata or b""
-    if context.codec.canonical_name != "h264" or record[:1] != b"\1" or len(record) < 5:
+    size_at, type_bits, key_slices = UNITS.get(context.codec.canonical_name, (len(record), 0, ()))
+    if record[:1] != b"\1" or len(record) <= size_at:
         return b""
-    at, length_bytes = 0, (record[4] & 3) + 1
+    at, length_bytes = 0, (record[size_at] & 3) + 1
     while (start := at + length_bytes) < len(packet):
         length = int.from_bytes(packet[at:start])
-        if packet[start] & 31 == H264_IDR_SLICE:
+        if packet[start] & type_bits in key_slices:
             head = packet[start : start + min(length, SLICE_HEADER_BYTES)]
             return packet[:at] + len(head).to_bytes(length_bytes) + head
         at = start + length
