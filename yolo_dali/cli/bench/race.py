@@ -85,10 +85,10 @@ class Race:
 
     def _peers(self, engine: str) -> Iterator[Result]:
         """`engine` names the decoder that a GPU gives these files."""
-        # Without a GPU all run at a like pace, so all are timed alike.
+        # Where we use OpenCV too, all run at a like pace, so the pool is timed as we are.
         (files, _, auto), sampled = self.footage, self.bench.on_gpu
         yield self.measure(YOLOV5, partial(contenders.yolov5_loop, files, auto), sampled)
-        yield self.measure(POOL, partial(contenders.opencv_pool, files, auto), sampled)
+        yield self.measure(POOL, partial(contenders.opencv_pool, files, auto), sampled and engine != "opencv")
         if engine == "nvdec":
             yield from self._video_peers([file for file in files if kind_of(file) == "video"])
         elif engine == "nvjpeg" and self.bench.on_gpu:
