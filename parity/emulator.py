@@ -27,8 +27,11 @@ COMPILER = os.environ.get("CXX", "c++")
 @once
 def build_kernels(source):
     with tempfile.TemporaryDirectory() as folder:
+        # A card's threads share their argument. The host would copy its 4 KiB for every pixel.
+        copy = Path(folder, source.name)
+        copy.write_text(source.read_text().replace("(const Argument ", "(const Argument& "))
         flags = ["-O2", "-ffp-contract=off", "-shared", "-fPIC", "-ftls-model=initial-exec", "-fno-strict-aliasing"]
-        flags += [f'-DKERNEL_SOURCE="{source}"', "-I", core.LIBRARY.parent, *os.environ.get("CXXFLAGS", "").split()]
+        flags += [f'-DKERNEL_SOURCE="{copy}"', "-I", core.LIBRARY.parent, *os.environ.get("CXXFLAGS", "").split()]
         library = Path(folder, "kernel.so")
         subprocess.run([COMPILER, *flags, Path(__file__).with_name("host_kernel.cpp"), "-o", library], check=True)
         return ctypes.CDLL(str(library))

@@ -9,11 +9,12 @@ static thread_local struct { int x, y, z; } blockIdx, blockDim, threadIdx;
 
 #include KERNEL_SOURCE
 
-extern "C" void launch(void (*kernel)(Argument), const Argument* argument, int blocks, int rows, int layers,
+extern "C" void launch(void (*kernel)(const Argument&), const Argument* given, int blocks, int rows, int layers,
                        int threads) {
+  const Argument argument = *given;
   blockDim.x = threads;
   for (blockIdx.z = layers; blockIdx.z--;)
     for (blockIdx.y = rows; blockIdx.y--;)
       for (blockIdx.x = blocks; blockIdx.x--;)
-        for (threadIdx.x = threads; threadIdx.x--;) kernel(*argument);
+        for (threadIdx.x = threads; threadIdx.x--;) kernel(argument);
 }
