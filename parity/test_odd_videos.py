@@ -1,6 +1,7 @@
 """Videos as they turn up in real folders."""
 
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -139,7 +140,9 @@ def test_interlaced_video_warns_where_opencv_garbles_it(card, tmp_path, caplog):
 
 @pytest.mark.colour
 def test_av1_warns_where_opencv_cannot_read_it(card, tmp_path, caplog):
-    path = corpus.video(tmp_path / "v.mp4", codec="av1", count=3)
+    # As root, SVT-AV1 leaves its caller with real-time priority, which would starve every other test.
+    with ThreadPoolExecutor(1) as thread:
+        path = thread.submit(corpus.video, tmp_path / "v.mp4", codec="av1", count=3).result()
     expected = reference.frames(path)
     for item, frame in zip(LoadImages(path), expected, strict=True):
         assert_same_bytes(item[2], frame)
