@@ -140,9 +140,10 @@ def test_interlaced_video_warns_where_opencv_garbles_it(card, tmp_path, caplog):
 
 @pytest.mark.colour
 def test_av1_warns_where_opencv_cannot_read_it(card, tmp_path, caplog):
+    images = list(corpus.noisy(corpus.SIZE_HW, 3))
     # As root, SVT-AV1 leaves its caller with real-time priority, which would starve every other test.
     with ThreadPoolExecutor(1) as thread:
-        path = thread.submit(corpus.video, tmp_path / "v.mp4", codec="av1", count=3).result()
+        path = thread.submit(corpus.video, tmp_path / "v.mp4", codec="av1", images=images).result()
     expected = reference.frames(path)
     for item, frame in zip(LoadImages(path), expected, strict=True):
         assert_same_bytes(item[2], frame)
