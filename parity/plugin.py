@@ -1,8 +1,12 @@
 """The options and fixtures that parity/ and tests/ share."""
 
 import collections
+import os
 import shutil
 from pathlib import Path
+
+# Before torch is imported. Its idle threads would spin on the cores that other tests need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import hypothesis
 import pytest
