@@ -62,8 +62,27 @@ def test_boxes_map_back(tmp_path):
     paths = [corpus.image(tmp_path / "a.png", (854, 1280)), corpus.image(tmp_path / "b.png", (220, 320))]
     (batch,) = LoadImages(paths).batches(2)
     boxes = torch.tensor([[10, 20, 110, 120], [-5, 0, 700, 448]])
-    assert batch.to_source(boxes, 0).tolist() == [[20, 20, 220, 220], [0, 0, 1280, 854]]
+    assert batch.to_source(boxes, 0).tolist() == [[20, 19, 220, 219], [0, 0, 1280, 854]]
     assert batch.to_source(boxes, torch.tensor([1, 0])).tolist() == [[5, 8, 55, 58], [0, 0, 1280, 854]]
+    assert batch.to_source(boxes[0], 1).tolist() == [5, 8, 55, 58]
+    with pytest.raises(ValueError, match=r"got \(2, 3\)"):
+        batch.to_source(boxes[:, :3], 0)
+
+
+@pytest.mark.parametrize("auto", [True, False])
+@pytest.mark.parametrize("kind", ["tensor", np.float32, np.float64])
+def test_boxes_map_back_as_in_yolov5(yolov5, tmp_path, auto, kind):
+    for seed, size_hw in enumerate([(427, 640), (214, 321), (141, 211), (500, 333), (37, 901), (1080, 1920)]):
+        corpus.image(tmp_path / f"{seed}.bmp", size_hw)
+    random, scale_boxes = np.random.default_rng(0), yolov5.module("utils.general").scale_boxes
+    for batch in LoadImages(tmp_path, auto=auto).batches(6):
+        rows, indices = random.uniform(-20, 660, (500, 7)), random.integers(len(batch), size=500)
+        rows = torch.tensor(rows).float().to(batch.images.device) if kind == "tensor" else rows.astype(kind)
+        before, actual = rows.tolist(), batch.to_source(rows, indices)
+        assert (type(actual), actual.dtype, rows.tolist()) == (type(rows), rows.dtype, before)
+        for index, frame in enumerate(batch.originals):
+            expected = scale_boxes(batch.images.shape[2:], rows[indices == index], frame.shape)
+            assert actual[indices == index].tolist() == expected.tolist()
 
 
 def test_bad_batch_arguments(folder):

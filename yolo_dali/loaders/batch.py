@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
 from yolo_dali.device.card import Card
@@ -13,6 +14,8 @@ from yolo_dali.events import Position, Rendered
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.renderer import stack
 from yolo_dali.render.geometry import Geometry
+
+Boxes = TypeVar("Boxes", torch.Tensor, np.ndarray)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,14 +32,35 @@ class Batch:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def to_source(self, boxes_xyxy: torch.Tensor, index: int | torch.Tensor) -> torch.Tensor:
-        """Maps (K, 4) boxes on `images[index]` to the original picture, clipped, as float32.
+    def to_source(self, boxes_xyxy: Boxes, index: int | Sequence[int] | np.ndarray | torch.Tensor) -> Boxes:
+        """Maps boxes on `images[index]` to the original picture, as YOLOv5's `scale_boxes` does, in a copy.
 
-        `index` is one image's, or a tensor with an index for each box.
+        `index` is one image's, or has an index for each box. Columns after the fourth are kept.
         """
-        rows = [[(g.left, g.top) * 2, g.scale_xy * 2, g.source_hw[::-1] * 2] for g in self.geometries]
-        pads, scales, sides = torch.tensor(rows, dtype=torch.float32, device=boxes_xyxy.device)[index].unbind(-2)
-        return ((boxes_xyxy - pads) / scales).clamp(min=0).minimum(sides)
+        if isinstance(boxes_xyxy, np.ndarray):
+            return self.to_source(torch.from_numpy(boxes_xyxy.copy()), index).numpy()
+        if not boxes_xyxy.ndim or boxes_xyxy.shape[-1] < 4:
+            raise ValueError(f"boxes_xyxy must have the shape (K, 4) or more columns, got {tuple(boxes_xyxy.shape)}")
+        rows = boxes_xyxy.to(torch.promote_types(boxes_xyxy.dtype, torch.float32), copy=True)
+        kinds: dict[Geometry, int] = {}
+        kind_of_image = torch.tensor([kinds.setdefault(geometry, len(kinds)) for geometry in self.geometries])
+        kind_of_box = kind_of_image[index.cpu() if isinstance(index, torch.Tensor) else index]
+        for geometry, kind in kinds.items():
+            if (is_own := kind_of_box == kind).all():
+                _unbox(rows, geometry)
+            elif is_own.any():
+                rows = torch.where(is_own[..., None].to(rows.device), _unbox(rows.clone(), geometry), rows)
+        return rows
+
+
+def _unbox(rows: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """YOLOv5 works the scale out again from the shapes, and keeps the padding's fraction."""
+    sides = list(zip(geometry.output_hw, geometry.source_hw, strict=True))[::-1]
+    scale = min(padded / side for padded, side in sides)
+    for axis, (padded, side) in enumerate(sides):
+        # By a Python number: a GPU rounds a division by a tensor in another way.
+        rows[..., axis:4:2].sub_((padded - side * scale) / 2).div_(scale).clamp_(0, side)
+    return rows
 
 
 class Slice(NamedTuple):
