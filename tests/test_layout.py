@@ -3,7 +3,10 @@ import ast
 from parity.yolov5_oracle import REPOSITORY
 
 # From the top down, as in docs/architecture.md. Whatever is not named lies beneath them all.
-LAYERS = [{"cli"}, {"loaders", "fn"}, {"live"}, {"pipeline"}, {"image"}, {"video"}, {"events"}, {"render"}, {"device"}]
+LAYERS = [
+    {"cli"}, {"detect", "ultralytics"}, {"loaders", "fn"}, {"live"}, {"pipeline"}, {"image"}, {"video"}, {"events"},
+    {"render"}, {"device"},
+]  # fmt: skip
 
 
 def depth(part):

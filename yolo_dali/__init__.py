@@ -3,6 +3,7 @@
 import cv2  # noqa: F401  Before PyAV: in the other order, cv2.imshow hangs.
 
 from yolo_dali import fn, printable
+from yolo_dali.detect.replay import Replay
 from yolo_dali.device.card import release
 from yolo_dali.loaders.base import FallbackError
 from yolo_dali.loaders.batch import Batch
@@ -24,6 +25,7 @@ __all__ = [
     "LoadImages",
     "LoadScreenshots",
     "LoadStreams",
+    "Replay",
     "fn",
     "letterbox",
     "release",

@@ -1,0 +1,112 @@
+"""`Replay`: a model's results for one frame at a time, at the speed of a batch."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from yolo_dali.detect.graph import WIDTH, Graph, Streams, joined, refuse_if_it_waits
+from yolo_dali.device.card import Card, card_of
+from yolo_dali.errors import NotExact
+
+MAX_GRAPHS = 32
+MISSES_TO_DISPLACE = 8  # Otherwise more shapes than graphs, in turn, would be slower than no graphs.
+MIN_WIDE_FRAMES = 3  # Fewer are faster one after another than padded.
+
+log = logging.getLogger("yolo_dali.fallback")
+
+
+class Replay:
+    """Wraps a PyTorch YOLOv5 model. On a batch, it returns what the model gives for each image alone, bit for bit.
+
+    `reason` says why it calls the model frame by frame, where it does. Other attributes are the model's.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"Replay takes a PyTorch model, got {type(model).__name__}")
+        self._model, self.reason = model, ""
+        self._graphs: dict[Hashable, Graph] = {}  # The one that was used last is last.
+        self._misses: collections.Counter[Hashable] = collections.Counter()
+        self._refusal = "" if getattr(model, "pt", True) else "it is an exported model"
+        self._busy = threading.Lock()
+        self._done: torch.cuda.Event | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_model"), name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replay, (self._model,)
+
+    def __call__(self, images: torch.Tensor, **options: Any) -> Any:
+        if not isinstance(images, torch.Tensor) or images.ndim != 4 or not len(images):
+            got = tuple(images.shape) if isinstance(images, torch.Tensor) else type(images).__name__
+            raise ValueError(f"images must be a tensor of shape (N, 3, H, W) with N at least 1, got {got}")
+        with self._busy, torch.no_grad():
+            card = card_of(images.device)
+            if reason := self._why_no_graph(card, options):
+                self._own_up(reason)
+                return self._singly(images, **options)
+            assert card
+            with torch.cuda.device(card.device):
+                stream = torch.cuda.current_stream()
+                if self._done:  # The last call may have been on another stream.
+                    stream.wait_event(self._done)
+                parts = [p for wide in images.split(WIDTH) for p in wide.split(_width(wide))]
+                results = joined([self._replayed(card, part) for part in parts])
+                self._done = stream.record_event()
+            return results
+
+    def _why_no_graph(self, card: Card | None, options: dict[str, Any]) -> str:
+        if card is None:
+            return "the images are not on a GPU"
+        if torch.is_autocast_enabled():
+            return "autocast is on"
+        return self._refusal or next((f"`{name}` is set" for name, value in options.items() if value), "")
+
+    def _replayed(self, card: Card, images: torch.Tensor) -> Any:
+        key = (_width(images), images.shape[1:], images.dtype)
+        if graph := self._graphs.pop(key, None):
+            self._graphs[key] = graph
+            return graph(images)
+        results = self._singly(images)
+        self._misses[key] += 1
+        if not self._refusal and (len(self._graphs) < MAX_GRAPHS or self._misses[key] >= MISSES_TO_DISPLACE):
+            del self._misses[key]
+            self._capture(card, images, results, key)
+        return results
+
+    def _capture(self, card: Card, images: torch.Tensor, expected: Any, key: Hashable) -> None:
+        try:
+            if not self._graphs:
+                refuse_if_it_waits(self._model, images[:1])
+                self._pool = torch.cuda.graph_pool_handle()
+            graph = Graph(self._model, images, _width(images), card.keep(Streams), self._pool)
+            graph.check(images, expected)
+        except (NotExact, RuntimeError) as error:
+            cause = str(error).partition("\n")[0]
+            self._refusal = cause if isinstance(error, NotExact) else f"it cannot be captured ({cause})"
+            self._own_up(self._refusal)
+        else:
+            self._graphs[key] = graph
+            if len(self._graphs) > MAX_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+
+    def _singly(self, images: torch.Tensor, **options: Any) -> Any:
+        # TensorRT returns the same buffer each time.
+        return joined([tree_map_only(torch.Tensor, torch.clone, self._model(i, **options)) for i in images.split(1)])
+
+    def _own_up(self, reason: str) -> None:
+        if reason != self.reason:
+            self.reason = reason
+            log.warning("The model is called frame by frame, because %s", reason)
+
+
+def _width(images: torch.Tensor) -> int:
+    return WIDTH if len(images) >= MIN_WIDE_FRAMES else 1
