@@ -11,7 +11,7 @@ from typing import NoReturn
 from yolo_dali import __version__
 from yolo_dali.printable import printable
 
-COMMANDS = ("demo", "check", "run", "doctor", "bench")
+COMMANDS = ("detect", "demo", "check", "run", "doctor", "bench")
 BAD_INPUT = (AssertionError, OSError, ValueError)
 
 
