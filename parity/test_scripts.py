@@ -45,7 +45,8 @@ def test_detect_with_our_import(yolov5, best_card, outputs, tmp_path, edits):
     assert "mp4 is decoded by OpenCV" not in log
 
 
-@pytest.mark.parametrize("task", ["detect", "segment", "classify"])
-def test_the_run_command(yolov5, outputs, task):
-    files = outputs(task, "-m", "yolo_dali", "run", yolov5.script(task))[2]
+@pytest.mark.parametrize(("task", "flags"), [("detect", ["--replay"]), ("segment", ["--replay"]), ("classify", [])])
+def test_the_run_command(yolov5, outputs, task, flags):
+    log, _, files = outputs(task, "-m", "yolo_dali", "run", *flags, yolov5.script(task))
     assert files == outputs(task, yolov5.script(task))[2]
+    assert ("frame by frame" in log) == (bool(flags) and not torch.cuda.is_available())

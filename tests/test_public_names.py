@@ -16,13 +16,16 @@ from parity import corpus
 from tests.support import REPOSITORY
 from yolo_dali.cli.main import COMMANDS
 
-NAMES = "IMG_FORMATS VID_FORMATS Batch FallbackError Frame LoadImages LoadScreenshots LoadStreams fn letterbox release"
+NAMES = """IMG_FORMATS VID_FORMATS Batch FallbackError Frame LoadImages LoadScreenshots LoadStreams Replay fn letterbox
+    release"""
 # fmt: off
 SIGNATURES = {
     "LoadImages": lambda path, img_size=640, stride=32, auto=True, transforms=None, vid_stride=1, *, device=None,
         output="numpy", fallback=True, interval=None, shard_id=0, num_shards=1, memory_budget=None,
         on_error="raise": ...,
     "LoadImages.batches": lambda self, size, dtype=torch.uint8, *, originals=True: ...,
+    "Replay": lambda model: ...,
+    "Replay.__call__": lambda self, images, **options: ...,
     "release": lambda: ...,
     "LoadImages.close": lambda self: ...,
     "LoadStreams": lambda sources="file.streams", img_size=640, stride=32, auto=True, transforms=None, vid_stride=1, *,
@@ -44,7 +47,11 @@ EVERY_LOADER = "img_size stride auto transforms device mode __iter__ __next__ __
 COMMAND_LINES = {
     "demo": "--device cpu --out o",
     "check": "source --img-size 320 --device cpu --json --out o",
-    "run": "script.py --its own",
+    "run": "--replay script.py --its own",
+    "detect": "--yolov5 d --weights w --source s --data d --imgsz 1 --img 1 --img-size 1 --conf-thres 1 --iou-thres 1 "
+    "--max-det 1 --classes 1 --device 0 --vid-stride 1 --save-format 1 --line-thickness 1 --project p --name n "
+    "--save-txt --save-conf --save-csv --save-crop --nosave --view-img --agnostic-nms --augment --exist-ok "
+    "--hide-labels --hide-conf --half --dnn",
     "doctor": "--device cuda",
     "bench": "source --repeats 2 --scale 0.5 --device cpu --out o "
     "--only memory 1080p 4k 432p clips jpeg interval single operator cameras",

@@ -9,14 +9,17 @@ import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from yolo_dali import LoadImages, LoadScreenshots, LoadStreams
+from yolo_dali import LoadImages, LoadScreenshots, LoadStreams, Replay
 
 LOADERS = {loader.__name__: loader for loader in (LoadImages, LoadScreenshots, LoadStreams)}
+MODEL = "DetectMultiBackend"
 PASS_ITEMS_ON = ("enumerate", "iter", "next", "tqdm", "tqdm.tqdm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--replay", action="store_true", help="also replay its model as CUDA graphs")
     parser.add_argument("script", type=Path, help="detect.py, segment/predict.py or classify/predict.py")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own arguments")
 
@@ -29,7 +32,7 @@ def execute(options: argparse.Namespace) -> Callable[[], int]:
         raise ValueError(f"{options.script} is not a Python script: {error.msg}") from None
     module = types.ModuleType("__main__")
     module.__file__ = str(script)
-    swaps = _take_loader_imports(tree)
+    swaps = _take_imports(tree, LOADERS)
     if not swaps:
         raise ValueError(f"{options.script} does not import {', '.join(LOADERS)} by name, so there is nothing to swap")
     unpackings = dict(_unpackings(tree, swaps))
@@ -38,8 +41,13 @@ def execute(options: argparse.Namespace) -> Callable[[], int]:
             f"{options.script}, line {unpackings[4]}, takes four values from its loader, as YOLOv7 and YOLOv5 up to "
             "6.0 do; ours give the five of YOLOv5 6.2 and later, so add `, _` after the fourth name"
         )
-    for bound_name, loader_name in swaps.items():
+    for bound_name, (_, loader_name) in swaps.items():
         setattr(module, bound_name, functools.partial(LOADERS[loader_name], device=_device(options.arguments)))
+    if options.replay:
+        if not (models := _take_imports(tree, [MODEL])):
+            raise ValueError(f"{options.script} does not import {MODEL} by name; wrap its model in yolo_dali.Replay")
+        for bound_name, (origin, _) in models.items():
+            setattr(module, bound_name, functools.partial(_replayed_model, origin))
 
     def run_script() -> int:
         sys.argv[:] = [str(options.script), *options.arguments]
@@ -51,13 +59,17 @@ def execute(options: argparse.Namespace) -> Callable[[], int]:
     return run_script
 
 
-def _take_loader_imports(tree: ast.Module) -> dict[str, str]:
-    """Makes the script's imports bind its loaders to unused names. Returns the names that they had."""
+def _replayed_model(origin: str, /, *arguments: Any, **settings: Any) -> Replay:
+    return Replay(getattr(sys.modules[origin], MODEL)(*arguments, **settings))
+
+
+def _take_imports(tree: ast.Module, names: Collection[str]) -> dict[str, tuple[str, str]]:
+    """Makes the script's imports bind these to unused names. Returns the module and name behind each former one."""
     swaps = {}
-    for node in ast.walk(tree):
-        for alias in node.names if isinstance(node, ast.ImportFrom) else ():
-            if alias.name in LOADERS:
-                swaps[alias.asname or alias.name] = alias.name
+    for node in (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)):
+        for alias in node.names:
+            if alias.name in names:
+                swaps[alias.asname or alias.name] = node.module or "", alias.name
                 alias.asname = f"_replaced_{alias.name}"
     return swaps
 
