@@ -1,9 +1,9 @@
 """Runs what the docs show."""
 
-import csv
 import json
 import re
 import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -15,7 +15,6 @@ from parity.compare import assert_same_bytes
 from tests.live.servers import free_port
 from tests.support import REPOSITORY, run_python
 from tests.test_fn import expected, on_each_device, samples
-from yolo_dali import LoadImages
 
 EXAMPLES = REPOSITORY / "docs/examples"
 recipes = runpy.run_path(str(EXAMPLES / "recipes.py"))
@@ -87,36 +86,21 @@ def test_two_shards_under_torchrun(folder, tmp_path):
     assert sorted((path, int(total)) for shard in shards for path, _, total in shard) == sorted(whole)
 
 
-def untied(predictions):
-    """In fp16 scores tie, and which box NMS then keeps is left open."""
-    predictions = predictions.float().clone()
-    predictions[..., 4] += 1e-7 * torch.arange(predictions.shape[1], device=predictions.device)
-    return predictions
+def test_batched_detection_finds_yolov5s_boxes(folder, yolov5, monkeypatch, capsys):
+    source, general, common = folder / "1.mp4", yolov5.module("utils.general"), yolov5.module("models.common")
+    monkeypatch.setitem(sys.modules, "utils.general", general)
+    monkeypatch.setitem(sys.modules, "models.common", common)
+    monkeypatch.setattr(sys, "argv", ["", str(yolov5.weights()), str(source)])
+    device = runpy.run_path(str(EXAMPLES / "detect_batches.py"))["loader"].device
+    ours = [json.loads(line.split(" ", 2)[2]) for line in capsys.readouterr().out.splitlines() if "1.mp4" in line]
 
-
-def test_batched_detection_finds_yolov5s_boxes(folder, yolov5, tmp_path):
-    source, general = folder / "0.mp4", yolov5.module("utils.general")
-    example = runpy.run_path(str(EXAMPLES / "detect_batches.py"))
-    predict = example["Model"].__call__
-    example["Model"].__call__ = lambda model, images: untied(predict(model, images))
-    example["detect"](yolov5.weights(), source, tmp_path / "boxes.csv")
-    with (tmp_path / "boxes.csv").open() as file:
-        ours = sorted((int(row[1]), int(row[2]), *map(float, row[4:])) for row in csv.reader(file))
-
-    dtype = torch.float16 if torch.cuda.is_available() else torch.float32
-    (batch,) = LoadImages(source).batches(32, dtype)
-    model = torch.load(yolov5.weights(), batch.images.device, weights_only=False)["model"].float().fuse().to(dtype)
-    with torch.inference_mode():
-        # cuDNN's arithmetic depends on the batch's size, and on a GPU the example's batches are always full.
-        padding = (32 - len(batch)) * torch.cuda.is_available()
-        predictions = untied(model(torch.nn.functional.pad(batch.images, (0,) * 7 + (padding,)))[0])
-        theirs = [
-            (number, int(box[5]), *general.scale_boxes((384, 640), box[None, :4], (360, 640)).round()[0].tolist())
-            for number in range(len(batch))
-            for box in general.non_max_suppression(predictions[number, None], max_det=9999)[0]
-        ]
-    assert len(ours) > 20
-    assert ours == sorted(theirs)
+    model, theirs = common.DetectMultiBackend(str(yolov5.weights()), device), []
+    for step in reference.steps([source]):
+        image = torch.from_numpy(step.im).to(device).float()[None] / 255
+        (boxes,) = general.non_max_suppression(model(image), max_det=1000)
+        theirs.append(general.scale_boxes(image.shape[2:], boxes.detach(), step.im0.shape).tolist())
+    assert sum(map(len, ours)) > 20
+    assert ours == theirs
 
 
 def test_the_readme_snippets(folder, tmp_path, monkeypatch):
