@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from yolo_dali import arguments
+from yolo_dali.device.card import Card
 from yolo_dali.events import Decoder, Event, Opened, Problem, Rendered, Routed
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.loaders.batch import Batch, Slice, assemble
@@ -29,6 +30,10 @@ Item = tuple[str, Any, Any, cv2.VideoCapture | None, str]
 FROM_CAPTURE = ("cap", "frames", "orientation")
 
 log = logging.getLogger("yolo_dali")
+
+
+def default_budget(card: Card | None) -> int:
+    return int(min(psutil.virtual_memory().available, card.free_bytes() if card else math.inf)) // 4
 
 
 class LoadImages(Loader):
@@ -172,13 +177,9 @@ class LoadImages(Loader):
             else:
                 images.append((index, path))
         wants = Wants(self._fit, not self.transforms, originals, arrays=self._as_arrays and not batched)
-        self._pass, self._batched = Pass(images, videos, wants, self._placed(), self._memory_budget()), batched
+        budget_bytes = self._budget or default_budget(self._card)
+        self._pass, self._batched = Pass(images, videos, wants, self._placed(), budget_bytes), batched
         return self._pass
-
-    def _memory_budget(self) -> int:
-        if self._budget:
-            return self._budget
-        return int(min(psutil.virtual_memory().available, self._card.free_bytes() if self._card else math.inf)) // 4
 
     def _batches(self, own: Pass, size: int, dtype: torch.dtype) -> Iterator[Batch]:
         held: list[Slice] = []

@@ -1,0 +1,84 @@
+"""`Results` whose `orig_img` is fetched when it is first read."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import DTypeLike
+from ultralytics.engine.results import Results
+
+from yolo_dali.loaders.frame import Frame
+from yolo_dali.render.pictures import Pixels
+
+BATCHES_IN_USE = 2  # The caller's loop still holds the last result while the next batch runs.
+
+
+class Original:
+    """One picture, shared by all results that are made from it."""
+
+    _fetching = threading.Lock()
+
+    def __init__(self, frame: Frame) -> None:
+        self.shape = frame.shape
+        self._picture: Frame | Pixels = frame
+
+    def fetch(self) -> Pixels:
+        """Always the same array."""
+        with self._fetching:
+            if isinstance(self._picture, Frame):
+                self._picture = self._picture.copy()
+            return self._picture
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Pixels:
+        array = self.fetch()
+        return array.astype(dtype or array.dtype, copy=bool(copy))
+
+
+class Unfetched:
+    """Moves the oldest originals that are still held to the host, so that keeping results cannot fill the card."""
+
+    def __init__(self) -> None:
+        self._batches: deque[tuple[list[weakref.ref[Original]], int]] = deque()
+        self._nbytes = 0
+
+    def add(self, originals: Sequence[Original], nbytes: int, limit_bytes: int) -> None:
+        self._batches.append((list(map(weakref.ref, originals)), nbytes))
+        self._nbytes += nbytes
+        while self._nbytes > limit_bytes and len(self._batches) > BATCHES_IN_USE:
+            references, oldest_bytes = self._batches.popleft()
+            self._nbytes -= oldest_bytes
+            for reference in references:
+                if original := reference():
+                    original.fetch()
+
+
+class LazyResults(Results):
+    __doc__ = Results.__doc__  # Ultralytics shows it when an attribute is missing.
+
+    @property
+    def orig_img(self) -> Pixels:
+        image = vars(self)["orig_img"]
+        return image.fetch() if isinstance(image, Original) else image
+
+    @orig_img.setter
+    def orig_img(self, image: Pixels) -> None:
+        vars(self)["orig_img"] = image
+
+    def new(self) -> Results:
+        """Indexing, `cpu()` and their like all come through here."""
+        plain = object.__new__(Results)
+        vars(plain).update(vars(self))
+        return made_lazy(plain.new())
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """Pickles and copies are plain `Results`, which load without this package."""
+        return object.__new__, (Results,), vars(self) | {"orig_img": self.orig_img}
+
+
+def made_lazy(result: Results) -> Results:
+    result.__class__ = LazyResults
+    return result
