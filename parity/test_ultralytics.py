@@ -1,5 +1,6 @@
 """Ultralytics' results, tracks and saved files are the same with our predictor as with its own."""
 
+import collections
 import copy
 import functools
 import gc
@@ -51,6 +52,12 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def prefetching(predictor, monkeypatch):
+    """Batches are loaded on a thread, as they always are on CUDA."""
+    monkeypatch.setattr("ultralytics.nn.autobackend.AutoBackend.prefetch", True, raising=False)
+
+
 @pytest.fixture
 def fetches(monkeypatch):
     fetched, fetch = [], Frame.copy
@@ -70,7 +77,6 @@ def run(model, source, method="predict", **settings):
             return inference(predictor, im)
 
         predictor.inference = watched
-        predictor.model.prefetch = True  # As on CUDA.
 
     model.callbacks["on_predict_start"].append(watch)
     try:
@@ -105,7 +111,7 @@ def our_threads():
 def test_results_tracks_and_saved_files(task, predictor, new_model, folder, card, tmp_path):
     ours, theirs = new_model(task), new_model(task)
     for method, vid_stride in (("predict", 3), ("track", 1)):
-        settings = {"method": method, "batch": 3, "vid_stride": vid_stride, **SAVE_ALL}
+        settings = {"method": method, "batch": 3, "vid_stride": vid_stride, "max_det": 8, **SAVE_ALL}
         out, expected_out = tmp_path / method / "ours", tmp_path / method / "theirs"
         expected = run(theirs, folder, save_dir=str(expected_out), **settings)
         assert_same(run(ours, folder, predictor=predictor(ours), save_dir=str(out), **settings), expected)
@@ -124,7 +130,10 @@ def test_results_tracks_and_saved_files(task, predictor, new_model, folder, card
     [
         {"batch": 1, "vid_stride": 4, "max_det": 2},
         {"batch": 8, "vid_stride": 2, "rect": False, "agnostic_nms": True, "iou": 0.1},
-        {"batch": 5, "vid_stride": 5, "imgsz": (96, 160), "quantize": 16},
+        {"batch": 5, "vid_stride": 5, "imgsz": (96, 160), "quantize": 16, "conf": 0.001},
+        {"batch": 4, "vid_stride": 5, "classes": list(range(0, 80, 2)), "conf": 0.001},
+        {"batch": 4, "vid_stride": 5, "conf": 1.0, "classes": 3},
+        {"batch": 4, "method": "track", "tracker": "bytetrack.yaml", "vid_stride": 2},
     ],
     ids=str,
 )
@@ -133,6 +142,7 @@ def test_settings(settings, predictor, new_model, folder, card):
     expected = run(model, folder, **settings)
     assert_same(run(model, folder, predictor=predictor(model), **settings), expected)
     assert decoders(model)["mp4"] == "nvdec"
+    assert any(map(len, expected[0])) == (settings.get("conf") != 1)
 
 
 def test_a_model_on_the_cpu(predictor, new_model, folder):
@@ -149,7 +159,10 @@ def test_odd_files(predictor, new_model, card, tmp_path):
     (tmp_path / "empty.png").touch()
     corpus.with_app1(corpus.image(tmp_path / "turned.jpg"), corpus.exif(6))
     cv2.imwrite(str(tmp_path / "deep.png"), next(corpus.noisy((50, 70))).astype(np.uint16) * 251)
-    corpus.video(tmp_path / "miscounted.mkv", count=12, times=[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11])
+    miscounted = corpus.video(tmp_path / "miscounted.avi", count=12, options={"bf": "0"})
+    data = bytearray(miscounted.read_bytes())
+    data[data.index(b"strh") + 40] = 7  # The stream's length.
+    miscounted.write_bytes(data)
     corpus.video(tmp_path / "too-short.mp4", count=1)
     damaged = corpus.video(tmp_path / "damaged.mp4", count=12, options={"bf": "0", "g": "3"})
     data, (offset, size) = bytearray(damaged.read_bytes()), corpus.packet_spans(damaged)[4]
@@ -158,9 +171,10 @@ def test_odd_files(predictor, new_model, card, tmp_path):
     names = sorted(path.name for path in tmp_path.iterdir())
     (listed := tmp_path / "list.csv").write_text(",".join([*names, "whole.jpg"]))
 
-    model = new_model()
     for vid_stride in (2, 3):
         expected = run(model := new_model(), listed, batch=4, vid_stride=vid_stride)
+        frames = collections.Counter(result.path for result in expected[0])
+        assert (frames[str(miscounted)], frames[str(damaged)]) == (7 // vid_stride, 4 // vid_stride)
         assert_same(run(model, listed, predictor=predictor(model), batch=4, vid_stride=vid_stride), expected)
 
 
@@ -189,7 +203,8 @@ def test_originals_are_fetched_once_and_only_when_read(predictor, new_model, fol
     assert type(first.orig_img) is np.ndarray
     assert len(fetches) == 1
     assert np.array_equal(second.plot(), expected[1].plot())
-    assert b"yolo_dali" not in (pickled := pickle.dumps(third))
+    pickled = pickle.dumps(third)
+    assert b"yolo_dali" not in pickled
     for twin in (pickle.loads(pickled), copy.deepcopy(third)):
         assert oracle.same_predictions(twin, expected[2])
         assert np.array_equal(twin.orig_img, expected[2].orig_img)
@@ -209,7 +224,6 @@ def test_kept_results_leave_the_card(predictor, new_model, folder, card, fetches
 @pytest.mark.parametrize("prefetch", [False, True])
 def test_an_abandoned_loop_leaves_no_threads(prefetch, predictor, new_model, folder, card):
     model = new_model()
-    model.add_callback("on_predict_start", lambda predictor: None)
     gc.collect()
     before = set(our_threads())
     results = model.predict(folder, predictor=predictor(model), stream=True, **COMMON)
@@ -257,6 +271,17 @@ def test_other_models_go_to_ultralytics(predictor, new_model, folder, caplog):
     assert "channels=1" in caplog.text
     with pytest.raises(TypeError, match="must be an Ultralytics model"):
         predictor("yolo11n.pt")
+
+
+def test_another_version_keeps_its_own_postprocessing(predictor, new_model, monkeypatch, caplog):
+    from yolo_dali.ultralytics import predictors
+
+    model = new_model()
+    assert issubclass(predictor(model), predictors.BatchedDetection)
+    monkeypatch.setattr(predictors, "installed_version", "9.0.0")
+    monkeypatch.setattr(predictors, "_with_our_loader", predictors._with_our_loader.__wrapped__)
+    assert not issubclass(predictor(model), predictors.BatchedDetection)
+    assert "not 9.0.0" in caplog.text
 
 
 def test_ultralytics_is_optional():

@@ -53,7 +53,7 @@ class Dataset(LoadImagesAndVideos):
 
     def __init__(self, theirs: LoadImagesAndVideos, reader: Reader) -> None:
         theirs.close()
-        vars(self).update(vars(theirs))
+        self.__dict__.update(vars(theirs))
         self.reader, self.count = reader, 0
 
     def __iter__(self) -> Iterator[Batch]:

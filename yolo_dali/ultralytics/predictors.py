@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 import torch
+from ultralytics import __version__ as installed_version
 from ultralytics.data.loaders import LoadImagesAndVideos
 from ultralytics.engine.predictor import BasePredictor
 from ultralytics.models.yolo import detect, obb, pose, segment
@@ -14,9 +15,11 @@ from ultralytics.models.yolo import detect, obb, pose, segment
 from yolo_dali.loaders.base import fallback_log
 from yolo_dali.sources import suffix_of
 from yolo_dali.ultralytics.dataset import Dataset, Originals
+from yolo_dali.ultralytics.detection import BatchedDetection
 from yolo_dali.ultralytics.reader import Reader
 from yolo_dali.ultralytics.results import Unfetched, made_lazy
 
+TESTED_VERSION = "8.4.190"
 SERVED = (detect.DetectionPredictor, segment.SegmentationPredictor, pose.PosePredictor, obb.OBBPredictor)
 # Ultralytics has its own ways with TIFF, AVIF and HEIF.
 IMAGES_READ_ALIKE = ("bmp", "jp2", "jpeg", "jpg", "mpo", "png", "webp")
@@ -39,7 +42,12 @@ def predictor(model: Any) -> type:
 
 @functools.cache  # Given another class, a model would drop its predictor, and its trackers with it.
 def _with_our_loader(theirs: type) -> type:
-    return type(theirs.__name__, (OurLoader, theirs), {"__module__": __name__})
+    base = theirs
+    if installed_version != TESTED_VERSION:
+        fallback_log.warning("Equal results are tested with Ultralytics %s, not %s", TESTED_VERSION, installed_version)
+    elif theirs is detect.DetectionPredictor:
+        base = BatchedDetection
+    return type(theirs.__name__, (OurLoader, base), {"__module__": __name__})
 
 
 class OurLoader(BasePredictor):

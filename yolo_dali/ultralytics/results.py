@@ -66,7 +66,7 @@ class LazyResults(Results):
 
     @orig_img.setter
     def orig_img(self, image: Pixels) -> None:
-        vars(self)["orig_img"] = image
+        self.__dict__["orig_img"] = image
 
     def new(self) -> Results:
         """Indexing, `cpu()` and their like all come through here."""
