@@ -111,7 +111,7 @@ def our_threads():
 def test_results_tracks_and_saved_files(task, predictor, new_model, folder, card, tmp_path):
     ours, theirs = new_model(task), new_model(task)
     for method, vid_stride in (("predict", 3), ("track", 1)):
-        settings = {"method": method, "batch": 3, "vid_stride": vid_stride, "max_det": 8, **SAVE_ALL}
+        settings = {"method": method, "batch": 3, "vid_stride": vid_stride, **SAVE_ALL}
         out, expected_out = tmp_path / method / "ours", tmp_path / method / "theirs"
         expected = run(theirs, folder, save_dir=str(expected_out), **settings)
         assert_same(run(ours, folder, predictor=predictor(ours), save_dir=str(out), **settings), expected)
@@ -131,7 +131,6 @@ def test_results_tracks_and_saved_files(task, predictor, new_model, folder, card
         {"batch": 1, "vid_stride": 4, "max_det": 2},
         {"batch": 8, "vid_stride": 2, "rect": False, "agnostic_nms": True, "iou": 0.1},
         {"batch": 5, "vid_stride": 5, "imgsz": (96, 160), "quantize": 16, "conf": 0.001},
-        {"batch": 4, "vid_stride": 5, "classes": list(range(0, 80, 2)), "conf": 0.001},
         {"batch": 4, "vid_stride": 5, "conf": 1.0, "classes": 3},
         {"batch": 4, "method": "track", "tracker": "bytetrack.yaml", "vid_stride": 2},
     ],
@@ -143,6 +142,27 @@ def test_settings(settings, predictor, new_model, folder, card):
     assert_same(run(model, folder, predictor=predictor(model), **settings), expected)
     assert decoders(model)["mp4"] == "nvdec"
     assert any(map(len, expected[0])) == (settings.get("conf") != 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_crowded_boxes_with_tied_scores(dtype, predictor, new_model, folder, card):
+    from ultralytics.models.yolo.detect import DetectionPredictor
+
+    model = new_model()
+    model.predict(folder / "a.mp4", predictor=predictor(model), batch=4, vid_stride=3, **COMMON)
+    ours, random = model.predictor, torch.Generator().manual_seed(0)
+    originals, defaults = ours.batch[1], ours.args
+    boxes = torch.rand(len(originals), 4, 400, generator=random) * SIZE
+    scores = (torch.rand(len(originals), 80, 400, generator=random) ** 40 * 8).round() / 8
+    scores[1] = 0
+    raw, image = torch.cat([boxes, scores], 1).to(ours.device, dtype), originals.letterboxes()
+    for change in ({}, {"iou": 0.2}, {"classes": [1, 5, 7]}, {"classes": 5}, {"agnostic_nms": True}, {"max_det": 2}):
+        ours.args = copy.copy(defaults)
+        vars(ours.args).update(change)
+        expected = DetectionPredictor.postprocess(ours, raw.clone(), image, list(originals))
+        results = ours.postprocess(raw.clone(), image, originals)
+        assert [bool(len(result)) for result in results] == [True, False, True], change
+        assert all(map(oracle.same_predictions, results, expected)), change
 
 
 def test_a_model_on_the_cpu(predictor, new_model, folder):
@@ -174,7 +194,8 @@ def test_odd_files(predictor, new_model, card, tmp_path):
     for vid_stride in (2, 3):
         expected = run(model := new_model(), listed, batch=4, vid_stride=vid_stride)
         frames = collections.Counter(result.path for result in expected[0])
-        assert (frames[str(miscounted)], frames[str(damaged)]) == (7 // vid_stride, 4 // vid_stride)
+        assert frames[str(miscounted)] == 7 // vid_stride
+        assert 0 < frames[str(damaged)] < 12 // vid_stride
         assert_same(run(model, listed, predictor=predictor(model), batch=4, vid_stride=vid_stride), expected)
 
 

@@ -16,7 +16,7 @@ def go_offline(yolov5):
 
 
 def tuned(name, pictures, size, candidates=10):
-    """A model for which about `candidates` boxes in each of these BGR pictures pass, most with a high score."""
+    """A model for which about `candidates` boxes in each of these BGR pictures pass, a third with a high score."""
     from ultralytics import YOLO
 
     torch.manual_seed(0)
@@ -27,17 +27,20 @@ def tuned(name, pictures, size, candidates=10):
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0  # Without real statistics, the input fades out within a few layers.
             layer.weight.data.fill_(0.3)  # Nearly linear layers keep a box from one frame to the next.
+            layer.bias.data.fill_(1.0)
     with torch.no_grad():
-        for boxes, classes in zip(head.cv2, head.cv3, strict=True):
-            boxes[-1].bias.view(4, -1).copy_(-0.7 * torch.arange(head.reg_max))
-            classes[-1].bias.zero_()
-        network.train()(inputs)
+        for boxes in head.cv2:
+            boxes[-1].bias.view(4, -1).copy_(-0.25 * torch.arange(head.reg_max))  # Some three cells each way.
+        features = network.train()(inputs)["feats"]
+        head.eval()
+        for classes, level in zip(head.cv3, features, strict=True):
+            classes[-1].bias -= classes(level).mean((0, 2, 3))  # Or one class would always win.
         logits = network.eval()(inputs)[1]["scores"].amax(1).flatten().sort(descending=True).values
         passing = candidates * len(pictures)
-        gain = 4 / (logits[passing // 2] - logits[passing])
+        gain = 3 / (logits[passing // 3] - logits[passing])
         for classes in head.cv3:
             classes[-1].weight *= gain
-            classes[-1].bias.fill_(-1.1 - gain * logits[passing])  # The logit of the default threshold, 0.25.
+            classes[-1].bias.sub_(logits[passing]).mul_(gain).sub_(1.1)  # The logit of the default threshold, 0.25.
     return model
 
 

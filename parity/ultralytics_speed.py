@@ -30,10 +30,10 @@ def pictures_of(video, step):
     return list(itertools.islice(frames, 0, None, step))
 
 
-def threshold_for(model, pictures, settings):
+def threshold_for(model, loop, settings):
     """The `conf` that leaves `BOXES_PER_FRAME` after NMS."""
-    scores = torch.cat([result.boxes.conf for result in model.predict(pictures, **settings | {"conf": 0.001})])
-    return float(scores.sort(descending=True).values[: BOXES_PER_FRAME * len(pictures)][-1])
+    scores = torch.cat([result.boxes.conf for result in model.predict(loop, stream=True, conf=0.01, **settings)])
+    return float(scores.sort(descending=True).values[: BOXES_PER_FRAME * LOOP_FRAMES][-1])
 
 
 def timed(model, video, settings):
@@ -70,13 +70,12 @@ def main():
 
         media = Media(Path(folder), 1)
         short, long = (media.long_video(size_hw, frames).files[0] for frames in counts)
-        pictures = pictures_of(short, LOOP_FRAMES // 4)
-        model = oracle.tuned("yolo11n", pictures, imgsz, candidates=4 * BOXES_PER_FRAME)
-        settings["conf"] = threshold_for(model, pictures, settings)
+        model = oracle.tuned("yolo11n", pictures_of(short, LOOP_FRAMES // 4), imgsz, candidates=2 * BOXES_PER_FRAME)
+        settings["conf"] = threshold_for(model, media.clip(size_hw, LOOP_FRAMES, bits=8), settings)  # It warms up too.
 
-        next(model.predict(short, stream=True, **settings))
         theirs, expected, expected_picture = timed(model, short, settings)
-        next(model.predict(short, stream=True, predictor=predictor(model), **settings))
+        settings["predictor"] = predictor(model)
+        next(model.predict(short, stream=True, **settings))
         ours, boxes, picture = timed(model, long, settings)
         decoder = model.predictor.dataset.reader.decoders[long].name
     is_equal = (len(expected), len(boxes)) == counts and np.array_equal(picture, expected_picture)
