@@ -1,6 +1,7 @@
 """The core, when the driver misbehaves."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import av
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 
 from parity import corpus
 from parity import stand_in_driver as driver
+from yolo_dali import LoadImages, release
 from yolo_dali.errors import NotExact
 from yolo_dali.video.bitstream import framer_for
+from yolo_dali.video.nvdec import no_decoder_starts_or_ends
 
 
 def taken_over(check, clip, **settings):
@@ -98,3 +101,13 @@ def test_any_header_is_read_or_refused(tmp_path, codec, suffix):
         else:
             assert len(set(orders)) == len(orders) or codec == "hevc"  # Its orphans have no order.
     assert len(refusals) >= 6
+
+
+def test_decoders_wait_while_a_graph_is_captured(card, tmp_path):
+    path = corpus.video(tmp_path / "v.mp4")
+    assert len(list(LoadImages(path))) == 8
+    with ThreadPoolExecutor(1) as pool:
+        for work in (release, lambda: next(LoadImages(path))):
+            with no_decoder_starts_or_ends():
+                assert wait([future := pool.submit(work)], 0.5).not_done
+            future.result()

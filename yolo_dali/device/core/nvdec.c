@@ -2,6 +2,7 @@
 //
 // It calls the driver directly because wrappers keep the status to themselves, and a damaged picture would pass as
 // exact. The calling thread must have the card's context current.
+#include <pthread.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -86,8 +87,25 @@ static bool check_through(Decoder* decoder, int surface) {
   return true;
 }
 
+// Creating or destroying a session waits for the whole card. While a CUDA graph is captured, that ruins both.
+static pthread_rwlock_t no_capture = PTHREAD_RWLOCK_INITIALIZER;
+
+EXPORT void hold_sessions(void) { pthread_rwlock_wrlock(&no_capture); }
+
+EXPORT void let_sessions_go(void) { pthread_rwlock_unlock(&no_capture); }
+
+static bool start_session(Decoder* decoder) {
+  pthread_rwlock_rdlock(&no_capture);
+  if (!CALL(cuvidCreateDecoder, &decoder->session, &decoder->settings)) decoder->session = NULL;
+  pthread_rwlock_unlock(&no_capture);
+  return decoder->session;
+}
+
 static void drop_session(Decoder* decoder) {
-  if (decoder->session) CALL(cuvidDestroyDecoder, decoder->session);
+  if (!decoder->session) return;
+  pthread_rwlock_rdlock(&no_capture);
+  CALL(cuvidDestroyDecoder, decoder->session);
+  pthread_rwlock_unlock(&no_capture);
   decoder->session = NULL;
 }
 
@@ -124,7 +142,7 @@ static int on_sequence(void* user, SequenceInfo* info) {
     if (decoder->has_decoded && decoder->reports_status) return fail(decoder, NEEDS_SESSION);
     wait_for_copies(decoder), drop_session(decoder);
     decoder->settings = needed;
-    if (!CALL(cuvidCreateDecoder, &decoder->session, &decoder->settings)) return decoder->session = NULL, 0;
+    if (!start_session(decoder)) return 0;
   }
   return (int)held->surfaces;
 }
