@@ -17,6 +17,7 @@ from tests.live.servers import free_port
 from tests.support import eventually
 from yolo_dali.cli import samples
 from yolo_dali.cli.main import main
+from yolo_dali.detect import replay
 
 ON_GPU = torch.cuda.is_available()
 EVEN_CLASSES = " ".join(map(str, range(0, 80, 2)))
@@ -84,7 +85,7 @@ class Runs:
 @pytest.fixture
 def runs(yolov5, card, source, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # Any camera has set it.
-    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(replay, "MAX_FAILURES", 1)
     monkeypatch.chdir(tmp_path)
     return Runs(yolov5, source, tmp_path, monkeypatch)
 

@@ -1,6 +1,7 @@
 import copy
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -103,11 +104,27 @@ def test_graphs_replace_calls_and_are_bounded(monkeypatch):
 def test_a_model_that_cannot_be_captured(work, mode, caplog):
     replayed = Replay(model := Counted(work))
     with mode():
-        for batch in (images(4), images(4)):
+        for batch in images(16).split(4):
             assert_as_alone(replayed(batch), model, batch)
-    assert "because it waits for the card" in caplog.text
+    assert caplog.text.count("because it cannot be captured") == 1
     torch.cuda.empty_cache()
     assert torch.rand(1, device=DEVICE) < 1
+
+
+@pytest.mark.gpu
+def test_a_capture_that_another_thread_breaks_is_tried_again():
+    def work(image):
+        if torch.cuda.is_current_stream_capturing() and not waits:
+            with ThreadPoolExecutor(1) as pool:
+                waits.append(pool.submit(torch.cuda.synchronize))
+        return image.sin()
+
+    replayed, waits = Replay(model := Counted(work)), []
+    for batch in images(12).split(4):
+        model.calls = 0
+        assert torch.equal(replayed(batch), batch.sin())
+    assert waits[0].exception()
+    assert (model.calls, replayed.reason) == (0, "")
 
 
 @pytest.mark.gpu
@@ -118,7 +135,8 @@ def test_a_graph_that_differs_is_not_used():
 
 
 @pytest.mark.gpu
-def test_it_captures_while_loaders_start_run_and_close(yolov5, tmp_path):
+def test_it_captures_while_loaders_start_run_and_close(yolov5, tmp_path, monkeypatch):
+    monkeypatch.setattr(replay, "MAX_FAILURES", 1)
     for seed in range(6):
         corpus.video(tmp_path / f"{seed}.mp4", (200 + 32 * seed, 400), 8, ["h264", "hevc"][seed % 2], seed=seed)
         corpus.image(tmp_path / f"{seed}.jpg", (200 + 32 * seed, 400), seed=seed)

@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from cuda.bindings import driver as cuda
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from yolo_dali.device.card import Card
 from yolo_dali.errors import NotExact
+from yolo_dali.video.nvdec import no_decoder_starts_or_ends
 
 WIDTH = 8
-WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+_capturing = threading.Lock()
 
 
 class Streams:
@@ -23,26 +25,31 @@ class Streams:
     def __init__(self, card: Card) -> None:
         self._lanes = [card.lane() for _ in range(WIDTH)]
         self.all = [torch.cuda.ExternalStream(lane.handle, card.device) for lane in self._lanes]
-        self.capturing = threading.Lock()
 
 
 class Graph:
     """Graphs that share a `pool` of memory must run one after another."""
 
-    def __init__(self, model: torch.nn.Module, images: torch.Tensor, width: int, streams: Streams, pool: Any) -> None:
+    def __init__(self, model: torch.nn.Module, images: torch.Tensor, width: int, card: Card, pool: Any) -> None:
         """The model must just have run on such images, which sets up cuDNN and YOLOv5's grids."""
         with torch.inference_mode(False):  # What is made in that mode cannot be changed outside it.
             self._images = torch.zeros(width, *images.shape[1:], dtype=images.dtype, device=images.device)
         # YOLOv5 drops its grids at the next change of shape, and the graph goes on reading them.
         self._state = [tensor.detach() for tensor in _tensors([vars(module) for module in model.modules()])]
         self._graph = torch.cuda.CUDAGraph()
-        first, *others = streams.all[:width]
-        with streams.capturing, torch.cuda.stream(first):
-            # Relaxed, so that a loader's threads, and finalizers on this one, may go on allocating and freeing.
+        first, *others = card.keep(Streams).all[:width]
+        with _capturing, no_decoder_starts_or_ends(), torch.cuda.stream(first):
+            # Relaxed, so that other threads may go on allocating and freeing.
             with torch.inference_mode(False):
                 self._graph.capture_begin(pool, capture_error_mode="relaxed")
             try:
                 self._results = self._side_by_side(model, first, others)
+            except BaseException:
+                # torch tidies its allocator and generators only after a capture that succeeds, so it is given one.
+                cuda.cuStreamEndCapture(first.cuda_stream)
+                cuda.cuStreamBeginCapture(first.cuda_stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+                self._images.zero_()
+                raise
             finally:
                 self._graph.capture_end()
 
@@ -74,27 +81,6 @@ def joined(results: Sequence[Any]) -> Any:
     if len(results) == 1:
         return results[0]
     return tree_map(lambda *parts: torch.cat(parts) if torch.is_tensor(parts[0]) else parts[0], *results)
-
-
-def refuse_if_it_waits(model: torch.nn.Module, image: torch.Tensor) -> None:
-    """Finds this out beforehand, since a capture that fails leaves torch's allocator and generators in disarray."""
-    with _WaitFinder() as finder:  # type: ignore[no-untyped-call]
-        model(image)
-    if finder.operator:
-        raise NotExact(f"it waits for the card, in {finder.operator}")
-
-
-class _WaitFinder(TorchDispatchMode):
-    operator: object = None
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        given, made = _tensors([args, kwargs]), _tensors(result)
-        on_host = [tensor for tensor in [*(t for t in given if t.ndim), *made] if tensor.is_cpu]
-        is_known_to_host = on_host or isinstance(result, (int, float)) or WAITING_TAGS.intersection(func.tags)
-        if is_known_to_host and any(tensor.is_cuda for tensor in given + made):
-            self.operator = self.operator or func
-        return result
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

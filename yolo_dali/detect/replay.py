@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from yolo_dali.detect.graph import WIDTH, Graph, Streams, joined, refuse_if_it_waits
+from yolo_dali.detect.graph import WIDTH, Graph, joined
 from yolo_dali.device.card import Card, card_of
 from yolo_dali.errors import NotExact
 
 MAX_GRAPHS = 32
 MISSES_TO_DISPLACE = 8  # Otherwise more shapes than graphs, in turn, would be slower than no graphs.
+MAX_FAILURES = 3  # In a row. Another thread that waits for the whole card breaks a capture too.
 MIN_WIDE_FRAMES = 3  # Fewer are faster one after another than padded.
 
 log = logging.getLogger("yolo_dali.fallback")
@@ -35,6 +36,7 @@ class Replay:
         self._graphs: dict[Hashable, Graph] = {}  # The one that was used last is last.
         self._misses: collections.Counter[Hashable] = collections.Counter()
         self._refusal = "" if getattr(model, "pt", True) else "it is an exported model"
+        self._failures = 0
         self._busy = threading.Lock()
         self._done: torch.cuda.Event | None = None
 
@@ -85,16 +87,19 @@ class Replay:
     def _capture(self, card: Card, images: torch.Tensor, expected: Any, key: Hashable) -> None:
         try:
             if not self._graphs:
-                refuse_if_it_waits(self._model, images[:1])
                 self._pool = torch.cuda.graph_pool_handle()
-            graph = Graph(self._model, images, _width(images), card.keep(Streams), self._pool)
+            graph = Graph(self._model, images, _width(images), card, self._pool)
             graph.check(images, expected)
         except (NotExact, RuntimeError) as error:
-            cause = str(error).partition("\n")[0]
-            self._refusal = cause if isinstance(error, NotExact) else f"it cannot be captured ({cause})"
-            self._own_up(self._refusal)
+            self._failures += 1
+            if isinstance(error, NotExact):
+                self._refusal = str(error)
+            elif self._failures == MAX_FAILURES:
+                self._refusal = f"it cannot be captured ({str(error.__context__ or error).splitlines()[0]})"
+            if self._refusal:
+                self._own_up(self._refusal)
         else:
-            self._graphs[key] = graph
+            self._graphs[key], self._failures = graph, 0
             if len(self._graphs) > MAX_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
 

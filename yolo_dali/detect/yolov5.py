@@ -18,7 +18,8 @@ PARTS = (
 
 def load(folder: Path | None) -> SimpleNamespace:
     root = _find(folder).resolve()
-    sys.path.insert(0, str(root))
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
     try:
         names = runpy.run_path(str(root / "detect.py"))
     except ImportError as error:
