@@ -238,6 +238,7 @@ def test_kept_results_leave_the_card(predictor, new_model, folder, card, fetches
     model, settings = new_model(), COMMON | {"batch": 2}
     assert sum(1 for _ in model.predict(folder / "a.mp4", predictor=predictor(model), stream=True, **settings)) == 11
     assert fetches == []
+    gc.collect()  # The loop's last batch may still be waiting for it.
     kept = model.predict(folder / "a.mp4", **settings)
     assert (len(kept), len(fetches)) == (11, 8)
 
