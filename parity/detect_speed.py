@@ -1,8 +1,9 @@
-"""Times `yolo-dali detect` and `run --replay` against unmodified detect.py: python -m parity.detect_speed [SCALE]
+"""Times `yolo-dali detect` and `run --replay` against unmodified detect.py: python -m parity.detect_speed [RACE ...]
 
 docs/performance.md has the method. It exits with 1 if any outputs differ.
 """
 
+import functools
 import itertools
 import json
 import re
@@ -13,11 +14,16 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import cv2
+
 from parity import yolov5_oracle
 from yolo_dali import LoadImages
+from yolo_dali.cli import plain_opencv
 from yolo_dali.cli.bench.media import FULL_HD, LOOP_FRAMES, Media
 
 SUMMARY = re.compile(r"(\d+) frames and (\d+) boxes in ([\d.]+) s, .* start-up of ([\d.]+) s")
+RACES = ("labels", "video", "replay", "swap")
+SHORT_FRAMES, LONG_FRAMES = 3 * LOOP_FRAMES, 84 * LOOP_FRAMES
 LABELS_ONLY = ("--half", "--nosave", "--save-txt")
 
 
@@ -49,32 +55,47 @@ def labels(folder):
     return {int(path.stem.rpartition("_")[2]) - 1: path.read_bytes() for path in folder.glob("labels/*")}
 
 
-def races(folder, scale):
-    yolov5, media = yolov5_oracle.Yolov5(yolov5_oracle.find_root(), folder), Media(folder, scale)
-    footage = [media.long_video(FULL_HD, frames) for frames in (360, 10_080)]
-    short, long = (each.files[0] for each in footage)
+def writer_rate(video):
+    """OpenCV's writer with nothing else to do, which no program that writes the same bytes can pass."""
+    pictures = list(itertools.islice(plain_opencv.frames(str(video)), LOOP_FRAMES // 2))
+    writer = cv2.VideoWriter(str(video.with_name("again.mp4")), cv2.VideoWriter.fourcc(*"mp4v"), 30, FULL_HD[::-1])
+    start = time.perf_counter()
+    for picture in pictures:
+        writer.write(picture)
+    return len(pictures) / (time.perf_counter() - start)
+
+
+def races(folder, names):
+    yolov5, media = yolov5_oracle.Yolov5(yolov5_oracle.find_root(), folder), Media(folder, 1)
+    short, long = (media.long_video(FULL_HD, frames).files[0] for frames in (SHORT_FRAMES, LONG_FRAMES))
     with LoadImages(short, vid_stride=30) as loader:
         weights = yolov5.weights(size="s", tuned_on=[item[1] for item in itertools.islice(loader, 4)])
-    script, detect = [yolov5.script("detect")], ["-m", "yolo_dali", "detect"]
+    timed = functools.cache(functools.partial(run, yolov5, weights))
+    script, detect = (yolov5.script("detect"),), ("-m", "yolo_dali", "detect")
 
-    theirs, ours = run(yolov5, weights, script, short, *LABELS_ONLY), run(yolov5, weights, detect, long, *LABELS_ONLY)
-    loop, frames = labels(theirs.folder), range(len(footage[1].made_of) * LOOP_FRAMES)
-    expected = {number: data for number in frames if (data := loop.get(number % LOOP_FRAMES))}
-    yield "labels", theirs, ours, bool(expected) and labels(ours.folder) == expected
+    if "labels" in names:
+        theirs, ours = timed(script, short, *LABELS_ONLY), timed(detect, long, *LABELS_ONLY)
+        loop = labels(theirs.folder)
+        expected = {number: data for number in range(LONG_FRAMES) if (data := loop.get(number % LOOP_FRAMES))}
+        yield "labels", theirs, ours, bool(expected) and labels(ours.folder) == expected
+    if "video" in names:
+        theirs, ours = timed(script, short), timed(detect, short)
+        written = [side.folder / Path(short).name for side in (theirs, ours)]
+        ours.figures["the writer alone"] = writer_rate(written[1])
+        yield "video", theirs, ours, written[0].read_bytes() == written[1].read_bytes()
+    for name, flags in (("replay", ["--replay"]), ("swap", [])):
+        if name in names:
+            theirs = timed(script, short, "--nosave")
+            ours = timed(("-m", "yolo_dali", "run", *flags, *script), short, "--nosave")
+            yield name, theirs, ours, ours.findings == theirs.findings
 
-    theirs, ours = run(yolov5, weights, script, short), run(yolov5, weights, detect, short)
-    yield "video", theirs, ours, len({(side.folder / Path(short).name).read_bytes() for side in (theirs, ours)}) == 1
 
-    theirs = run(yolov5, weights, script, short, "--nosave")
-    for name, flags in (("run --replay", ["--replay"]), ("run", [])):
-        ours = run(yolov5, weights, ["-m", "yolo_dali", "run", *flags, *script], short, "--nosave")
-        yield name, theirs, ours, ours.findings == theirs.findings
-
-
-def main(scale=1.0):
+def main(names):
+    if not set(names) <= set(RACES):
+        raise SystemExit(f"the races are {', '.join(RACES)}")
     verdicts = []
     with tempfile.TemporaryDirectory() as folder:
-        for name, theirs, ours, is_equal in races(Path(folder), float(scale)):
+        for name, theirs, ours, is_equal in races(Path(folder), names):
             ratio = ours.figures["frames/s"] / theirs.figures["frames/s"]
             figures = {"detect.py": theirs.figures, "ours": ours.figures, "ratio": ratio, "equal": is_equal}
             print(json.dumps({name: figures}), flush=True)
@@ -83,4 +104,4 @@ def main(scale=1.0):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main(sys.argv[1:] or RACES))

@@ -1,8 +1,10 @@
 """Runs what the docs show."""
 
+import importlib
 import json
 import re
 import runpy
+import shutil
 import sys
 
 import numpy as np
@@ -10,11 +12,13 @@ import pytest
 import torch
 from nvidia.dali import Pipeline
 
-from parity import corpus, reference
+from parity import corpus, reference, ultralytics_oracle
 from parity.compare import assert_same_bytes
 from tests.live.servers import free_port
 from tests.support import REPOSITORY, run_python
 from tests.test_fn import expected, on_each_device, samples
+from yolo_dali.cli import demo
+from yolo_dali.cli.main import main
 
 EXAMPLES = REPOSITORY / "docs/examples"
 recipes = runpy.run_path(str(EXAMPLES / "recipes.py"))
@@ -103,10 +107,22 @@ def test_batched_detection_finds_yolov5s_boxes(folder, yolov5, monkeypatch, caps
     assert ours == theirs
 
 
-def test_the_readme_snippets(folder, tmp_path, monkeypatch):
-    (tmp_path / "videos").symlink_to(folder)
+def test_the_readme_snippets(yolov5, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    snippets = re.findall(r"```python\n(.*?)```", (REPOSITORY / "README.md").read_text(), re.DOTALL)
+    monkeypatch.setattr(demo, "FRAMES", 2)
+    assert main(["demo"]) == 0
+    shutil.copy(yolov5.weights(), "yolov5s.pt")
+    monkeypatch.setattr("yolov5.models.common.attempt_download_from_hub", lambda *_, **__: None, raising=False)
+    ultralytics_oracle.go_offline(yolov5)
+    importlib.import_module("ultralytics").YOLO("yolo11n.yaml").save("yolo11n.pt")
+
+    readme = (REPOSITORY / "README.md").read_text()
+    (command,) = re.findall(r"^yolo-dali (detect .*)", readme, re.MULTILINE)
+    assert main(command.split()) == 0
+    assert (tmp_path / "runs/detect/exp/labels/landscape_2.txt").exists()
+    snippets = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
     assert snippets
     for snippet in snippets:
+        capsys.readouterr()
         exec(snippet, {})
+        assert "tensor(" in (printed := capsys.readouterr().out) or "torch.Size" in printed
