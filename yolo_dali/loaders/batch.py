@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -28,6 +28,7 @@ class Batch:
     timestamps: list[float]
     geometries: list[Geometry]
     originals: list[Frame]
+    fps: list[float] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.paths)
