@@ -109,5 +109,6 @@ def test_decoders_wait_while_a_graph_is_captured(card, tmp_path):
     with ThreadPoolExecutor(1) as pool:
         for work in (release, lambda: next(LoadImages(path))):
             with no_decoder_starts_or_ends():
-                assert wait([future := pool.submit(work)], 0.5).not_done
+                future = pool.submit(work)
+                assert wait([future], 0.5).not_done
             future.result()
