@@ -41,6 +41,18 @@ def seconds(name: str, value: Any) -> float:
     return float(value)
 
 
+def span(start: Any, end: Any) -> tuple[float, float]:
+    for name, value in (("start", start), ("end", end)):
+        if value is not None and (
+            isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0
+        ):
+            raise ValueError(f"{name} must be None or a number of seconds from 0, got {value!r}")
+    limits = float(start or 0), math.inf if end is None else float(end)
+    if limits[1] < limits[0]:
+        raise ValueError(f"end is a time in the video, so it cannot lie before start; got {end!r} and {start!r}")
+    return limits
+
+
 def choice(name: str, value: Any, *accepted: Any) -> Any:
     if value not in accepted:
         raise ValueError(f"{name} must be {' or '.join(map(repr, accepted))}, got {value!r}")

@@ -23,12 +23,13 @@ class Decoder:
 
 
 class Position(NamedTuple):
-    """A frame's place in its file. The last two are what OpenCV's capture reports once it has read the frame."""
+    """A frame's place in its file. `frames_read` and `stamp_ms` are what OpenCV's capture reports once it has it."""
 
     number: int = 0
     seconds: float = 0.0
     frames_read: int = 0
     stamp_ms: float | None = None  # None where only OpenCV can tell.
+    passed: int = 0  # How many frames a full pass yields before the span.
 
 
 START = Position()

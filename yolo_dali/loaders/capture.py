@@ -11,7 +11,7 @@ from yolo_dali.events import START, Decoded, Position
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.opencv import MAX_FAILED_GRABS
-from yolo_dali.video.sampling import Sampling
+from yolo_dali.video.sampling import Picker, Sampling
 
 SEEKS = (cv2.CAP_PROP_POS_MSEC, cv2.CAP_PROP_POS_FRAMES, cv2.CAP_PROP_POS_AVI_RATIO)
 OF_THE_LAST_FRAME = tuple(
@@ -86,16 +86,18 @@ class Capture:
 
 def rest_of(capture: Capture, sampling: Sampling, last_seconds: float | None) -> Iterator[Decoded]:
     """Reads a taken capture as YOLOv5 does, and never ahead, since the caller may move it again."""
-    wants = Sampling(interval_seconds=sampling.interval_seconds).picker()
+    picker = Picker(sampling._replace(stride=1, phase=0))
     if last_seconds is not None:
-        wants(0, last_seconds)
+        picker.wants(0, last_seconds)
     while True:
         for _ in range(sampling.stride):
             grabbed = capture.grab()
         frames_read, stamp_ms = int(capture.get(cv2.CAP_PROP_POS_FRAMES)), capture.get(cv2.CAP_PROP_POS_MSEC)
         number = max(frames_read - 1, 0)
         seconds = round(stamp_ms / 1000 or number / (capture.get(cv2.CAP_PROP_FPS) or 1), 6)
-        if grabbed and not wants(number, seconds):
+        if grabbed and not picker.wants(number, seconds):
+            if picker.is_over:
+                return
             continue
         if (image := capture.retrieve()[1]) is None:
             return

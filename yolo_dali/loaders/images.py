@@ -59,11 +59,14 @@ class LoadImages(Loader):
         num_shards: int = 1,
         memory_budget: int | None = None,
         on_error: str = "raise",
+        start: float | None = None,
+        end: float | None = None,
     ) -> None:
         self.vid_stride = arguments.whole("vid_stride", vid_stride)
-        self._interval = None if interval is None else arguments.seconds("interval", interval)
-        if self._interval and self.vid_stride != 1:
+        if interval is not None and self.vid_stride != 1:
             raise ValueError(f"give interval or vid_stride, not both; got {interval!r} and {vid_stride!r}")
+        interval = None if interval is None else arguments.seconds("interval", interval)
+        self._sampling = Sampling(self.vid_stride, 0, interval, *arguments.span(start, end))
         num_shards = arguments.whole("num_shards", num_shards)
         shard_id = arguments.whole("shard_id", shard_id, 0, num_shards - 1)
         self._budget = None if memory_budget is None else arguments.whole("memory_budget (bytes)", memory_budget)
@@ -172,14 +175,16 @@ class LoadImages(Loader):
         images, videos = [], []
         for index, (path, is_video) in enumerate(zip(self.files, self.video_flag, strict=True)):
             if is_video:
-                phase = self.vid_stride - 1 if index == self._late_video else 0
-                videos.append(Video(index, path, Sampling(self.vid_stride, phase, self._interval), not batched))
+                videos.append(Video(index, path, self._sampling_of(index), not batched))
             else:
                 images.append((index, path))
         wants = Wants(self._fit, not self.transforms, originals, arrays=self._as_arrays and not batched)
         budget_bytes = self._budget or default_budget(self._card)
         self._pass, self._batched = Pass(images, videos, wants, self._placed(), budget_bytes), batched
         return self._pass
+
+    def _sampling_of(self, file: int) -> Sampling:
+        return self._sampling._replace(phase=self._sampling.stride - 1) if file == self._late_video else self._sampling
 
     def _batches(self, own: Pass, size: int, dtype: torch.dtype) -> Iterator[Batch]:
         held: list[Slice] = []
@@ -232,7 +237,7 @@ class LoadImages(Loader):
         self.timestamp = last.seconds
         if self.mode == "video":
             paths = [self.files[run.file]] * (stop - start)
-            self.frame += stop - start
+            self.frame = max(self.frame, last.passed) + stop - start
             if self._shows(run.file):
                 self.cap.position = last
         else:
@@ -264,7 +269,8 @@ class LoadImages(Loader):
         self._release_capture()
         self.cap = Capture(file, self.files[file], capture)
         count, rate = capture.get(cv2.CAP_PROP_FRAME_COUNT), capture.get(cv2.CAP_PROP_FPS)
-        by_time = self._interval and rate > 0 and min(math.ceil(count / rate / self._interval), count)
+        interval = self._sampling.interval_seconds
+        by_time = interval and rate > 0 and min(math.ceil(count / rate / interval), count)
         self.frames = int(by_time or count / self.vid_stride)
         self.orientation = int(capture.get(cv2.CAP_PROP_ORIENTATION_META))
 

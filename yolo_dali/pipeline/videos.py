@@ -129,7 +129,7 @@ class VideoJobs:
             elif stretch.wanted:
                 work = functools.partial(decode, stretch.trimmed(), ())
                 self.queue.submit(Job(file.index, work, working_bytes, stretch.wanted * kept_bytes, concurrency))
-        if problems := file.closing_problems(video.numbering.frames):
+        if not video.numbering.picker.is_over and (problems := file.closing_problems(video.numbering.frames)):
             self.queue.post(*problems)
 
     def _opencv_job(self, file: VideoFile, news: Sequence[Event], first_number: int) -> Job:

@@ -11,6 +11,7 @@ from yolo_dali.events import Position
 from yolo_dali.video.file import VideoFile
 from yolo_dali.video.interleaving import MAX_HELD_FRAMES
 from yolo_dali.video.packet import Packet, Role
+from yolo_dali.video.sampling import Picker
 
 MAX_DELAY = 256
 
@@ -18,7 +19,7 @@ MAX_DELAY = 256
 class Numbering:
     def __init__(self, video: VideoFile) -> None:
         self.frames = self._wanted = 0
-        self._video, self._clock, self._wants = video, video.clock(), video.sampling.picker()
+        self._video, self._clock, self.picker = video, video.clock(), Picker(video.sampling)
         self._decode_times: deque[int | None] = deque()
 
     def numbered(self, packets: Iterable[Packet]) -> Iterator[Packet]:
@@ -39,6 +40,8 @@ class Numbering:
                 self._settle(heappop(unsettled)[1])
             while waiting and waiting[0].is_settled:
                 yield waiting.popleft()
+            if self.picker.is_over:
+                break
             if len(waiting) > MAX_DELAY:
                 raise NotExact("a frame is shown long after it is decoded")
         while unsettled:
@@ -61,9 +64,10 @@ class Numbering:
             video.starts_below_zero = True
         number, seconds = self.frames, self._clock.seconds_of(stamp)
         self.frames += 1
-        if self._wants(number, seconds):
+        if self.picker.wants(number, seconds):
             # Up to 4.12, OpenCV takes a display time of 0 for none.
             is_sure = video.has_plain_stamps and (pts or pts == pushed_at or not depth)
-            packet.position = Position(number, seconds, number + 1, stamp * 1000 if is_sure else None)
+            stamp_ms = stamp * 1000 if is_sure else None
+            packet.position = Position(number, seconds, number + 1, stamp_ms, self.picker.passed)
             packet.place = self._wanted
             self._wanted += 1

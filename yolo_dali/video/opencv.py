@@ -11,6 +11,7 @@ from yolo_dali.events import Decoded, Event, Position, Problem
 from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.file import VideoFile
+from yolo_dali.video.sampling import Picker
 from yolo_dali.video.spare import SpareFrames
 
 MAX_FAILED_GRABS = 64
@@ -32,7 +33,7 @@ def read_video(
             yield Decoded(video.index, Pictures.from_bgr(*images), positions)
 
     # With YOLOv5's number of threads: it decides how damage is hidden, and which frames a failed read loses.
-    capture, clock, wants = open_capture(video.path), video.clock(), video.sampling.picker()
+    capture, clock, picker = open_capture(video.path), video.clock(), Picker(video.sampling)
     frames = failures = 0
     try:
         for number in itertools.count():
@@ -49,14 +50,18 @@ def read_video(
             if failures:
                 yield from finished_run()
                 yield Problem(video.index, video.why_opencv_failed(frames))
-            if wants(number, seconds) and number >= first_number:
+            if picker.wants(number, seconds) and number >= first_number:
                 if (image := spare.retrieve(capture)) is None:
                     break
                 if run and run[0][0].shape != image.shape:
                     yield from finished_run()
-                run.append((image, Position(number, seconds, int(capture.get(cv2.CAP_PROP_POS_FRAMES)), stamp_ms)))
+                frames_read = int(capture.get(cv2.CAP_PROP_POS_FRAMES))
+                run.append((image, Position(number, seconds, frames_read, stamp_ms, picker.passed)))
                 if len(run) >= run_frames or number == first_number:  # The first does not wait for company.
                     yield from finished_run()
+            if picker.is_over:
+                yield from finished_run()
+                return
             frames, failures = number + 1, 0
         more_follows = any(capture.grab() for _ in range(MAX_FAILED_GRABS))
     except cv2.error:

@@ -3,29 +3,44 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
-
-Picker = Callable[[int, float], bool]
 
 
 class Sampling(NamedTuple):
     stride: int = 1
     phase: int = 0
     interval_seconds: float | None = None
+    start_seconds: float = 0.0
+    end_seconds: float = math.inf
 
-    def picker(self) -> Picker:
-        """Returns a test to be called with every frame's number and time, in display order."""
-        last_slot = None
+    def estimate(self, frames: float, fps: float) -> int:
+        """How many it picks of a video at a steady rate."""
+        first, stop = 0, max(int(frames), 0)
+        if fps > 0:
+            first, stop = (math.ceil(min(at * fps - 1e-4, stop)) for at in (self.start_seconds, self.end_seconds))
+        if self.interval_seconds and fps * self.interval_seconds > 1:
+            step = fps * self.interval_seconds
+            return math.floor((stop - 1) / step + 1e-6) - math.floor((first - 1) / step + 1e-6)
+        return len(range(self.phase, stop, self.stride)) - len(range(self.phase, first, self.stride))
 
-        def wants(number: int, seconds: float) -> bool:
-            nonlocal last_slot
-            if self.interval_seconds is None:
-                due = number % self.stride == self.phase
-            else:
-                # The microsecond keeps a frame that lies on a boundary from rounding below it.
-                slot = math.floor((seconds + 1e-6) / self.interval_seconds)
-                due, last_slot = slot != last_slot, slot
-            return due
 
-        return wants
+class Picker:
+    """Is asked about every frame, in display order. `passed` counts those that only the span's start left out."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling, self._slot = sampling, -math.inf
+        self.passed, self.is_over = 0, False
+
+    def wants(self, number: int, seconds: float) -> bool:
+        stride, phase, interval_seconds, start_seconds, end_seconds = self._sampling
+        if interval_seconds is None:
+            is_due = number % stride == phase
+        else:
+            # The microsecond keeps a frame that lies on a boundary from rounding below it.
+            slot = math.floor((seconds + 1e-6) / interval_seconds)
+            is_due, self._slot = slot != self._slot, slot
+        if seconds < start_seconds:
+            self.passed += is_due
+            return False
+        self.is_over = seconds >= end_seconds  # Times never go back.
+        return is_due and not self.is_over
