@@ -43,6 +43,7 @@ class Event:
 @dataclass(slots=True)
 class Opened(Event):
     capture: cv2.VideoCapture | None
+    fps: float
 
 
 @dataclass(slots=True)

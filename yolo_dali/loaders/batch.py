@@ -71,6 +71,7 @@ class Slice(NamedTuple):
     start: int
     stop: int
     paths: list[str]
+    fps: float = 0.0
 
     @property
     def positions(self) -> Sequence[Position]:
@@ -86,7 +87,7 @@ class Slice(NamedTuple):
 def assemble(slices: Sequence[Slice], card: Card | None, dtype: torch.dtype) -> Batch:
     images = stack([part.images for part in slices], card)
     positions = [position for part in slices for position in part.positions]
-    frames = [(run, index) for run, start, stop, _ in slices for index in range(start, stop)]
+    frames = [(run, index) for run, start, stop, *_ in slices for index in range(start, stop)]
     return Batch(
         images if dtype == torch.uint8 else images.to(dtype).div_(255),
         [path for part in slices for path in part.paths],
@@ -94,4 +95,5 @@ def assemble(slices: Sequence[Slice], card: Card | None, dtype: torch.dtype) -> 
         [position.seconds for position in positions],
         [run.geometry for run, _ in frames],
         [Frame(run.pictures, card, index) for run, index in frames if run.pictures is not None],
+        [part.fps for part in slices for _ in part.paths],
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -121,7 +123,7 @@ class LoadImages(Loader):
         own = self._start(batched=False) if self._pass is None or self._batched else self._pass
         if (run := self._next_run(own)) is None:
             raise StopIteration
-        (_, index, _, (path,)), card = self._use(own, run, 1), own.placement.card
+        (_, index, _, (path,), _), card = self._use(own, run, 1), own.placement.card
         if run.pictures:
             image, original = None, Frame(run.pictures, card, index)
         else:
@@ -135,6 +137,15 @@ class LoadImages(Loader):
         else:
             label = f"image {self.count}/{self.nf}"
         return path, image, original, self.cap, f"{label} {path}: "
+
+    @functools.cached_property
+    def total_frames(self) -> int:
+        """An estimate of the pass, from the videos' headers. The first use opens each video."""
+        total = self.video_flag.count(False)
+        for index in itertools.compress(range(self.nf), self.video_flag):
+            header = open_capture(self.files[index], threads=1).get
+            total += self._sampling_of(index).estimate(header(cv2.CAP_PROP_FRAME_COUNT), header(cv2.CAP_PROP_FPS))
+        return total
 
     def batches(self, size: int, dtype: torch.dtype = torch.uint8, *, originals: bool = True) -> Iterator[Batch]:
         """Starts afresh, and yields the frames in batches. A batch ends early where the shape changes.
@@ -243,13 +254,13 @@ class LoadImages(Loader):
         else:
             paths, self.count = self.files[run.file + start : run.file + stop], run.file + stop
             self.decoders |= dict.fromkeys(paths, self.decoders[self.files[run.file]])
-        return Slice(run, start, stop, paths)
+        return Slice(run, start, stop, paths, self._fps if self.mode == "video" else 0.0)
 
     def _take_note(self, event: Event) -> None:
         path, is_video = self.files[event.file], self.video_flag[event.file]
         self.mode, self.count = ("video", event.file) if is_video else ("image", event.file + 1)
         if isinstance(event, Opened):
-            self._video, self.frame = event.file, 0
+            self._video, self.frame, self._fps = event.file, 0, event.fps
             if event.capture and not self._shows(event.file):
                 self._show(event.file, event.capture)
         elif isinstance(event, Routed):

@@ -89,7 +89,7 @@ class VideoJobs:
         return file, card if isinstance(card, NotExact) else fallback.attempt(CardVideo, file, card)
 
     def _submit_file(self, file: VideoFile, on_card: CardVideo | NotExact, capture: cv2.VideoCapture | None) -> None:
-        self.queue.post(Opened(file.index, capture), *file.opening_problems())
+        self.queue.post(Opened(file.index, capture, file.fps), *file.opening_problems())
         if refusal := over_the_limit(file.stored_hw):
             self.queue.post(Problem(file.index, refusal, unreadable=True))
         elif isinstance(on_card, NotExact):

@@ -22,7 +22,7 @@ class Originals(list[Original]):
 
     def __init__(self, slices: Sequence[Slice], reader: Reader) -> None:
         self._slices, self._reader, self.nbytes = slices, reader, 0
-        for run, start, stop, _ in slices:
+        for run, start, stop, *_ in slices:
             assert run.pictures
             self.extend(Original(Frame(run.pictures, reader.card, index)) for index in range(start, stop))
             self.nbytes += (stop - start) * run.pictures.format.nbytes

@@ -27,7 +27,7 @@ class VideoFile:
         self.index, self.path, self.sampling = index, path, sampling
         self.stream: av.VideoStream | None = None
         self.codec, self.container_name, self.unreadable_because = "unknown", "", ""
-        self.interlaced, self.stored_hw, self.tick_seconds = False, (0, 0), 0.0
+        self.interlaced, self.stored_hw, self.tick_seconds, self.fps = False, (0, 0), 0.0, 0.0
         self.start_ticks: int | None = None
         self.is_probed = False
         self.starts_below_zero = False  # As a clock that is about to wrap does. OpenCV shifts it, from 4.13 on.
@@ -47,6 +47,7 @@ class VideoFile:
             self.codec, self.interlaced = codec_of(stream), is_interlaced(stream)
             self.starts_below_zero = (self.container.start_time or 0) < 0
             self.start_ticks, self.tick_seconds = stream.start_time, float(stream.time_base or 0)
+            self.fps = float(stream.average_rate or stream.guessed_rate or 0)
             if stream.codec_context:
                 self.stored_hw = (stream.codec_context.height, stream.codec_context.width)
 
