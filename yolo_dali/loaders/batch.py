@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -32,6 +33,16 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle's images are on the host. torch would lend them from the card of a worker that may end first."""
+        return Batch, tuple((vars(self) | {"images": self.images.cpu()}).values())
+
+    def __copy__(self) -> Batch:
+        return replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Batch:
+        return Batch(**copy.deepcopy(vars(self), memo))
 
     def to_source(self, boxes_xyxy: Boxes, index: int | Sequence[int] | np.ndarray | torch.Tensor) -> Boxes:
         """Maps boxes on `images[index]` to the original picture, as YOLOv5's `scale_boxes` does, in a copy.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
@@ -41,6 +43,13 @@ class Frame:
         if copy is False:
             raise ValueError("a Frame becomes an array only by copying")
         return self.copy().astype(dtype or self.dtype, copy=False)
+
+    def __copy__(self) -> Frame:
+        return self  # Nothing changes one.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the picture itself, and loads without a GPU."""
+        return Frame, (Pictures.from_bgr(self.copy()), None)
 
     def __repr__(self) -> str:
         return f"Frame(shape={self.shape})"
