@@ -68,10 +68,12 @@ class Rendered(Event):
     images: torch.Tensor | None
     pictures: Pictures | None
     arrays: Sequence[tuple[Any, Any]] = ()
+    crops: Sequence[Rendered] = ()  # The same frames once for each crop, in place of `images`.
 
     @property
     def nbytes(self) -> int:
-        return (0 if self.images is None else self.images.nbytes) + (self.pictures.nbytes if self.pictures else 0)
+        letterbox_bytes = sum(run.images.nbytes for run in self.crops or [self] if run.images is not None)
+        return letterbox_bytes + (self.pictures.nbytes if self.pictures else 0)
 
 
 @dataclass(slots=True)

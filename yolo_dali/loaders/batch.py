@@ -5,15 +5,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from yolo_dali.device.card import Card
-from yolo_dali.events import Position, Rendered
 from yolo_dali.loaders.frame import Frame
-from yolo_dali.pipeline.renderer import stack
 from yolo_dali.render.geometry import Geometry
 
 Boxes = TypeVar("Boxes", torch.Tensor, np.ndarray)
@@ -72,39 +69,6 @@ def _unbox(rows: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     for axis, (padded, side) in enumerate(sides):
         # By a Python number: a GPU rounds a division by a tensor in another way.
         rows[..., axis:4:2].sub_((padded - side * scale) / 2).div_(scale).clamp_(0, side)
+        if origin := geometry.origin_xy[axis]:
+            rows[..., axis:4:2] += origin
     return rows
-
-
-class Slice(NamedTuple):
-    """Some frames of a run."""
-
-    run: Rendered
-    start: int
-    stop: int
-    paths: list[str]
-    fps: float = 0.0
-
-    @property
-    def positions(self) -> Sequence[Position]:
-        return self.run.positions[self.start : self.stop]
-
-    @property
-    def images(self) -> torch.Tensor:
-        images = self.run.images
-        assert images is not None
-        return images if self.stop - self.start == len(self.run.positions) else images[self.start : self.stop]
-
-
-def assemble(slices: Sequence[Slice], card: Card | None, dtype: torch.dtype) -> Batch:
-    images = stack([part.images for part in slices], card)
-    positions = [position for part in slices for position in part.positions]
-    frames = [(run, index) for run, start, stop, *_ in slices for index in range(start, stop)]
-    return Batch(
-        images if dtype == torch.uint8 else images.to(dtype).div_(255),
-        [path for part in slices for path in part.paths],
-        [position.number for position in positions],
-        [position.seconds for position in positions],
-        [run.geometry for run, _ in frames],
-        [Frame(run.pictures, card, index) for run, index in frames if run.pictures is not None],
-        [part.fps for part in slices for _ in part.paths],
-    )

@@ -17,13 +17,15 @@ from yolo_dali import arguments
 from yolo_dali.device.card import Card
 from yolo_dali.events import Decoder, Event, Opened, Problem, Rendered, Routed
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
-from yolo_dali.loaders.batch import Batch, Slice, assemble
+from yolo_dali.loaders.batch import Batch
+from yolo_dali.loaders.batching import Gathering, Slice
 from yolo_dali.loaders.capture import Capture
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.passes import Pass
 from yolo_dali.pipeline.finish import Wants
 from yolo_dali.pipeline.renderer import stack
 from yolo_dali.pipeline.videos import Video
+from yolo_dali.render.crops import Cropping, Crops
 from yolo_dali.sources import PathLike, find_files
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.sampling import Sampling
@@ -147,17 +149,22 @@ class LoadImages(Loader):
             total += self._sampling_of(index).estimate(header(cv2.CAP_PROP_FRAME_COUNT), header(cv2.CAP_PROP_FPS))
         return total
 
-    def batches(self, size: int, dtype: torch.dtype = torch.uint8, *, originals: bool = True) -> Iterator[Batch]:
+    def batches(
+        self, size: int, dtype: torch.dtype = torch.uint8, *, originals: bool = True, crops: Crops | None = None
+    ) -> Iterator[Batch]:
         """Starts afresh, and yields the frames in batches. A batch ends early where the shape changes.
 
         With a float `dtype`, values are scaled to 0..1 exactly as detect.py scales them.
         With `originals=False`, no full-size frame is kept, and each batch's `originals` is empty.
+        `crops` lists boxes (x1, y1, x2, y2), or is a function from (height, width) to such a list. Each is one image.
         """
         size = arguments.whole("size", size)
         arguments.choice("dtype", dtype, torch.uint8, torch.float16, torch.float32)
         if self.transforms:
             raise ValueError("batches() holds letterboxed images, so it cannot be used with transforms")
-        return self._batches(self._start(batched=True, originals=bool(originals)), size, dtype)
+        cropping = None if crops is None else Cropping(crops, self._fit)
+        own = self._start(batched=True, originals=bool(originals), cropping=cropping)
+        return self._batches(own, Gathering(size, dtype, own.placement.card), cropping)
 
     def close(self) -> None:
         """Stops reading and frees threads, files and GPU memory. Iterating again starts afresh."""
@@ -178,7 +185,7 @@ class LoadImages(Loader):
         else:
             self.cap: Any = None
 
-    def _start(self, batched: bool, originals: bool = True) -> Pass:
+    def _start(self, batched: bool, originals: bool = True, cropping: Cropping | None = None) -> Pass:
         if self._pass:  # Until then, a seek of `cap` holds.
             self._pass.is_superseded = not self._pass.is_over
             self.close()
@@ -189,7 +196,7 @@ class LoadImages(Loader):
                 videos.append(Video(index, path, self._sampling_of(index), not batched))
             else:
                 images.append((index, path))
-        wants = Wants(self._fit, not self.transforms, originals, arrays=self._as_arrays and not batched)
+        wants = Wants(self._fit, not self.transforms, originals, self._as_arrays and not batched, cropping)
         budget_bytes = self._budget or default_budget(self._card)
         self._pass, self._batched = Pass(images, videos, wants, self._placed(), budget_bytes), batched
         return self._pass
@@ -197,30 +204,24 @@ class LoadImages(Loader):
     def _sampling_of(self, file: int) -> Sampling:
         return self._sampling._replace(phase=self._sampling.stride - 1) if file == self._late_video else self._sampling
 
-    def _batches(self, own: Pass, size: int, dtype: torch.dtype) -> Iterator[Batch]:
-        held: list[Slice] = []
-        missing = size
-
-        def batch() -> Batch:
-            nonlocal held, missing
-            slices, held, missing = held, [], size
-            return assemble(slices, own.placement.card, dtype)
-
+    def _batches(self, own: Pass, gathering: Gathering, cropping: Cropping | None) -> Iterator[Batch]:
         while True:
             try:
-                run = self._next_run(own)
+                if (run := self._next_run(own)) and cropping and not run.crops:
+                    cropping.require(run.geometry.source_hw, self.files[run.file])
             except Exception:
-                if held and not own.is_superseded:
-                    yield batch()
+                if not own.is_superseded:
+                    yield from gathering.flush()
                 raise
-            if held and (run is None or run.geometry.output_hw != held[0].run.geometry.output_hw):
-                yield batch()
-            elif run is None:
+            if run is None:
+                yield from gathering.flush()
                 return
-            else:
-                held.append(self._use(own, run, missing))
-                if not (missing := missing - len(held[-1].positions)):
-                    yield batch()
+            if gathering.is_of_another_shape(run.crops[0] if run.crops else run):
+                yield from gathering.flush()
+                continue
+            for part in self._use(own, run, math.ceil(gathering.missing / (len(run.crops) or 1))).by_crop():
+                own.check()
+                yield from gathering.add(part)
 
     def _next_run(self, own: Pass) -> Rendered | None:
         """The run that holds the next frame. Reports what happened on the way there."""

@@ -11,8 +11,9 @@ import torch
 from yolo_dali.device.card import Card
 from yolo_dali.events import Decoded, Rendered
 from yolo_dali.pipeline.download import Download
-from yolo_dali.pipeline.renderer import Renderer
-from yolo_dali.render.geometry import Fit
+from yolo_dali.pipeline.renderer import Placed, Renderer
+from yolo_dali.render.crops import Cropping
+from yolo_dali.render.geometry import Fit, Geometry
 from yolo_dali.render.pictures import PixelFormat
 
 
@@ -23,6 +24,7 @@ class Wants(NamedTuple):
     letterbox: bool = True
     originals: bool = True
     arrays: bool = False
+    cropping: Cropping | None = None
 
 
 class Finisher:
@@ -31,24 +33,20 @@ class Finisher:
         self._download = Download(card) if card and wants.arrays else None
 
     def letterbox_bytes(self, pixels: PixelFormat) -> int:
-        return 3 * math.prod(self.wants.fit.place(pixels.shown_hw).output_hw) * self.wants.letterbox
+        return 3 * sum(math.prod(each.output_hw) for each in self._geometries(pixels)) * self.wants.letterbox
 
     def kept_bytes(self, pixels: PixelFormat) -> int:
         """What one frame takes while it waits."""
         return self.letterbox_bytes(pixels) + pixels.nbytes * self.wants.originals
 
     def finish(self, runs: Sequence[Decoded]) -> list[Rendered]:
-        placed = [(run.pictures, self.wants.fit.place(run.pictures.format.shown_hw)) for run in runs]
-        images: Sequence[torch.Tensor | None] = [None] * len(runs)
-        if self.wants.letterbox:
-            images = self._renderer.letterboxes(placed)
+        drawn = [dict.fromkeys(self._geometries(run.pictures.format)) for run in runs]  # A repeated crop is drawn once.
+        placed = [(run.pictures, geometry) for run, own in zip(runs, drawn, strict=True) for geometry in own]
+        images = dict(zip(placed, self._renderer.letterboxes(placed), strict=True)) if self.wants.letterbox else {}
         for run in runs:
             if self._download and not run.pictures.on_host:
                 self._download.make_room(run.pictures)
-        return [
-            Rendered(run.file, run.positions, geometry, image, pictures if self.wants.originals else None)
-            for run, (pictures, geometry), image in zip(runs, placed, images, strict=True)
-        ]
+        return [self._rendered(run, images) for run in runs]
 
     def start_arrays(self, run: Rendered) -> None:
         """On the reader's thread, since pinned memory is too scarce for all that waits. See `wait_for_arrays`."""
@@ -69,3 +67,17 @@ class Finisher:
     def close(self) -> None:
         self._download = None
         self._renderer.close()
+
+    def _geometries(self, pixels: PixelFormat) -> list[Geometry]:
+        cropping = self.wants.cropping
+        return cropping.of(pixels.shown_hw) if cropping else [self.wants.fit.place(pixels.shown_hw)]
+
+    def _rendered(self, run: Decoded, images: dict[Placed, torch.Tensor]) -> Rendered:
+        pixels, kept = run.pictures.format, run.pictures if self.wants.originals else None
+        each = [
+            Rendered(run.file, run.positions, geometry, images.get((run.pictures, geometry)), kept)
+            for geometry in self._geometries(pixels)
+        ]
+        if self.wants.cropping:
+            return Rendered(run.file, run.positions, self.wants.fit.place(pixels.shown_hw), None, kept, crops=each)
+        return each[0]

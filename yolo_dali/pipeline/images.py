@@ -47,12 +47,16 @@ class ImageJobs:
         self._batch_files, self._opencv_share = float(MAX_IMAGES_PER_JOB), 0.0
 
     def jobs(self, images: Sequence[Image]) -> Iterator[Job]:
-        cores, start = min(usable_cores(), MAX_OPENCV_THREADS), 0
+        cores, start, wants = min(usable_cores(), MAX_OPENCV_THREADS), 0, self._finisher.wants
         if len(images) > 1:
-            self._opencv_share = float(isinstance(self._on_card(images[:1])[0], NotExact))
-        letterboxes = self._batch_bytes / (3 * math.prod(self._finisher.wants.fit.target_hw))
+            (first,) = self._on_card(images[:1])
+            self._opencv_share = float(isinstance(first, NotExact))
+            if isinstance(first, Pictures) and wants.cropping:
+                wants.cropping.of(first.format.shown_hw)  # Shows how many crops to expect.
         while start < len(images):
-            threads, nbytes, most = CARD_THREADS, self._job_bytes, min(self._batch_files, letterboxes)
+            letterbox_bytes = 3 * math.prod(wants.fit.target_hw) * (wants.cropping.most if wants.cropping else 1)
+            threads, nbytes = CARD_THREADS, self._job_bytes
+            most = min(self._batch_files, self._batch_bytes / letterbox_bytes)
             if (share := self._opencv_share) > RARE_SHARE:
                 # Some threads are always waiting for DALI or the card. The last jobs are short, so all end together.
                 threads, nbytes = cores + cores // 4 + 1, min(nbytes, int(self._budget_bytes / 96 / share))

@@ -79,25 +79,33 @@ def _planar_letterbox(resized: Pixels, geometry: Geometry) -> Pixels:
 
 
 def draw_on_card(card: Card, runs: Sequence[Placed]) -> torch.Tensor:
-    """All their letterboxes in one complete tensor: (N, 3, H, W) if they have one shape, and otherwise flat."""
-    # Runs that are alike make one job.
-    groups = [(kind, sum(len(run[0]) for run in group)) for kind, group in itertools.groupby(runs, _kind)]
-    nbytes = sum(count * 3 * math.prod(geometry.output_hw) for (_, geometry), count in groups)
-    first_hw, *other_hw = {geometry.output_hw for (_, geometry), _ in groups}
-    shape = (nbytes,) if other_hw else (sum(count for _, count in groups), 3, *first_hw)
+    """All their letterboxes in one complete tensor: (N, 3, H, W) if they have one shape, and otherwise flat.
+
+    Runs of the same pictures must be neighbours, and differ.
+    """
+    # Runs that are alike make one job. The crops of a run share its pictures.
+    distinct = list(dict.fromkeys(pictures for pictures, _ in runs))
+    offsets = dict(zip(distinct, itertools.accumulate((each.nbytes for each in distinct), initial=0), strict=False))
+    groups = []
+    for (pixels, geometry), alike in itertools.groupby(runs, _kind):
+        members = [pictures for pictures, _ in alike]
+        groups.append((offsets[members[0]], pixels, geometry, sum(map(len, members))))
+    nbytes = sum(count * 3 * math.prod(geometry.output_hw) for *_, geometry, count in groups)
+    first_hw, *other_hw = {geometry.output_hw for *_, geometry, _ in groups}
+    shape = (nbytes,) if other_hw else (sum(count for *_, count in groups), 3, *first_hw)
     canvases: list[torch.Tensor] = []
 
     def draw(samples: list[Any]) -> list[Any]:
         canvases.append(canvas := card.empty(nbytes))  # DALI reads it after this returns.
         source, output, jobs = from_dlpack(samples[0]).data_ptr(), canvas.data_ptr(), []
-        for (pixels, geometry), count in groups:
-            jobs.append(DrawJob(source, output, pixels, geometry, count, planar_rgb=True))
-            source, output = source + count * pixels.nbytes, output + count * 3 * math.prod(geometry.output_hw)
+        for offset, pixels, geometry, count in groups:
+            jobs.append(DrawJob(source + offset, output, pixels, geometry, count, planar_rgb=True))
+            output += count * 3 * math.prod(geometry.output_hw)
         card.launch(launches(jobs), current_dali_stream())
         return [to_dlpack(canvas)]
 
     with card.working():
-        stage, planes = card.keep(CardStage), card.joined([run[0].planes for run in runs])
+        stage, planes = card.keep(CardStage), card.joined([pictures.planes for pictures in distinct])
         images = card.empty(*shape)
         # Flat, since DALI wants one rank throughout. And a plain capsule: torch's own export would synchronise.
         with stage.running([to_dlpack(planes.view(-1))], draw, stage.lane.handle) as outputs:

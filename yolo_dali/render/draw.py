@@ -18,8 +18,8 @@ from yolo_dali.render.geometry import PAD_GREY, Fit, Geometry, unchanged
 from yolo_dali.render.pictures import Layout, PixelFormat, Pixels
 
 RESIZE_MISMATCH = "this OpenCV build resizes with arithmetic that the GPU kernel does not reproduce"
-JOB = struct.Struct("2P 2d 18i 4B i q")
-JOBS_PER_LAUNCH = 32  # Mirrored in render.cu.
+JOB = struct.Struct("2P 2d 22i 4B i q")
+JOBS_PER_LAUNCH = 28  # Mirrored in render.cu.
 
 
 class DrawJob(NamedTuple):
@@ -41,7 +41,7 @@ class DrawJob(NamedTuple):
         return JOB.pack(
             self.source_address, self.output_address, step_y, step_x,
             pixels.layout, pixels.orientation, *pixels.stored_hw,
-            *place.resized_hw, *place.output_hw, place.top, place.left,
+            *place.resized_hw, *place.output_hw, place.top, place.left, *place.source_hw, *place.origin_xy,
             *pixels.conversion, *self.fill, self.planar_rgb, self.layers, pixels.nbytes,
         )  # fmt: skip
 

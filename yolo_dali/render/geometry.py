@@ -11,12 +11,13 @@ PAD_GREY = 114
 
 @dataclass(frozen=True)
 class Geometry:
-    """How one picture was scaled and padded. Sizes are (height, width)."""
+    """How one picture was scaled and padded. Sizes are (height, width). A crop is its own source."""
 
     source_hw: tuple[int, int]
     resized_hw: tuple[int, int]
     output_hw: tuple[int, int]
     scale_xy: tuple[float, float]
+    origin_xy: tuple[int, int] = (0, 0)  # Where a crop begins in the whole picture.
 
     @functools.cached_property
     def top(self) -> int:

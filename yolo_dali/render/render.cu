@@ -15,6 +15,7 @@ struct Job {
   double step_y, step_x;
   int layout, orientation;
   int stored_h, stored_w, resized_h, resized_w, output_h, output_w, top, left;
+  int crop_h, crop_w, crop_x, crop_y;  // The part of the shown picture that is drawn.
   int black, luma, v_to_red, u_to_blue, u_to_green, v_to_green, chroma_down, chroma_right;
   Byte fill[3];
   Byte planar_rgb;
@@ -22,7 +23,7 @@ struct Job {
   long long source_bytes;
 };
 
-struct Argument { Job jobs[32]; };  // It may take 4 KiB. A row of the grid serves each job.
+struct Argument { Job jobs[28]; };  // It may take 4 KiB. A row of the grid serves each job.
 struct Pixel { int b, g, r; };
 struct Tap { int first, second, first_weight, second_weight; };
 
@@ -130,7 +131,8 @@ __device__ inline Pixel jpeg_pixel(const Job& job, int x, int y) {
                   luma + ((91881 * v + 32768) >> 16));
 }
 
-__device__ inline Pixel shown_pixel(const Job& job, int shown_x, int shown_y) {
+__device__ inline Pixel cropped_pixel(const Job& job, int column, int row) {
+  const int shown_x = job.crop_x + column, shown_y = job.crop_y + row;
   int x = job.orientation & TRANSPOSE ? shown_y : shown_x;
   int y = job.orientation & TRANSPOSE ? shown_x : shown_y;
   if (job.orientation & FLIP_X) x = job.stored_w - 1 - x;
@@ -160,13 +162,11 @@ __device__ inline int blend(const Tap& x, const Tap& y, int a, int b, int c, int
 }
 
 __device__ inline Pixel resized_pixel(const Job& job, int column, int row) {
-  const int width = job.orientation & TRANSPOSE ? job.stored_h : job.stored_w;
-  const int height = job.orientation & TRANSPOSE ? job.stored_w : job.stored_h;
-  if (width == job.resized_w && height == job.resized_h) return shown_pixel(job, column, row);
+  if (job.crop_w == job.resized_w && job.crop_h == job.resized_h) return cropped_pixel(job, column, row);
 
-  const Tap x = tap(column, job.step_x, width, true), y = tap(row, job.step_y, height, false);
-  const Pixel a = shown_pixel(job, x.first, y.first), b = shown_pixel(job, x.second, y.first);
-  const Pixel c = shown_pixel(job, x.first, y.second), d = shown_pixel(job, x.second, y.second);
+  const Tap x = tap(column, job.step_x, job.crop_w, true), y = tap(row, job.step_y, job.crop_h, false);
+  const Pixel a = cropped_pixel(job, x.first, y.first), b = cropped_pixel(job, x.second, y.first);
+  const Pixel c = cropped_pixel(job, x.first, y.second), d = cropped_pixel(job, x.second, y.second);
   return {blend(x, y, a.b, b.b, c.b, d.b), blend(x, y, a.g, b.g, c.g, d.g),
           blend(x, y, a.r, b.r, c.r, d.r)};
 }

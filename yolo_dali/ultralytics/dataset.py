@@ -9,7 +9,7 @@ import torch
 from ultralytics.data.loaders import LoadImagesAndVideos
 
 from yolo_dali.events import Rendered
-from yolo_dali.loaders.batch import Slice
+from yolo_dali.loaders.batching import Slice
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.renderer import stack
 from yolo_dali.render.geometry import PAD_GREY
