@@ -112,7 +112,6 @@ def test_the_readme_snippets(yolov5, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(demo, "FRAMES", 2)
     assert main(["demo"]) == 0
     shutil.copy(yolov5.weights(), "yolov5s.pt")
-    monkeypatch.setattr("yolov5.models.common.attempt_download_from_hub", lambda *_, **__: None, raising=False)
     ultralytics_oracle.go_offline(yolov5)
     importlib.import_module("ultralytics").YOLO("yolo11n.yaml").save("yolo11n.pt")
 

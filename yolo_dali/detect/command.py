@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from argparse import Namespace
 from pathlib import Path
 
@@ -28,7 +29,9 @@ def detect(options: Namespace) -> None:
     for name in ("weights", "source", "data", "project"):
         if getattr(options, name) is None:
             setattr(options, name, installed.default(yolov5, name))
-    source = str(options.source)
+    # YOLOv5's package asks a server about any relative name, even that of a file.
+    weights = options.weights if isinstance(options.weights, list) else [options.weights]
+    weights, source = [os.path.abspath(name) if os.path.exists(name) else name for name in weights], str(options.source)
     kind = feed.kind_of(source)
     options.nosave |= source.endswith(".txt")
     if kind == "download":
@@ -37,7 +40,7 @@ def detect(options: Namespace) -> None:
         options.view_img = yolov5.check_imshow(warn=True)
 
     device = rank.own_card(yolov5.select_device(options.device))
-    model = yolov5.DetectMultiBackend(options.weights, device, dnn=options.dnn, data=options.data, fp16=options.half)
+    model = yolov5.DetectMultiBackend(weights, device, dnn=options.dnn, data=options.data, fp16=options.half)
     size_hw = yolov5.check_img_size(options.imgsz, s=model.stride)
     settings = {"stride": model.stride, "auto": model.pt, "vid_stride": options.vid_stride, "device": device}
     frames = (feed.Files if kind in ("files", "download") else feed.Live)(source, rank, img_size=size_hw, **settings)
