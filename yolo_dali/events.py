@@ -17,7 +17,7 @@ from yolo_dali.render.pictures import Pictures
 class Decoder:
     """The decoder that a file or camera got. `reason` says why OpenCV was used, where it was."""
 
-    name: Literal["nvdec", "nvjpeg", "opencv"]
+    name: Literal["nvdec", "nvjpeg", "array", "opencv"]
     reason: str = ""
     from_frame: int = 0
 

@@ -1,4 +1,4 @@
-"""Paths, patterns and lists become an ordered list of files. Nothing is decoded here."""
+"""Paths, patterns, lists and bytes become ordered sources. Nothing is decoded here."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from yolo_dali.content import Kind, kind_by_content
+from yolo_dali.content import Kind, examine, kind_by_content
+from yolo_dali.memory import Content, Source, is_content, snapshot
 
 IMG_FORMATS = ("bmp", "dng", "jpeg", "jpg", "mpo", "png", "tif", "tiff", "webp", "pfm")
 VID_FORMATS = ("asf", "avi", "gif", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ts", "wmv")
@@ -22,8 +23,10 @@ VID_FORMATS_WHEN_NAMED = (
     "vob", "webm", "y4m",
 )  # fmt: skip
 MAX_NAMES_LOGGED = 3
+MAX_PATH_CHARACTERS = 4096
 
 PathLike = str | os.PathLike[str]
+Inputs = PathLike | Content | Sequence[PathLike | Content]
 
 log = logging.getLogger("yolo_dali")
 
@@ -52,15 +55,42 @@ def read_list(path: PathLike) -> list[str]:
     return [line[1:-1] if len(line) > 2 and line[0] == line[-1] == '"' else line for line in lines if line]
 
 
-def find_files(source: PathLike | Sequence[PathLike]) -> tuple[list[str], list[str]]:
-    """Returns the images and the videos, as absolute paths in YOLOv5's order.
+def find_sources(inputs: Inputs) -> list[tuple[Source, Kind]]:
+    """In YOLOv5's order, unless anything is in memory: that has no name to sort by, so the list's order holds."""
+    items = list(inputs) if isinstance(inputs, (list, tuple)) else [inputs]
+    if not any(map(is_content, items)):
+        return _with_kinds(*find_files(inputs))
+    sources: list[tuple[Source, Kind]] = []
+    for place, item in enumerate(items):
+        if is_content(item):
+            source = snapshot(f"memory-{place}", item)
+            sources.append((source, examine(source)))
+        else:
+            sources += _with_kinds(*_files_of(_entries([item])))
+    return sources
 
-    Those that YOLOv5 does not read come last in their kind, since a video's place decides which frames a stride takes.
-    """
+
+def find_files(source: Any) -> tuple[list[str], list[str]]:
+    """Returns the images and the videos, as absolute paths in YOLOv5's order."""
+    images, videos = _files_of(_entries(source))
+    if not images and not videos:
+        raise AssertionError(
+            f"No images or videos found in {source}. Supported formats are:\n"
+            f"images: {IMG_FORMATS}\nvideos: {VID_FORMATS}"
+        )
+    return images, videos
+
+
+def _with_kinds(images: list[str], videos: list[str]) -> list[tuple[Source, Kind]]:
+    return [*((path, "image") for path in images), *((path, "video") for path in videos)]
+
+
+def _files_of(entries: Sequence[PathLike]) -> tuple[list[str], list[str]]:
+    """Those that YOLOv5 does not read come last in their kind, since a video's place decides a stride's frames."""
     found: dict[Kind, list[str]] = {"image": [], "video": []}
     named, unnamed = [], []
     real_folder = functools.cache(os.path.realpath)  # Resolving each file from the root would slow a long list.
-    for entry in _entries(source):
+    for entry in entries:
         for path, is_named in _expand(entry, real_folder):
             suffix = suffix_of(path)
             if suffix in IMG_FORMATS or suffix in VID_FORMATS:
@@ -85,22 +115,19 @@ def find_files(source: PathLike | Sequence[PathLike]) -> tuple[list[str], list[s
     for reason, paths in passed_over.items():
         more = f" and {len(paths) - MAX_NAMES_LOGGED} more" if len(paths) > MAX_NAMES_LOGGED else ""
         log.warning("Passing over %s%s: %s", ", ".join(paths[:MAX_NAMES_LOGGED]), more, reason)
-    if not images and not videos:
-        raise AssertionError(
-            f"No images or videos found in {source}. Supported formats are:\n"
-            f"images: {IMG_FORMATS}\nvideos: {VID_FORMATS}"
-        )
     return images, videos
 
 
-def _entries(source: PathLike | Sequence[PathLike]) -> list[Any]:
-    if isinstance(source, (list, tuple)):
-        entries = list(source)
-    elif isinstance(source, (str, os.PathLike)):
-        is_list = suffix_of(source) == "txt" and not os.path.isdir(source)
-        entries = list(read_list(source)) if is_list else [source]
-    else:
-        raise TypeError(f"path must be a path or a list of paths, got {source!r}")
+def _entries(source: Any) -> list[Any]:
+    if isinstance(source, (str, os.PathLike)) and suffix_of(source) == "txt" and not os.path.isdir(source):
+        source = read_list(source)
+    entries = list(source) if isinstance(source, (list, tuple)) else [source]
+    for entry in entries:
+        if not isinstance(entry, (str, os.PathLike)):
+            shown = entry if isinstance(entry, int | None) else type(entry).__name__  # It may hold a picture.
+            raise TypeError(f"path must be a path, bytes, a binary file, an array, or a list of those; got {shown}")
+        if len(os.fspath(entry)) > MAX_PATH_CHARACTERS:
+            raise FileNotFoundError(f"a path has over {MAX_PATH_CHARACTERS} characters; give a file's content as bytes")
     return sorted(entries) if len(set(map(type, entries))) == 1 else sorted(entries, key=os.fspath)
 
 

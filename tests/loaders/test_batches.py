@@ -1,7 +1,11 @@
 """batches(), sampling by time, and shards."""
 
+import copy
 import math
+import pickle
+from fractions import Fraction
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -135,3 +139,39 @@ def test_shards_share_out_the_unsharded_frames(folder, device, shards):
     parts = [frames(shard_id=shard, num_shards=shards) for shard in range(shards)]
     assert sorted(frame for part in parts for frame in part) == sorted(frames())
     assert max(len({frame[0] for frame in part}) for part in parts) == math.ceil(4 / shards)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"vid_stride": 7}, {"interval": 0.4}, {"interval": 0.01}, {"start": 0.5, "end": 1.2, "vid_stride": 2},
+     {"start": 1, "interval": 0.25}, {"start": 99}, {"shard_id": 1, "num_shards": 2, "vid_stride": 4}],
+)  # fmt: skip
+def test_total_frames_is_right_for_steady_videos(tmp_path, settings):
+    corpus.image(tmp_path / "a.png")
+    corpus.video(tmp_path / "b.mp4", (32, 32), 50)
+    corpus.video(tmp_path / "c.mp4", (32, 32), 31, rate=25)
+    loader = LoadImages(tmp_path, 32, device="cpu", **settings)
+    assert loader.total_frames == sum(map(len, loader.batches(32)))
+
+
+def test_each_frame_has_its_sources_rate(tmp_path, device):
+    corpus.image(tmp_path / "a.jpg")
+    for name, rate in {"b.mp4": Fraction(30000, 1001), "c.mkv": 25, "d.ts": 50, "e.avi": 12, "f.flv": 15}.items():
+        corpus.video(tmp_path / name, rate=rate)
+    batches = list(LoadImages(tmp_path, 64, auto=False, device=device).batches(7))
+    paths = joined(batches, "paths")
+    assert joined(batches, "fps") == [0.0] + [cv2.VideoCapture(path).get(cv2.CAP_PROP_FPS) for path in paths[1:]]
+
+
+def test_a_batch_and_its_frames_can_be_pickled(tmp_path, device):
+    video = corpus.video(tmp_path / "v.mp4", count=2)
+    (batch,) = LoadImages(video, 64, device=device).batches(8, crops=[(0, 0, 9, 9), (5, 5, 50, 50)])
+    loaded = pickle.loads(pickle.dumps(batch))
+    for twin in (loaded, copy.copy(batch), copy.deepcopy(batch)):
+        assert twin.images.device == (torch.device("cpu") if twin is loaded else batch.images.device)
+        assert_same_bytes(twin.images, batch.images.cpu().numpy())
+        assert_same_bytes(np.stack(twin.originals), np.repeat(reference.frames(video), 2, axis=0))
+        assert twin.originals[0] is twin.originals[1]
+        for name in ("paths", "frame_numbers", "timestamps", "geometries", "fps"):
+            assert getattr(twin, name) == getattr(batch, name)
+    assert_same_bytes(loaded.originals[2].tensor(), reference.frames(video)[1])

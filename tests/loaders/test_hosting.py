@@ -152,6 +152,26 @@ def test_a_loader_that_is_built_before_a_fork_works_in_the_children(long_clip, b
     assert [outcome.startswith("300 Decoder(name='nvdec'") for outcome in outcomes] == [True, True]
 
 
+def test_workers_yield_batches(long_clip, best_card):
+    code = """
+    import sys, numpy, torch, yolo_dali
+    from parity import compare, reference
+
+    class Batches(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            with yolo_dali.LoadImages(sys.argv[1], 64, vid_stride=10, fallback=False) as loader:
+                yield from loader.batches(8)
+
+    batches = list(torch.utils.data.DataLoader(Batches(), None, num_workers=1, timeout=100))
+    actual = [pair for batch in batches for pair in zip(batch.images, batch.originals)]
+    for (image, original), step in zip(actual, reference.steps([sys.argv[1]], 64, vid_stride=10), strict=True):
+        compare.assert_same_bytes(image, step.im)
+        compare.assert_same_bytes(original, step.im0)
+    print(len(actual), torch.cuda.is_initialized())
+    """
+    assert run_cleanly(code if torch.cuda.is_available() else on_card(code), long_clip) == "30 False\n"
+
+
 def test_a_cpu_loader_works_in_the_children_of_a_parent_that_has_been_reading(long_clip):
     assert run_cleanly(DATASET, long_clip, "cpu", "read first").count("300 Decoder(name='opencv'") == 2
 

@@ -32,8 +32,11 @@ REFUSALS = (
     "the JPEG has a marker out of place",
 )
 REPORT_FIELDS = 6
+A_PATH = -1
 
-_read = core.function("jpeg_read", None, c_char_p, c_int, c_void_p, c_size_t, c_int64, c_void_p, c_void_p, waits=True)
+_read = core.function(
+    "jpeg_read", None, c_void_p, c_void_p, c_int, c_void_p, c_size_t, c_int64, c_void_p, c_void_p, waits=True
+)
 
 
 class Totals(ctypes.Structure):
@@ -56,15 +59,18 @@ class Staged(NamedTuple):
     files: list[tuple[PixelFormat | None, str]]
 
 
-def read(paths: Sequence[str], allocate: Callable[[int], np.ndarray], capacity: int, enough_samples: int) -> Staged:
-    """Reads the first file, and then others until there are enough samples, or `capacity` bytes are full."""
-    names, totals = os.fsencode("\0".join(paths)), Totals(needed_bytes=capacity)
-    reports = np.empty((len(paths), REPORT_FIELDS), np.int32)
+def read(
+    files: Sequence[str | bytes], allocate: Callable[[int], np.ndarray], capacity: int, enough_samples: int
+) -> Staged:
+    """Takes paths or contents. Reads the first, and others until there are enough samples, or `capacity` is full."""
+    texts, totals = (c_char_p * len(files))(*map(os.fsencode, files)), Totals(needed_bytes=capacity)
+    sizes = np.array([A_PATH if isinstance(file, str) else len(file) for file in files], np.int64)
+    reports = np.empty((len(files), REPORT_FIELDS), np.int32)
     while not totals.files:
         buffer = allocate(totals.needed_bytes)
         _read(
-            names, len(paths), buffer.ctypes.data, buffer.size, max(enough_samples, 1), reports.ctypes.data,
-            ctypes.byref(totals),
+            texts, sizes.ctypes.data, len(files), buffer.ctypes.data, buffer.size, max(enough_samples, 1),
+            reports.ctypes.data, ctypes.byref(totals),
         )  # fmt: skip
     return Staged(buffer, totals, [_outcome(buffer, *report) for report in reports[: totals.files].tolist()])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import struct
 
 import cv2
@@ -93,9 +92,7 @@ def _matches_opencv(card: Card) -> bool:
 
 
 def _decodes_the_same(card: Card, file: np.ndarray) -> bool:
-    with open(os.memfd_create("trial"), "wb", buffering=0) as trial:
-        trial.write(file.data)
-        staged = jpeg.read([f"/dev/fd/{trial.fileno()}"], lambda nbytes: np.empty(nbytes, np.uint8), 0, 0)
+    staged = jpeg.read([file.tobytes()], lambda nbytes: np.empty(nbytes, np.uint8), 0, 0)
     (picture,), expected = _decode(card, staged), cv2.imdecode(file, cv2.IMREAD_COLOR)
     if isinstance(picture, NotExact) or expected is None:
         return False

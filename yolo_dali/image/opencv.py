@@ -13,6 +13,7 @@ import cv2
 import imagesize
 
 from yolo_dali.events import Decoded, Problem
+from yolo_dali.memory import AsFile, InMemory, Source
 from yolo_dali.render.pictures import Pictures, over_the_limit
 from yolo_dali.video.capture import open_with_pyav, read_image
 from yolo_dali.video.spare import SpareFrames
@@ -21,12 +22,18 @@ WITHOUT_WAITING = os.O_RDONLY | os.O_NONBLOCK  # Opening a pipe waits for a writ
 PFM_HEADER = re.compile(rb"P[Ff]\s+(\d+)\s+(\d+)")
 
 
-def read_image_file(file: int, path: str, spare: SpareFrames | None) -> Decoded | Problem:
+def read_image_file(file: int, source: Source, spare: SpareFrames | None) -> Decoded | Problem:
+    if isinstance(source, InMemory):
+        if source.problem:
+            return Problem(file, source.problem, unreadable=True)
+        if not isinstance(source.content, bytes):
+            return Decoded(file, Pictures.from_bgr(source.content.copy()))
     try:
-        width, height = _claimed_size(path)
+        opened = AsFile(source)
+        width, height = _claimed_size(opened.path)
         if refusal := over_the_limit((height, width)):
             raise ValueError(refusal)
-        pixels = read_image(path)
+        pixels = read_image(opened.path)
         if pixels is None:
             raise ValueError("it is damaged, or not in a format that OpenCV reads")
     except OSError as error:

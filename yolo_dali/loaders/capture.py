@@ -8,6 +8,7 @@ from typing import Any
 import cv2
 
 from yolo_dali.events import START, Decoded, Position
+from yolo_dali.memory import Source
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.opencv import MAX_FAILED_GRABS
@@ -25,9 +26,9 @@ class Capture:
     Once the caller has moved or changed it, it `is_taken`, and the loader reads the rest of the file from it.
     """
 
-    def __init__(self, file: int, path: str, opened: cv2.VideoCapture) -> None:
+    def __init__(self, file: int, source: Source, opened: cv2.VideoCapture) -> None:
         self.file, self.position, self.is_taken = file, START, False
-        self._path, self._real, self._decodes = path, opened, False
+        self._source, self._real, self._decodes = source, opened, False
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -72,7 +73,7 @@ class Capture:
 
     def _reopen(self) -> None:
         """The capture that only describes the file has a single thread, and a fork may have shared it."""
-        self._real, self._decodes = open_capture(self._path), True
+        self._real, self._decodes = open_capture(self._source), True
 
     def _catch_up(self) -> None:
         if self.is_taken:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import cv2
@@ -22,11 +22,12 @@ from yolo_dali.loaders.batching import Gathering, Slice
 from yolo_dali.loaders.capture import Capture
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.passes import Pass
+from yolo_dali.memory import InMemory, Source
 from yolo_dali.pipeline.finish import Wants
 from yolo_dali.pipeline.renderer import stack
 from yolo_dali.pipeline.videos import Video
 from yolo_dali.render.crops import Cropping, Crops
-from yolo_dali.sources import PathLike, find_files
+from yolo_dali.sources import Inputs, find_sources
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.sampling import Sampling
 
@@ -48,7 +49,7 @@ class LoadImages(Loader):
 
     def __init__(
         self,
-        path: PathLike | Sequence[PathLike],
+        path: Inputs,
         img_size: Size = 640,
         stride: int = 32,
         auto: bool = True,
@@ -77,13 +78,13 @@ class LoadImages(Loader):
         self._skips_errors = arguments.choice("on_error", on_error, "raise", "skip") == "skip"
         super().__init__(img_size, stride, auto, transforms, device, output, fallback)
 
-        images, videos = find_files(path)
-        positions = range(shard_id, len(images) + len(videos), num_shards)
-        self.files = (images + videos)[shard_id::num_shards]
-        self.nf = len(self.files)
-        self.video_flag = [position >= len(images) for position in positions]
+        everything = find_sources(path)
+        own = everything[shard_id::num_shards]
+        self.files, self.video_flag = [str(source) for source, _ in own], [kind == "video" for _, kind in own]
+        self.nf, self._in_memory = len(own), {source.name: source for source, _ in own if isinstance(source, InMemory)}
         # YOLOv5 ends a stride on a wanted frame in the source's first video, and starts on one in the others.
-        self._late_video = positions.index(len(images)) if len(images) in positions else None
+        first_video = next((place for place, (_, kind) in enumerate(everything) if kind == "video"), -1)
+        self._late_video = first_video // num_shards if first_video % num_shards == shard_id else -1
 
         self.decoders: dict[str, Decoder] = {}
         self.skipped: dict[str, str] = {}
@@ -97,7 +98,7 @@ class LoadImages(Loader):
         if name not in FROM_CAPTURE or not any(self.video_flag):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         first = self.video_flag.index(True)
-        self._show(first, open_capture(self.files[first], threads=1))
+        self._show(first, open_capture(self._source(first), threads=1))
         return vars(self)[name]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -145,7 +146,7 @@ class LoadImages(Loader):
         """An estimate of the pass, from the videos' headers. The first use opens each video."""
         total = self.video_flag.count(False)
         for index in itertools.compress(range(self.nf), self.video_flag):
-            header = open_capture(self.files[index], threads=1).get
+            header = open_capture(self._source(index), threads=1).get
             total += self._sampling_of(index).estimate(header(cv2.CAP_PROP_FRAME_COUNT), header(cv2.CAP_PROP_FPS))
         return total
 
@@ -190,16 +191,17 @@ class LoadImages(Loader):
             self._pass.is_superseded = not self._pass.is_over
             self.close()
             self._rewind()
-        images, videos = [], []
-        for index, (path, is_video) in enumerate(zip(self.files, self.video_flag, strict=True)):
-            if is_video:
-                videos.append(Video(index, path, self._sampling_of(index), not batched))
-            else:
-                images.append((index, path))
+        items = [
+            Video(i, self._source(i), self._sampling_of(i), not batched) if is_video else (i, self._source(i))
+            for i, is_video in enumerate(self.video_flag)
+        ]
         wants = Wants(self._fit, not self.transforms, originals, self._as_arrays and not batched, cropping)
         budget_bytes = self._budget or default_budget(self._card)
-        self._pass, self._batched = Pass(images, videos, wants, self._placed(), budget_bytes), batched
+        self._pass, self._batched = Pass(items, wants, self._placed(), budget_bytes), batched
         return self._pass
+
+    def _source(self, file: int) -> Source:
+        return self._in_memory.get(self.files[file], self.files[file])
 
     def _sampling_of(self, file: int) -> Sampling:
         return self._sampling._replace(phase=self._sampling.stride - 1) if file == self._late_video else self._sampling
@@ -260,6 +262,8 @@ class LoadImages(Loader):
     def _take_note(self, event: Event) -> None:
         path, is_video = self.files[event.file], self.video_flag[event.file]
         self.mode, self.count = ("video", event.file) if is_video else ("image", event.file + 1)
+        if not is_video:
+            self._video = None
         if isinstance(event, Opened):
             self._video, self.frame, self._fps = event.file, 0, event.fps
             if event.capture and not self._shows(event.file):
@@ -279,7 +283,7 @@ class LoadImages(Loader):
 
     def _show(self, file: int, capture: cv2.VideoCapture) -> None:
         self._release_capture()
-        self.cap = Capture(file, self.files[file], capture)
+        self.cap = Capture(file, self._source(file), capture)
         count, rate = capture.get(cv2.CAP_PROP_FRAME_COUNT), capture.get(cv2.CAP_PROP_FPS)
         interval = self._sampling.interval_seconds
         by_time = interval and rate > 0 and min(math.ceil(count / rate / interval), count)

@@ -22,17 +22,15 @@ CACHE_WORTH_RELEASING_BYTES = 256 * 2**20
 class Pass:
     """`run` is the one that the caller is working through, and `used` counts the frames that it has had of it."""
 
-    def __init__(
-        self, images: Sequence[Image], videos: Sequence[Video], wants: Wants, placement: Placement, budget_bytes: int
-    ) -> None:
+    def __init__(self, items: Sequence[Image | Video], wants: Wants, placement: Placement, budget_bytes: int) -> None:
         self.run: Rendered | None = None
         self.used = 0
         self.is_over = self.is_superseded = self._is_closed = False
         self.placement, self.origin = placement, Origin()
-        self._videos, self._budget_bytes, self._finisher = videos, budget_bytes, Finisher(wants, placement.card)
+        self._items, self._budget_bytes, self._finisher = items, budget_bytes, Finisher(wants, placement.card)
         self._taken: Iterator[Event] | None = None
         self._busy = threading.RLock()  # Lets another thread call close().
-        self._reading = Reading(images, videos, self._finisher, placement, budget_bytes)
+        self._reading = Reading(items, self._finisher, placement, budget_bytes)
         leak_at_fork(self)
 
     def check(self) -> None:
@@ -48,7 +46,7 @@ class Pass:
                 if event := next(self._taken, None):
                     return event
                 self._taken = None
-                self._reading = Reading((), self._videos, self._finisher, self.placement, self._budget_bytes)
+                self._reading = Reading(self._items, self._finisher, self.placement, self._budget_bytes)
             if (event := self._reading.next_event()) is None:
                 self.is_over = True
                 self._reading.stop()
@@ -59,7 +57,8 @@ class Pass:
         with self._busy:
             if self._taken is None and not self.is_over:
                 self._reading.close()
-                video, *self._videos = (video for video in self._videos if video.file >= capture.file)
+                video, *self._items = (item for item in self._items if item[0] >= capture.file)
+                assert isinstance(video, Video)
                 self._taken, self.run = _read_taken(capture, video, last_seconds, self._finisher), None
 
     def close(self) -> None:

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
 
 from yolo_dali.device.pinned import PinnedBlocks
 from yolo_dali.errors import NotExact
 from yolo_dali.events import START, Decoded, Decoder, Event, Problem, Rendered, Routed
 from yolo_dali.image import jpeg, jpeg_decoder
 from yolo_dali.image.opencv import read_image_file
+from yolo_dali.memory import Source
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events, Job
 from yolo_dali.pipeline.renderer import HOST_RUN_BYTES
-from yolo_dali.render.pictures import Pictures
+from yolo_dali.render.pictures import Layout, Pictures, PixelFormat
 from yolo_dali.render.placement import Placement
 from yolo_dali.threads import usable_cores
 from yolo_dali.video.spare import SpareFrames
@@ -28,9 +33,9 @@ RARE_SHARE = 0.02  # OpenCV gets all cores for a larger share of the files.
 MAX_JOB_BYTES, STAGING_BYTES, STAGING_BYTES_PER_FILE = 960 * 2**20, 64 * 2**20, 4 * 2**20
 MAX_ARRAY_SAMPLES = 48 * 2**20  # The BGR of three runs must fit in pinned memory.
 BYTES_PER_SAMPLE = 3  # With its coefficient.
-ON_THE_CARD = Decoder("nvjpeg")
+JPEG, ARRAY = Decoder("nvjpeg"), Decoder("array")
 
-Image = tuple[int, str]  # Its index among the files, and its path.
+Image = tuple[int, Source]  # With its index among the files.
 
 
 class ImageJobs:
@@ -76,24 +81,38 @@ class ImageJobs:
                 else:
                     yield from self._with_opencv(refused)
                     refused, done = [], done + len(outcome.positions)
-                    yield from (Routed(outcome.file, ON_THE_CARD), outcome)
+                    is_array = isinstance(_content(images[done - 1]), np.ndarray)
+                    yield from (Routed(outcome.file, ARRAY if is_array else JPEG), outcome)
             yield from self._with_opencv(refused)
 
     def _on_card(self, images: Sequence[Image]) -> list[Pictures | NotExact]:
         """Deals with as many of them as make a batch."""
-        outcomes = fallback.attempt(self._decode, [path for _, path in images])
+        are_arrays, alike = next(itertools.groupby(map(_content, images), lambda each: isinstance(each, np.ndarray)))
+        outcomes = fallback.attempt(self._upload if are_arrays else self._decode, contents := list(alike))
         if isinstance(outcomes, NotExact):
-            outcomes = [outcomes] * len(images)
+            outcomes = [outcomes] * len(contents)
         refused = sum(isinstance(outcome, NotExact) for outcome in outcomes)
         self._opencv_share = (self._opencv_share + refused / sum(map(_files_in, outcomes))) / 2
         return outcomes
 
-    def _decode(self, paths: Sequence[str]) -> list[Pictures | NotExact]:
+    def _upload(self, arrays: Sequence[np.ndarray]) -> list[Pictures | NotExact]:
+        card, nbytes = self._placement.decoding_card(), 0
+        runs: list[Pictures | NotExact] = []
+        with card.working():
+            for array in arrays:
+                planes = card.upload(torch.from_numpy(array).view(1, -1))
+                runs.append(Pictures(PixelFormat(Layout.BGR, array.shape[:2]), planes))
+                if (nbytes := nbytes + array.nbytes) >= self._batch_bytes:
+                    break
+        self._batch_files = len(runs) * self._batch_bytes / nbytes
+        return runs
+
+    def _decode(self, files: Sequence[str | bytes]) -> list[Pictures | NotExact]:
         card = self._placement.decoding_card()
         with card.working():
             (blocks := card.keep(PinnedBlocks)).reclaim()
             staged = jpeg.read(
-                paths, blocks.array, min(STAGING_BYTES, STAGING_BYTES_PER_FILE * len(paths)), self._batch_bytes
+                files, blocks.array, min(STAGING_BYTES, STAGING_BYTES_PER_FILE * len(files)), self._batch_bytes
             )
         # With a margin, since a job that overfills its batch ends with a tiny one.
         fullness = 1.1 * max(staged.totals.samples / self._batch_bytes, staged.totals.used_bytes / STAGING_BYTES)
@@ -132,6 +151,10 @@ class ImageJobs:
         events, held[:] = held.copy(), []
         rendered = iter(self._finisher.finish([event for event in events if isinstance(event, Decoded)]))
         return [next(rendered) if isinstance(event, Decoded) else event for event in events]
+
+
+def _content(image: Image) -> str | bytes | np.ndarray:
+    return image[1] if isinstance(image[1], str) else image[1].content
 
 
 def _files_in(outcome: Pictures | NotExact) -> int:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 from yolo_dali.events import Event, Failed, Rendered
 from yolo_dali.pipeline import fallback
@@ -21,8 +23,7 @@ class Reading:
 
     def __init__(
         self,
-        images: Sequence[Image],
-        videos: Sequence[Video],
+        items: Sequence[Image | Video],
         finisher: Finisher,
         placement: Placement,
         budget_bytes: int,
@@ -33,7 +34,7 @@ class Reading:
         self._ahead: deque[Event] = deque()
         self._last_frame = (-1, -1)  # Its file and its number.
         self._crew.stop_with(self)
-        self._crew.spawn(_route, ImageJobs(placement, finisher, budget_bytes), images, self._videos, videos)
+        self._crew.spawn(_route, ImageJobs(placement, finisher, budget_bytes), self._videos, items)
 
     @property
     def total_bytes(self) -> int:
@@ -76,13 +77,16 @@ class Reading:
         return bool(event)
 
 
-def _route(image_jobs: ImageJobs, images: Sequence[Image], video_jobs: VideoJobs, videos: Sequence[Video]) -> None:
+def _route(image_jobs: ImageJobs, video_jobs: VideoJobs, items: Sequence[Any]) -> None:
     queue = video_jobs.queue
     try:
         try:
-            for job in image_jobs.jobs(images):
-                queue.submit(job)
-            video_jobs.submit(videos)
+            for kind, alike in itertools.groupby(items, type):
+                if kind is Video:
+                    video_jobs.submit(list(alike))
+                else:
+                    for job in image_jobs.jobs(list(alike)):
+                        queue.submit(job)
         except Exception as error:
             queue.complete(error)
         else:

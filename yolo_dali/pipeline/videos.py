@@ -16,6 +16,7 @@ import cv2
 from yolo_dali import switching
 from yolo_dali.errors import NotExact
 from yolo_dali.events import Decoded, Decoder, Event, Opened, Problem, Routed
+from yolo_dali.memory import Source
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events, Job, OrderedQueue
@@ -47,7 +48,7 @@ HOST_AHEAD_BYTES, MAX_HOST_FRAMES_AHEAD = 224 * 2**20, 64  # Enough for short cl
 
 class Video(NamedTuple):
     file: int
-    path: str
+    source: Source
     sampling: Sampling
     with_capture: bool  # OpenCV opens files one at a time, so a capture that nobody reads is left out.
 
@@ -65,7 +66,7 @@ class VideoJobs:
         try:
             while True:
                 for video in itertools.islice(unopened, VIDEOS_OPENED_AHEAD - len(opening)):
-                    capture = spawn(open_capture, video.path, 1) if video.with_capture else None
+                    capture = spawn(open_capture, video.source, 1) if video.with_capture else None
                     opening.append((spawn(self._open, video), capture))
                 if not opening:
                     return
@@ -85,7 +86,7 @@ class VideoJobs:
 
     def _open(self, video: Video) -> tuple[VideoFile, CardVideo | NotExact]:
         card = fallback.attempt(self.placement.decoding_card)
-        file = VideoFile(video.file, video.path, video.sampling, for_card=not isinstance(card, NotExact))
+        file = VideoFile(video.file, video.source, video.sampling, for_card=not isinstance(card, NotExact))
         return file, card if isinstance(card, NotExact) else fallback.attempt(CardVideo, file, card)
 
     def _submit_file(self, file: VideoFile, on_card: CardVideo | NotExact, capture: cv2.VideoCapture | None) -> None:

@@ -56,7 +56,7 @@ def resize_on_host(image: Pixels, geometry: Geometry) -> Pixels:
     (left, top), (height, width) = geometry.origin_xy, geometry.source_hw
     image = image[top : top + height, left : left + width]
     if geometry.resized_hw == geometry.source_hw:
-        return image
+        return np.ascontiguousarray(image)
     return cv2.resize(image, geometry.resized_hw[::-1], interpolation=cv2.INTER_LINEAR)
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-Pixels = NDArray[Any]
+from yolo_dali.arguments import MAX_PIXELS
 
-MAX_PIXELS = 2**28
+Pixels = NDArray[Any]
 
 
 def over_the_limit(size_hw: tuple[int, int]) -> str:

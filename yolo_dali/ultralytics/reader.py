@@ -49,7 +49,7 @@ class Reader(Loader):
         self.close()
         files, sampling = list(enumerate(self._files)), Sampling(vid_stride, phase=vid_stride - 1)
         videos = [Video(index, path, sampling, with_capture=True) for index, path in files[self._images :]]
-        self._pass = Pass(files[: self._images], videos, Wants(self.fit), self._placed(), self.budget_bytes)
+        self._pass = Pass([*files[: self._images], *videos], Wants(self.fit), self._placed(), self.budget_bytes)
         for event in iter(self._pass.next_event, None):
             path = self._files[event.file]
             if isinstance(event, Routed):

@@ -12,6 +12,7 @@ from typing import Any
 import av
 import cv2
 
+from yolo_dali.memory import AsFile, Source
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.video.capture_options import transport_options
 
@@ -20,9 +21,9 @@ LENIENT_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version
 UNUSED_OPTIONS = "The demuxer did not use these options"
 
 
-def open_capture(path: str, threads: int = 0) -> cv2.VideoCapture:
+def open_capture(source: Source, threads: int = 0) -> cv2.VideoCapture:
     """Naming the backend keeps OpenCV from taking `%d` or digits for a sequence of images."""
-    with _plain_name(path) as name:
+    with _plain_name(source) as name:
         return cv2.VideoCapture(name, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, threads] if threads else [])
 
 
@@ -48,9 +49,10 @@ def read_image(path: str) -> Pixels | None:
 
 
 @contextlib.contextmanager
-def _plain_name(path: str) -> Iterator[str]:
+def _plain_name(source: Source) -> Iterator[str]:
     """OpenCV crashes on a name that is not valid UTF-8, so such a file is opened through a link."""
-    if path.isprintable():
+    file = AsFile(source)
+    if (path := file.path).isprintable():
         yield path
         return
     with tempfile.TemporaryDirectory() as folder:

@@ -9,6 +9,7 @@ import cv2
 
 from yolo_dali.errors import Damaged
 from yolo_dali.events import Event, Problem
+from yolo_dali.memory import AsFile, Source
 from yolo_dali.video import probes
 from yolo_dali.video.capture import open_container
 from yolo_dali.video.clock import Clock
@@ -23,8 +24,9 @@ CONTAINERS_WITHOUT_DISPLAY_TIMES = ("avi", "asf")
 
 
 class VideoFile:
-    def __init__(self, index: int, path: str, sampling: Sampling, for_card: bool) -> None:
-        self.index, self.path, self.sampling = index, path, sampling
+    def __init__(self, index: int, source: Source, sampling: Sampling, for_card: bool) -> None:
+        self.index, self.sampling, self._file = index, sampling, AsFile(source)
+        self.path = path = self._file.path
         self.stream: av.VideoStream | None = None
         self.codec, self.container_name, self.unreadable_because = "unknown", "", ""
         self.interlaced, self.stored_hw, self.tick_seconds, self.fps = False, (0, 0), 0.0, 0.0

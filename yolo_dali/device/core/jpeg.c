@@ -25,18 +25,34 @@ typedef struct {
 
 static size_t aligned(size_t size) { return (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
+// A file's content, or with a size below zero, its path.
+typedef struct {
+  const char* text;
+  int64_t size;
+} Input;
+
+static JpegRefusal judge(const void* signature, int64_t file_bytes, size_t room, size_t* size) {
+  if (file_bytes < 3 || memcmp(signature, "\xFF\xD8\xFF", 3)) return NOT_JPEG;
+  if (file_bytes > MAX_FILE_BYTES) return TOO_LARGE;
+  return (*size = (size_t)file_bytes) > room ? NO_ROOM : TAKEN;
+}
+
 static JpegRefusal read_open_file(int descriptor, uint8_t* file, size_t room, size_t* size) {
   struct stat status;
   uint8_t signature[3];
   if (fstat(descriptor, &status) || !S_ISREG(status.st_mode)) return UNREADABLE;
-  if (pread(descriptor, signature, 3, 0) != 3 || memcmp(signature, "\xFF\xD8\xFF", 3)) return NOT_JPEG;
-  if (status.st_size > MAX_FILE_BYTES) return TOO_LARGE;
-  if ((*size = (size_t)status.st_size) > room) return NO_ROOM;
-  return read(descriptor, file, *size) == status.st_size ? TAKEN : UNREADABLE;
+  if (pread(descriptor, signature, 3, 0) != 3) return NOT_JPEG;
+  const JpegRefusal refusal = judge(signature, status.st_size, room, size);
+  return refusal || read(descriptor, file, *size) == status.st_size ? refusal : UNREADABLE;
 }
 
-static JpegRefusal read_file(const char* path, uint8_t* file, size_t room, size_t* size) {
-  const int descriptor = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);  // Opening a pipe would wait for a writer.
+static JpegRefusal read_file(Input input, uint8_t* file, size_t room, size_t* size) {
+  if (input.size >= 0) {
+    const JpegRefusal refusal = judge(input.text, input.size, room, size);
+    if (!refusal) memcpy(file, input.text, *size);
+    return refusal;
+  }
+  const int descriptor = open(input.text, O_RDONLY | O_NONBLOCK | O_CLOEXEC);  // A pipe would wait for a writer.
   if (descriptor < 0) return UNREADABLE;
   const JpegRefusal refusal = read_open_file(descriptor, file, room, size);
   close(descriptor);
@@ -78,10 +94,10 @@ static JpegRefusal cut_scan(const uint8_t* from, const uint8_t* end, uint8_t* sc
 }
 
 // `size` becomes what the file takes, or where there is no room, what it needs.
-static JpegRefusal stage(const char* path, uint8_t* buffer, size_t at, size_t room, size_t* size, Plan* plan,
+static JpegRefusal stage(Input input, uint8_t* buffer, size_t at, size_t room, size_t* size, Plan* plan,
                          Headers* headers) {
   uint8_t* file = buffer + at;
-  JpegRefusal refusal = read_file(path, file, room, size);
+  JpegRefusal refusal = read_file(input, file, room, size);
   if (refusal || (refusal = read_headers(file, *size, plan, headers))) return refusal;
   const uint8_t* end = file + *size;
   const size_t intervals = (size_t)divide_up(headers->blocks, headers->interval_blocks);
@@ -115,20 +131,21 @@ static void add(Batch* batch, Plan* plan, int blocks) {
   if (blocks > batch->most_blocks) batch->most_blocks = blocks;
 }
 
-// `paths` are back to back, each ended by a zero. It reports on files until the buffer is full or they hold enough
-// samples. If not even the first fits, `needed_bytes` is a capacity to try next.
-EXPORT void jpeg_read(const char* paths, int count, uint8_t* buffer, size_t capacity, int64_t enough_samples,
-                      Report* reports, Batch* batch) {
+// `texts` and `sizes` make up the inputs. It reports on files until the buffer is full or they hold enough samples. If
+// not even the first fits, `needed_bytes` is a capacity to try next.
+EXPORT void jpeg_read(const char* const* texts, const int64_t* sizes, int count, uint8_t* buffer, size_t capacity,
+                      int64_t enough_samples, Report* reports, Batch* batch) {
   const size_t plans_at = aligned(sizeof(int) * (size_t)count);
   size_t at = aligned(plans_at + sizeof(Plan) * (size_t)count);
   *batch = (Batch){.plans_at = (int64_t)plans_at, .needed_bytes = (int64_t)at};
   if (at > capacity) return;
   memset(buffer, 0, plans_at);
-  for (; batch->files < count && batch->samples < enough_samples; paths += strlen(paths) + 1) {
+  while (batch->files < count && batch->samples < enough_samples) {
+    const Input input = {texts[batch->files], sizes[batch->files]};
     Plan* plan = (Plan*)(buffer + plans_at) + batch->plans;
     Headers headers;
     size_t size = 0;
-    const JpegRefusal refusal = stage(paths, buffer, at, capacity - at, &size, plan, &headers);
+    const JpegRefusal refusal = stage(input, buffer, at, capacity - at, &size, plan, &headers);
     batch->needed_bytes = (int64_t)(at + size);
     if (refusal == NO_ROOM) break;
     Report* report = &reports[batch->files++];

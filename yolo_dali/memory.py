@@ -1,0 +1,72 @@
+"""Sources that are held in memory, and the nameless files through which OpenCV and FFmpeg read them."""
+
+from __future__ import annotations
+
+import io
+import os
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from yolo_dali.arguments import MAX_PIXELS
+
+Content = bytes | bytearray | memoryview | BinaryIO | np.ndarray
+
+
+@dataclass(eq=False)
+class InMemory:
+    """A file's bytes, or a BGR picture. `problem` says why they are not worth opening."""
+
+    name: str
+    content: bytes | np.ndarray = field(repr=False)
+    problem: str = ""
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Source = str | InMemory
+
+
+def is_content(value: object) -> bool:
+    is_file = hasattr(value, "read") and not isinstance(value, os.PathLike)  # Some paths can read too.
+    return is_file or isinstance(value, (bytes, bytearray, memoryview, np.ndarray))
+
+
+def snapshot(name: str, value: Any) -> InMemory:
+    """The caller may reuse or close what it gave."""
+    if isinstance(value, np.ndarray):
+        if value.dtype == np.uint8 and value.ndim == 1:  # As from cv2.imencode.
+            return InMemory(name, value.tobytes())
+        if value.dtype != np.uint8 or value.shape[2:] != (3,) or not value.size:
+            raise ValueError(f"{name} must be BGR uint8 of shape (H, W, 3), got {value.dtype} of shape {value.shape}")
+        if value.size > 3 * MAX_PIXELS:
+            raise ValueError(f"{name} has the shape {value.shape}, and the limit is {MAX_PIXELS:,} pixels")
+        return InMemory(name, np.array(value, order="C"))
+    if isinstance(value, io.TextIOBase):
+        raise TypeError(f"{name} is a text file object; open it with the mode 'rb'")
+    return InMemory(name, bytes(value.read() if hasattr(value, "read") else value))
+
+
+class AsFile:
+    """Its `path` opens the source for as long as it lives. Those who hold one at the same time share one copy."""
+
+    def __init__(self, source: Source) -> None:
+        if isinstance(source, str):
+            self.path = source
+        else:
+            self._copy = _copies[source] = _copies.get(source) or _Copy(source.content)
+            self.path = f"/dev/fd/{self._copy.descriptor}"
+
+
+class _Copy:
+    def __init__(self, content: Any) -> None:
+        self.descriptor = os.memfd_create("yolo_dali")
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        with open(self.descriptor, "wb", closefd=False) as file:
+            file.write(content)
+
+
+_copies: weakref.WeakValueDictionary[InMemory, _Copy] = weakref.WeakValueDictionary()
