@@ -1,4 +1,4 @@
-"""Long runs that look for leaks: python -m tests.soak files [TIMES] | folder | cameras [SECONDS]
+"""Long runs that look for leaks: python -m tests.soak files [TIMES] | folder | cameras [SECONDS] | fleet [CAMERAS]
 
 Each prints its resources as it goes, and exits with 1 if the last round holds more than the early ones.
 """
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,7 @@ from parity import corpus, emulator
 from tests.live import servers
 from tests.support import eventually, our_threads
 from yolo_dali import LoadImages, LoadStreams, release
+from yolo_dali.live.mailbox import Slot
 
 ROUNDS = 10
 SLACK = {"host MiB": 64, "GPU MiB": 64, "threads": 4, "descriptors": 4}
@@ -104,12 +106,49 @@ def cameras(folder, seconds="600"):
             yield f"{sum(camera.reconnects for camera in loader.cameras)} reconnects, {loader.count} exact batches"
 
 
+def fleet(folder, count="1000", rounds=ROUNDS, device=None):
+    """Cameras come and go beside one that stays, ten at a time: eight of H.264, one of MJPEG, and one that is down."""
+    h264 = servers.Footage(folder / "h264.mp4", count=30)
+    mjpeg = servers.Footage(folder / "mjpeg.mov", count=10, codec="mjpeg", pix_fmt="yuvj420p")
+    kinds = servers.HttpCamera(h264), servers.HastyCamera(h264), servers.HastyCamera(mjpeg, "mpjpeg")
+    with contextlib.ExitStack() as stack:
+        steady, plain, relayed, down = (
+            stack.enter_context(contextlib.closing(camera)) for camera in (*kinds, servers.HttpCamera(h264))
+        )
+        down.fault, wave, removed, start = "down", [relayed, *[plain] * 8, down], 0, time.perf_counter()
+        loader = stack.enter_context(LoadStreams(steady.url, 128, device=device, on_error="retry"))
+        batches, others = loader.batches(), stack.enter_context(ThreadPoolExecutor(1))
+        next(batches)
+        threads = set(our_threads())
+        for _ in range(rounds):
+            for _ in range(max(int(count) // rounds // len(wave), 1)):
+                names = list(others.map(loader.add, [camera.url for camera in wave]))
+                deadline = time.monotonic() + 30
+                while not set((batch := next(batches)).paths).issuperset(names[:-1]):
+                    assert time.monotonic() < deadline, loader.cameras
+                for name, original in zip(batch.paths, batch.originals, strict=True):
+                    (mjpeg if name == names[0] else h264).number_of(original)
+                on_nvdec = sum(camera.decoder.name == "nvdec" for camera in loader.cameras)
+                removed += len(list(others.map(loader.remove, names)))
+                eventually(lambda: set(our_threads()) <= threads)  # Their decoders are free for the next ten.
+            batch = next(batches)
+            gc.collect()
+            objects = gc.get_objects()
+            held = sum(type(thing) is Slot and thing.name in names for thing in objects)
+            note = f"{removed} added and removed at {time.perf_counter() - start:.1f} s, {len(objects)} objects"
+            del objects
+            assert (held, loader.cameras[0].reconnects) == (0, 0)
+            yield f"{note}, {on_nvdec} of 11 on NVDEC"
+
+
 def main(name, *arguments):
     logging.getLogger("yolo_dali").setLevel(logging.ERROR)
     print("on", emulator.install().name)
     readings = []
     with tempfile.TemporaryDirectory() as scratch:
-        for note in {"files": files, "folder": folder, "cameras": cameras}[name](Path(scratch), *arguments):
+        for note in {"files": files, "folder": folder, "cameras": cameras, "fleet": fleet}[name](
+            Path(scratch), *arguments
+        ):
             readings.append(resources())
             print(readings[-1], note, flush=True)
     grown = [key for key, slack in SLACK.items() if readings[-1][key] > max(r[key] for r in readings[:3]) + slack]

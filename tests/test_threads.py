@@ -34,3 +34,14 @@ def test_closing_waits_for_the_fetch():
     threading.Timer(0.2, may_go_on.set).start()
     ahead.close()
     assert fetched == [True]
+
+
+def test_a_crew_within_another_stops_alone_or_with_it():
+    outer = Crew()
+    first, second = Crew(within=outer), Crew(within=outer)
+    sleepers = [crew.spawn(crew.sleep, None) for crew in (first, second)]
+    first.stop()
+    sleepers[0].result(10)
+    assert (outer.stopped, second.stopped, sleepers[1].done()) == (False, False, False)
+    outer.close()
+    assert sleepers[1].done()

@@ -29,18 +29,26 @@ class Stopped(BaseException):
 
 
 class Crew:
-    """Daemon threads that share one lock and one stop signal."""
+    """Daemon threads that share one lock and one stop signal.
 
-    def __init__(self) -> None:
-        self.stopped = False
+    A crew `within` another can be stopped alone. The outer one lends it its lock, stops it too, and joins its threads.
+    """
+
+    def __init__(self, within: Crew | None = None) -> None:
+        self._within, self._stopped = within, False
         # Re-entrant, because the garbage collector may call `stop` on a thread that holds it.
-        self.lock = threading.RLock()
+        self.lock: threading.RLock = within.lock if within else threading.RLock()
         self._starting = threading.RLock()
-        self._conditions: list[threading.Condition] = []
+        self._conditions: list[threading.Condition] = within._conditions if within else []
         self._threads: list[threading.Thread] = []
         self._origin = Origin()
-        self._sleepers = self.condition()
-        _crews.add(self)
+        self._sleepers: threading.Condition = within._sleepers if within else self.condition()
+        if not within:
+            _crews.add(self)
+
+    @property
+    def stopped(self) -> bool:
+        return self._stopped or (self._within is not None and self._within.stopped)
 
     @property
     def inherited(self) -> bool:
@@ -62,11 +70,12 @@ class Crew:
             except BaseException as error:
                 outcome.set_exception(error)
 
-        with self._starting:  # Not the shared lock: a start takes long enough to hold up all the others.
+        owner = self._within or self
+        with owner._starting:  # Not the shared lock: a start takes long enough to hold up all the others.
             self.check()
             thread = threading.Thread(target=run, name="yolo_dali", daemon=True)
             thread.start()
-            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+            owner._threads = [*filter(threading.Thread.is_alive, owner._threads), thread]
         return outcome
 
     def one_ahead(self, items: Iterator[T]) -> Generator[T, None, None]:
@@ -96,7 +105,7 @@ class Crew:
         if self.inherited:
             return
         with self.lock:
-            self.stopped = True
+            self._stopped = True
             for condition in self._conditions:
                 condition.notify_all()
 

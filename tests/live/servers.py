@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import functools
+import io
 import re
 import socket
 import ssl
@@ -20,6 +21,7 @@ from tests.live import publish
 from tests.support import eventually
 from yolo_dali.cli.samples import read_stamps, stamped
 
+NULL_TS_PACKET = b"\x47\x1f\xff\x10".ljust(188, b"\xff")
 MEDIAMTX_SETTINGS = """
 logLevel: error
 rtspAddress: 127.0.0.1:{port}
@@ -185,6 +187,30 @@ class HttpCamera(WebServer):
     def close(self):
         self.fault = "down"
         super().close()
+
+
+class HastyCamera(WebServer):
+    """Sends its whole clip at once, so that it opens in no time, and then only filler."""
+
+    def __init__(self, footage, container_format="mpegts"):
+        self.footage, sent = footage, io.BytesIO()
+        with av.open(footage.path) as clip, av.open(sent, "w", container_format) as output:
+            stream = output.add_stream_from_template(clip.streams.video[0], opaque=True)
+            for packet in (packet for packet in clip.demux(video=0) if packet.size):
+                packet.stream = stream
+                output.mux(packet)
+
+        class Handler(QuietHandler):
+            def do_GET(self):
+                self.reply(200)
+                self.wfile.write(sent.getvalue())
+                while True:  # Until the client leaves.
+                    time.sleep(0.01)
+                    self.wfile.write(NULL_TS_PACKET if container_format == "mpegts" else b"\r\n")
+
+        super().__init__(Handler)
+        self._server.socket.listen(64)
+        self.url = f"{self.root}/camera"
 
 
 class Process:

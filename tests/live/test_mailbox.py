@@ -1,19 +1,25 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from yolo_dali.live.mailbox import Mailbox
+from yolo_dali.live.mailbox import Mailbox, Slot
 from yolo_dali.threads import Crew
 
 
+def mailbox_of(cameras, buffered):
+    mailbox = Mailbox(Crew(), buffered)
+    mailbox.admit([Slot(mailbox) for _ in range(cameras)])
+    return mailbox
+
+
 def test_cameras_share_no_lock_while_the_consumer_is_away():
-    mailbox = Mailbox(Crew(), 1, buffered=False)
+    mailbox = mailbox_of(1, buffered=False)
     with ThreadPoolExecutor() as camera, mailbox.crew.lock:
         camera.submit(mailbox.slots[0].put, "picture", 0.0).result(timeout=10)
     assert mailbox.collect(0)
 
 
 def test_a_camera_frees_its_own_pictures():
-    mailbox, freed_by = Mailbox(Crew(), 1, buffered=False), []
+    mailbox, freed_by = mailbox_of(1, buffered=False), []
 
     class Picture:
         def __del__(self):
@@ -27,7 +33,7 @@ def test_a_camera_frees_its_own_pictures():
 
 
 def test_cameras_in_step_lose_no_picture_and_no_wake_up():
-    mailbox, count = Mailbox(Crew(), 4, buffered=True), 3000
+    mailbox, count = mailbox_of(4, buffered=True), 3000
 
     def play(slot):
         slot.frames = count
@@ -37,7 +43,7 @@ def test_cameras_in_step_lose_no_picture_and_no_wake_up():
 
     for slot in mailbox.slots:
         mailbox.crew.spawn(play, slot)
-    mailbox.wait_for_start()
-    seen = [{slot.shown.picture for slot in mailbox.slots} for _ in iter(lambda: mailbox.collect(3600), False)]
+    mailbox.wait_for_first_try(mailbox.slots)
+    seen = [{view.arrival.picture for view in views} for views in iter(lambda: mailbox.collect(3600), [])]
     mailbox.crew.close()
     assert seen == [{number} for number in range(count)]

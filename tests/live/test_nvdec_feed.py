@@ -5,7 +5,7 @@ import pytest
 
 from tests.live import servers
 from yolo_dali.live.feed import Feed
-from yolo_dali.live.mailbox import Mailbox
+from yolo_dali.live.mailbox import Mailbox, Slot
 from yolo_dali.live.nvdec_feed import play_with_nvdec
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.threads import Crew
@@ -18,7 +18,7 @@ from yolo_dali.threads import Crew
 def test_a_backlog_gives_just_the_frames_that_can_be_seen(card, tmp_path, monkeypatch, buffered, stride, expected):
     monkeypatch.setattr("yolo_dali.live.catch_up.time", SimpleNamespace(monotonic=lambda: 0))
     footage, crew, given = servers.Footage(tmp_path / "v.mp4", count=24), Crew(), []
-    (slot,) = Mailbox(crew, 1, buffered).slots
+    slot = Slot(Mailbox(crew, buffered))
     put = slot.put
     slot.put = lambda picture, at, is_due: (given.append(is_due and picture), put(picture, at, is_due))
     with av.open(footage.path) as container:

@@ -1,6 +1,9 @@
 import itertools
 import time
 
+from parity import reference
+from parity.compare import assert_same_bytes
+
 
 def numbers(loader, footage, count=None):
     """The numbers of the first camera's next frames. Each must be exact."""
@@ -16,3 +19,16 @@ def watch_until(loader, footages, condition, seconds=40):
         if condition(loader.cameras):
             return
         assert time.monotonic() < deadline, loader.cameras
+
+
+def batch_where(loader, footages, condition, seconds=40):
+    """The first batch that meets the condition. `footages` is by name, and every frame on the way must be exact."""
+    deadline = time.monotonic() + seconds
+    for batch in loader.batches():
+        for name, image, original in zip(batch.paths, batch.images, batch.originals, strict=True):
+            frame = footages[name].frames[footages[name].number_of(original)]
+            assert_same_bytes(image, reference.boxed(frame, loader.img_size, auto=loader.auto))
+        if condition(batch):
+            return batch
+        assert time.monotonic() < deadline, loader.cameras
+    raise AssertionError("the iteration ended")

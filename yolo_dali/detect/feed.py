@@ -72,12 +72,15 @@ class Live:
             self.names = self.loader.sources
 
     def batches(self, size: int, dtype: torch.dtype, originals: bool) -> Iterator[Named]:
-        is_screen = isinstance(self.loader, LoadScreenshots)
-        items: Iterator[Any] = self.loader
-        for number, (_, images, frames, _, _) in enumerate(items, start=is_screen):
-            if is_screen:
-                images, frames = images[None], [frames]
-            geometries = [Fit(tuple(images.shape[2:]), auto=False).place(frame.shape[:2]) for frame in frames]
-            count = len(frames)
-            batch = Batch(images.to(dtype).div_(255), self.names, [number] * count, [0.0] * count, geometries, frames)
-            yield batch, [Shot(Path(name), number, camera) for camera, name in enumerate(self.names)]
+        if isinstance(self.loader, LoadScreenshots):
+            numbered = enumerate(self._screenshots(self.loader, dtype), start=1)
+        else:
+            numbered = enumerate(self.loader.batches(dtype, include="all"))
+        for number, batch in numbered:
+            yield batch, [Shot(Path(name), number, camera) for camera, name in enumerate(batch.paths)]
+
+    @staticmethod
+    def _screenshots(loader: LoadScreenshots, dtype: torch.dtype) -> Iterator[Batch]:
+        for name, image, frame, _, _ in loader:
+            geometry = Fit(tuple(image.shape[1:]), auto=False).place(frame.shape[:2])
+            yield Batch(image[None].to(dtype).div_(255), [name], [loader.frame], [0.0], [geometry], [frame])

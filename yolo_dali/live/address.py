@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import numbers
 import os
 import re
 from collections.abc import Sequence
@@ -45,12 +46,20 @@ def parse_sources(sources: StreamSources) -> list[Address]:
     if isinstance(sources, (list, tuple)):
         entries = list(sources)
     elif isinstance(sources, (str, os.PathLike)) and _is_list(sources):
-        entries = list(read_list(sources))
+        if not (entries := list(read_list(sources))):
+            raise ValueError(f"no sources are listed in {sources}")
     else:
         entries = [sources]
-    if not entries:
-        raise ValueError(f"no sources are listed in {sources}")
     return [_address(str(entry).strip()) for entry in entries]
+
+
+def parse_source(source: PathLike | int) -> Address:
+    if isinstance(source, bool) or not isinstance(source, (str, os.PathLike, numbers.Integral)):
+        # Only its type, as it may hold passwords.
+        raise TypeError(f"source must be one URL, path or camera number, got a {type(source).__name__}")
+    if isinstance(source, (str, os.PathLike)) and _is_list(source):
+        raise ValueError(f"{source} is not a video; if it lists sources, add them one by one")
+    return _address(str(source).strip())
 
 
 def is_hls(target: str) -> bool:
@@ -105,7 +114,7 @@ def _address(entry: str) -> Address:
         return Address(kind if os.path.isfile(entry) else Kind.DEVICE, entry, os.path.abspath(entry))
     shown = without_secrets(entry)
     if not SCHEME.match(entry):
-        raise FileNotFoundError(f"{shown} does not exist, and is not a URL or a camera number")
+        raise FileNotFoundError(f"{shown or repr(shown)} does not exist, and is not a URL or a camera number")
     return Address(Kind.YOUTUBE if urlsplit(shown).hostname in YOUTUBE_HOSTS else Kind.URL, shown, entry)
 
 

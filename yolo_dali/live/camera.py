@@ -1,4 +1,4 @@
-"""Keeps one source connected, for as long as the loader lives."""
+"""Keeps one source connected, for as long as the loader has it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from yolo_dali.live import tls
 from yolo_dali.live.address import Address, Kind, is_hls
 from yolo_dali.live.connection import Connection
 from yolo_dali.live.feed import Feed
-from yolo_dali.live.mailbox import Mailbox, Slot
+from yolo_dali.live.mailbox import Slot
 from yolo_dali.live.nvdec_feed import play_with_nvdec
 from yolo_dali.live.opencv_feed import play_directly
 from yolo_dali.live.relay import can_relay, play_relayed
@@ -37,11 +37,11 @@ log = logging.getLogger("yolo_dali")
 @dataclass
 class Camera:
     address: Address
-    mailbox: Mailbox
     slot: Slot
     placement: Placement
     vid_stride: int
     timeout_seconds: float
+    may_start_late: bool
     _stopped_short_at: int = -1
 
     def run(self) -> None:
@@ -54,19 +54,23 @@ class Camera:
         slot, delay = self.slot, FIRST_RETRY_SECONDS
         while True:
             cause = self._play_once()
-            self.mailbox.crew.check()
+            self.slot.crew.check()
+            error = cause or ("its frames stopped" if slot.has_started else "it gives no frames")
             if not slot.has_started:
-                raise AssertionError(f"Failed to open {self.address.shown}: {cause or 'it gives no frames'}")
-            if self.address.kind is Kind.FILE or (slot.is_finite and not cause):
+                if not self.may_start_late:
+                    raise AssertionError(f"Failed to open {self.address.shown}: {error}")
+                if not slot.error:
+                    log.warning("%s is down (%s); retrying", self.address.shown, error)
+            elif self.address.kind is Kind.FILE or (slot.is_finite and not cause):
                 self._warn_of_early_end(cause)
                 slot.disconnect(ended=True)
                 return
-            if slot.connected:
-                log.warning("%s is lost (%s); reconnecting", self.address.shown, cause or "its frames stopped")
+            elif slot.connected:
+                log.warning("%s is lost (%s); reconnecting", self.address.shown, error)
                 delay = FIRST_RETRY_SECONDS
-            slot.disconnect()
+            slot.disconnect(error)
             # Jitter keeps the cameras of one restarted server from all calling at once.
-            self.mailbox.crew.sleep(delay * random.SystemRandom().uniform(0.75, 1))
+            self.slot.crew.sleep(delay * random.SystemRandom().uniform(0.75, 1))
             delay = min(2 * delay, LAST_RETRY_SECONDS)
 
     def _warn_of_early_end(self, cause: str) -> None:
@@ -79,7 +83,7 @@ class Camera:
         Only the cause leaves here: the libraries' exceptions quote the address, password and all.
         """
         try:
-            self._play(Feed(self.mailbox.crew, self.slot, self.vid_stride, self.timeout_seconds))
+            self._play(Feed(self.slot.crew, self.slot, self.vid_stride, self.timeout_seconds))
         except av.FFmpegError as error:
             return str(error.strerror)
         except cv2.error as error:

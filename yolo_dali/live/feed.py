@@ -11,6 +11,7 @@ from yolo_dali.threads import Crew
 
 MAX_CLOCK_JUMP_SECONDS = 2.0
 MAX_KEY_FRAME_SECONDS = 60.0
+MAX_FPS = 1000  # A stream that knows no rate reports its clock's, such as 90,000.
 
 
 def duration_slack(seconds: float) -> float:
@@ -71,6 +72,7 @@ class Feed:
         slot = self.slot
         slot.fps = max(reported_fps % 100, 0) if abs(reported_fps) < float("inf") else 0
         slot.fps = slot.fps or 30
+        slot.source_fps = reported_fps if 0 < reported_fps < MAX_FPS else slot.fps
         # A source that was live stays live, whatever is served in its place during an outage.
         if frame_count is None or (slot.has_started and not slot.is_finite):
             slot.frames = float("inf")

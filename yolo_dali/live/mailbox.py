@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,11 +30,21 @@ class CameraState:
     dropped: int
     reconnects: int
     decoder: Decoder
+    error: str = ""
 
 
 class Arrival(NamedTuple):
     picture: Pictures
     at: float
+    number: int
+
+
+class View(NamedTuple):
+    """What one camera has for a batch."""
+
+    slot: Slot
+    arrival: Arrival
+    fresh: bool
 
 
 class Slot:
@@ -44,16 +54,19 @@ class Slot:
     took for each frame would line them up for good. Each slot has its own.
     """
 
-    def __init__(self, mailbox: Mailbox) -> None:
+    def __init__(self, mailbox: Mailbox, name: str = "", shown_address: str = "") -> None:
+        self.name, self.shown_address, self.crew = name, shown_address, Crew(within=mailbox.crew)
         self._mailbox, self.catch_up_turn = mailbox, mailbox.catch_up_turn
         self._lock = threading.RLock()
         self.unread: deque[Arrival] = deque()
         self._current: Arrival | None = None
         self._spent: list[Arrival | None] = []  # Freeing a tensor hands the interpreter lock over, so its camera does.
         self.decoder = Decoder("opencv")
-        self.fps, self.frames = 30.0, float("inf")
-        self.has_started = self.connected = self.fresh = self.behind = self.ended = False
+        self.fps = self.source_fps = 30.0  # The first is YOLOv5's, modulo 100.
+        self.frames = float("inf")
+        self.has_started = self.connected = self.fresh = self.behind = self.ended = self.is_awaited = False
         self.decoded = self.dropped = self.reconnects = 0
+        self.error = ""  # Why it is down.
         self.failure: Exception | None = None
 
     @property
@@ -76,7 +89,7 @@ class Slot:
     def put(self, picture: Pictures | None, at: float, is_due: bool = True) -> None:
         """Counts a frame. It has no picture if the stride skips it, or if nobody would have seen it."""
         mailbox = self._mailbox
-        mailbox.crew.check()
+        self.crew.check()
         self.decoded += 1
         if not is_due:
             return
@@ -84,92 +97,113 @@ class Slot:
             self.behind, self.dropped = True, self.dropped + 1
             return
         if mailbox.buffered and self.is_finite:
-            mailbox.wait_for_collection(lambda: len(self.unread) < BUFFERED_FRAMES)
+            mailbox.wait_for_collection(self.crew, lambda: len(self.unread) < BUFFERED_FRAMES)
         with self._lock:
-            mailbox.crew.check()
-            self.unread.append(Arrival(picture, at))
+            self.crew.check()
+            self.unread.append(Arrival(picture, at, self.decoded - 1))
             if len(self.unread) > (BUFFERED_FRAMES if mailbox.buffered else 1):
                 self._spent.append(self.unread.popleft())
                 self.dropped += 1
             self.reconnects += self.has_started and not self.connected
-            self.has_started, self.connected, self.behind = True, True, False
+            self.has_started, self.connected, self.behind, self.error = True, True, False, ""
             spent, self._spent = self._spent, []
-        mailbox.announce()
+        mailbox.announce(self)
         spent.clear()
 
-    def disconnect(self, ended: bool = False, failure: Exception | None = None) -> None:
+    def disconnect(self, error: str = "", ended: bool = False, failure: Exception | None = None) -> None:
         with self._lock:
             self.connected = self.behind = False
             self.failure = failure  # First, so that nobody takes a failure for an end.
-            self.ended = ended
-        self._mailbox.announce()
+            self.error, self.ended = error, ended
+        self._mailbox.announce(self)
 
-    def advance(self) -> None:
+    def advance(self) -> View | None:
         with self._lock:
             self.fresh = bool(self.unread)
             if self.fresh:
                 self._spent.append(self._current)
                 self._current = self.unread.popleft()
+            return self._current and View(self, self._current, self.fresh)
 
     def discard(self) -> None:
         with self._lock:
             self.unread.clear()
-            self._current, self._spent, self.connected = None, [], False
+            self._current, self._spent, self.connected, self.behind = None, [], False, False
 
-    def state(self, name: str) -> CameraState:
+    def state(self) -> CameraState:
         with self._lock:
             age_seconds = time.monotonic() - shown.at if (shown := self.shown) else float("inf")
             counts = (self.decoded, self.dropped, self.reconnects)
-            return CameraState(name, self.connected, self.fresh, age_seconds, *counts, self.decoder)
+            return CameraState(self.name, self.connected, self.fresh, age_seconds, *counts, self.decoder, self.error)
 
 
 class Mailbox:
-    def __init__(self, crew: Crew, cameras: int, buffered: bool) -> None:
+    def __init__(self, crew: Crew, buffered: bool) -> None:
         self.crew, self.buffered = crew, buffered
-        self._news, self._collected = crew.condition(), crew.condition()
+        self._news, self._collected, self._tried = crew.condition(), crew.condition(), crew.condition()
         self.catch_up_turn = Turn()
-        self.slots = [Slot(self) for _ in range(cameras)]
+        self.slots: list[Slot] = []  # Replaced and never changed, so it is read without the lock.
         self._consumer_waits = self._consumer_listens = False
         self._left_at, self._absence_seconds = time.monotonic(), 0.0
+
+    def admit(self, slots: Sequence[Slot]) -> None:
+        with self.crew.lock:
+            self.crew.check()
+            self.slots = [*self.slots, *slots]
+            self._news.notify_all()
+
+    def dismiss(self, slot: Slot) -> None:
+        """Stops its camera, without waiting for it."""
+        with self.crew.lock:
+            self.slots = [other for other in self.slots if other is not slot]
+            slot.crew.stop()
+        slot.discard()
 
     def expects_consumer(self, frame_seconds: float) -> bool:
         """Guesses that the consumer stays away about as long as it did last time."""
         lateness = time.monotonic() - self._left_at - self._absence_seconds
         return self._consumer_waits or abs(lateness) < CATCH_UP_FRAMES * frame_seconds
 
-    def announce(self) -> None:
+    def announce(self, slot: Slot) -> None:
         """For a camera, after a change to its slot."""
+        if slot.is_awaited:
+            slot.is_awaited = False
+            self._wake(self._tried)
         if self._consumer_listens:
             self._consumer_listens = False
-            with self.crew.lock:
-                self._news.notify_all()
+            self._wake(self._news)
 
-    def wait_for_collection(self, has_room: Callable[[], bool]) -> None:
+    def wait_for_collection(self, crew: Crew, has_room: Callable[[], bool]) -> None:
         if not has_room():
-            with self.crew.lock:
-                self.crew.wait(self._collected, has_room)
+            with crew.lock:
+                crew.wait(self._collected, has_room)
 
-    def wait_for_start(self) -> None:
-        """Returns when every camera has a picture, or one has failed."""
-        self._listen(lambda: all(s.has_started for s in self.slots) or any(s.failure for s in self.slots))
+    def wait_for_first_try(self, slots: Sequence[Slot], seconds: float | None = None) -> None:
+        """Returns when each has a picture or is down, or one has failed."""
+        for slot in slots:
+            slot.is_awaited = True
+        with self.crew.lock:
+            self.crew.wait(
+                self._tried,
+                lambda: all(s.has_started or s.error for s in slots) or any(s.failure for s in slots),
+                seconds,
+            )
 
-    def collect(self, patience_seconds: float) -> bool:
-        """Makes each camera's next picture its current one. Returns False if none had one in time."""
+    def collect(self, patience_seconds: float) -> list[View]:
+        """Makes each camera's next picture its current one. Returns nothing if none had one in time."""
         if not self._consumer_waits:
             self._consumer_waits, self._absence_seconds = True, time.monotonic() - self._left_at
         self._listen(lambda: self._has_news() or self.is_over(), patience_seconds)
         if self.is_over() or not self._has_news():
-            return False
+            return []
         if behind := [slot for slot in self.slots if slot.behind]:
             # The guess was wrong, and the newest frames were not converted: wait for the next ones.
             grace_seconds = CATCH_UP_FRAMES / min(slot.fps for slot in behind)
             self._listen(lambda: not any(slot.behind for slot in behind), grace_seconds)
-        for slot in self.slots:
-            slot.advance()
+        views = [view for slot in self.slots if (view := slot.advance())]
         self._consumer_waits, self._left_at = False, time.monotonic()
-        with self.crew.lock:
-            self._collected.notify_all()
-        return True
+        self._wake(self._collected)
+        return views if any(view.fresh for view in views) else []  # The one with news may have been dismissed.
 
     def is_over(self) -> bool:
         return any(slot.ended and not slot.unread for slot in self.slots)
@@ -178,7 +212,11 @@ class Mailbox:
         for slot in self.slots:
             slot.discard()
 
-    def _listen(self, ready: Callable[[], bool], seconds: float | None = None) -> None:
+    def _wake(self, condition: threading.Condition) -> None:
+        with self.crew.lock:
+            condition.notify_all()
+
+    def _listen(self, ready: Callable[[], bool], seconds: float) -> None:
         def look() -> bool:
             self._consumer_listens = True  # Before the look, so that no change falls between the two.
             return ready()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import re
+import contextlib
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+import time
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import cv2
 import numpy as np
@@ -14,20 +14,21 @@ import torch
 
 from yolo_dali import arguments
 from yolo_dali.forks import leak_at_fork
-from yolo_dali.live.address import StreamSources, parse_sources
-from yolo_dali.live.camera import Camera
-from yolo_dali.live.mailbox import CameraState, Mailbox
-from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
+from yolo_dali.live.address import StreamSources, parse_source, parse_sources
+from yolo_dali.live.fleet import Fleet
+from yolo_dali.live.mailbox import CameraState, Slot, View
+from yolo_dali.loaders.base import Device, FallbackError, Loader, Output, Size, Transforms
+from yolo_dali.loaders.batch import Batch
 from yolo_dali.loaders.frame import Frame
-from yolo_dali.pipeline.download import Download
-from yolo_dali.pipeline.renderer import Renderer, draw_on_card, stack
-from yolo_dali.render.geometry import Geometry
-from yolo_dali.render.pictures import Pictures, Pixels
-from yolo_dali.threads import Crew, Stopped
+from yolo_dali.loaders.stacker import Stacker
+from yolo_dali.render.pictures import Pixels
+from yolo_dali.sources import PathLike
+from yolo_dali.threads import Stopped
 
-UNFIT_FOR_FILE_NAMES = re.compile("[|@#!¡·$€%&()=?¿^*;:,¨´><+]")  # noqa: RUF001
 KEY_POLL_SECONDS = 0.1
-CLOSE_PATIENCE_SECONDS = 0.5
+START_PATIENCE_SECONDS, CLOSE_PATIENCE_SECONDS = 2.0, 0.5
+
+Include = Literal["fresh", "live", "all"]
 
 
 class LoadStreams(Loader):
@@ -52,53 +53,53 @@ class LoadStreams(Loader):
         fallback: bool = True,
         buffer: bool = False,
         timeout: float = 10.0,
+        on_error: Literal["raise", "retry"] = "raise",
     ) -> None:
         self.vid_stride = arguments.whole("vid_stride", vid_stride)
         timeout = arguments.seconds("timeout", timeout)
+        retries = arguments.choice("on_error", on_error, "raise", "retry") == "retry"
         super().__init__(img_size, stride, auto, transforms, device, output, fallback)
         addresses = parse_sources(sources)
-        self._shown = [address.shown for address in addresses]
-        self.sources = _distinct([UNFIT_FOR_FILE_NAMES.sub("_", shown) for shown in self._shown])
         self.count = -1
         self._has_windows = True
-        self._renderer = Renderer(self._card, uploads=not self._as_arrays)
-        self._download = Download(self._card) if self._card and self._as_arrays else None
-        self._host_letterboxes: dict[Pictures, torch.Tensor] = {}
+        self._epoch = time.time() - time.monotonic()  # Fixed, so that timestamps never run backwards.
+        self._stacker = Stacker(self._card, self._fit)
         self._busy = threading.RLock()  # Lets another thread call close().
-        self._crew = Crew()
-        self._mailbox = Mailbox(self._crew, len(addresses), bool(buffer))
-        self._crew.stop_with(self)
+        self._fleet = Fleet(self._placed(), self.vid_stride, timeout, bool(buffer), retries)
+        self._fleet.crew.stop_with(self)
         leak_at_fork(self)
-        torch.backends.cudnn.benchmark = True  # As in YOLOv5: the batch's shape never changes.
-
+        torch.backends.cudnn.benchmark = True  # As in YOLOv5: the batch's shape changes only with the cameras.
         try:
-            for address, slot in zip(addresses, self._mailbox.slots, strict=True):
-                self._crew.spawn(Camera(address, self._mailbox, slot, self._placed(), self.vid_stride, timeout).run)
-            self._mailbox.wait_for_start()
-            self._check_cameras()
+            self._fleet.add(addresses, self._own_up_for, START_PATIENCE_SECONDS)
         except BaseException as error:
-            self._crew.close(0 if isinstance(error, KeyboardInterrupt) else None)
+            self._fleet.crew.close(0 if isinstance(error, KeyboardInterrupt) else None)
             raise
-        self.fps = [slot.fps for slot in self._mailbox.slots]
-        self.frames = [slot.frames for slot in self._mailbox.slots]
-        shapes = {self._fit.place(picture.format.shown_hw).output_hw for picture in self._pictures()}
-        self.rect = len(shapes) == 1
-        self.auto = auto and self.rect
-        self._fit = self._fit._replace(auto=bool(self.auto))
-        self._batch_hw = shapes.pop() if self.rect else self._fit.target_hw
+        self._shape_for([View(slot, shown, False) for slot in self._fleet.slots if (shown := slot.shown)])
 
     @property
     def cameras(self) -> list[CameraState]:
         """The state of each camera now."""
-        return [slot.state(name) for slot, name in zip(self._mailbox.slots, self.sources, strict=True)]
+        return [slot.state() for slot in self._fleet.slots]
 
     @property
-    def imgs(self) -> list[Pixels]:
-        """Each camera's current frame."""
-        return [Frame(picture, self._card).copy() for picture in self._pictures()]
+    def sources(self) -> list[str]:
+        return [slot.name for slot in self._fleet.slots]
+
+    @property
+    def fps(self) -> list[float]:
+        return [slot.fps for slot in self._fleet.slots]
+
+    @property
+    def frames(self) -> list[float]:
+        return [slot.frames for slot in self._fleet.slots]
+
+    @property
+    def imgs(self) -> list[Pixels | None]:
+        """Each camera's current frame, if it has had one."""
+        return [Frame(shown.picture, self._card).copy() if (shown := s.shown) else None for s in self._fleet.slots]
 
     def __len__(self) -> int:
-        return len(self.sources)
+        return len(self._fleet.slots)
 
     def __iter__(self) -> LoadStreams:
         self.count = -1
@@ -107,90 +108,98 @@ class LoadStreams(Loader):
     def __next__(self) -> tuple[list[str], Any, list[Any], None, str]:
         self._refuse_if_inherited()
         with self._busy:
-            pictures = self._collect()
-            if not pictures:
-                self.close()
+            if not (views := self._collect()):
                 raise StopIteration
-            self.count += 1
-            originals = self._arrays(pictures) if self._as_arrays else [Frame(p, self._card) for p in pictures]
+            pictures, stacker = [view.arrival.picture for view in views], self._stacker
+            originals: list[Any] = stacker.originals(pictures) if self._as_arrays else stacker.frames(pictures)
+            images: Any
             if self.transforms:
                 images = np.stack([self.transforms(np.asarray(original)) for original in originals])
             else:
-                images = self._letterboxed(pictures)
-        return list(self.sources), images, originals, None, ""
+                images = stacker.array(pictures) if self._as_arrays else stacker.tensor(pictures)
+        return [view.slot.name for view in views], images, originals, None, ""
+
+    def batches(self, dtype: torch.dtype = torch.uint8, *, include: Include = "live") -> Iterator[Batch]:
+        """Yields a batch whenever some camera has a new frame. A float `dtype` is scaled as for files.
+
+        It holds the latest frame of each "live" camera, or only the "fresh" ones, or that of "all" that ever had one.
+        """
+        arguments.choice("dtype", dtype, torch.uint8, torch.float16, torch.float32)
+        arguments.choice("include", include, "fresh", "live", "all")
+        if self.transforms:
+            raise ValueError("batches() holds letterboxed images, so it cannot be used with transforms")
+        self.count = -1
+        return (batch for batch in iter(lambda: self._next_batch(dtype, include), None))
+
+    def add(self, source: PathLike | int) -> str:
+        """Starts one more camera, and returns its name. Any thread may call it.
+
+        Unless `on_error` is "retry", it waits for the first frame. If it raises, the loader is as it was.
+        """
+        self._refuse_if_inherited()
+        return self._fleet.add([parse_source(source)], self._refuse_fallback)[0]
+
+    def remove(self, name: str) -> None:
+        """Disconnects the camera of this name, and returns at once. Any thread may call it."""
+        self._refuse_if_inherited()
+        self._fleet.remove(name)
 
     def close(self) -> None:
         """Disconnects, and returns promptly."""
-        if self._crew.inherited:
+        if self._fleet.crew.inherited:
             return
-        self._crew.close(CLOSE_PATIENCE_SECONDS)
+        self._fleet.crew.close(CLOSE_PATIENCE_SECONDS)
         with self._busy:
-            self._mailbox.discard()
-            self._host_letterboxes, self._download = {}, None
-            self._renderer.close()
+            self._fleet.mailbox.discard()
+            self._stacker.close()
 
     def __repr__(self) -> str:
-        return f"LoadStreams({self._shown})"
+        return f"LoadStreams({[slot.shown_address for slot in self._fleet.slots]})"
 
-    def _collect(self) -> list[Pictures]:
-        """Waits for something new. Returns nothing when the iteration is over."""
-        try:
+    def _next_batch(self, dtype: torch.dtype, include: Include) -> Batch | None:
+        self._refuse_if_inherited()
+        with self._busy:
+            views = [
+                v for v in self._collect() if v.fresh or include == "all" or (include == "live" and v.slot.connected)
+            ]
+            if not views:
+                return None
+            pictures = [view.arrival.picture for view in views]
+            images = self._stacker.tensor(pictures)
+            return Batch(
+                images if dtype == torch.uint8 else images.to(dtype).div_(255),
+                paths=[view.slot.name for view in views],
+                frame_numbers=[view.arrival.number for view in views],
+                timestamps=[self._epoch + view.arrival.at for view in views],
+                geometries=list(map(self._stacker.geometry, pictures)),
+                originals=self._stacker.frames(pictures),
+                fps=[view.slot.source_fps for view in views],
+            )
+
+    def _collect(self) -> list[View]:
+        """Waits for something new. When the iteration is over, closes and returns nothing."""
+        with contextlib.suppress(Stopped):
             while not self._quit_pressed():
-                collected = self._mailbox.collect(KEY_POLL_SECONDS)
-                self._check_cameras()
-                if collected:
-                    return self._pictures()
-                if self._mailbox.is_over():
-                    break
-        except Stopped:
-            pass
+                if views := self._fleet.collect(KEY_POLL_SECONDS, self._own_up_for):
+                    self.count += 1
+                    self._shape_for(views)
+                    return views
+        self.close()
         return []
 
-    def _pictures(self) -> list[Pictures]:
-        return [shown.picture for slot in self._mailbox.slots if (shown := slot.shown)]
+    def _shape_for(self, views: list[View]) -> None:
+        self.rect = self._stacker.shape_for({view.slot: view.arrival.picture for view in views})
+        self.auto = self._fit.auto and self.rect
 
-    def _check_cameras(self) -> None:
-        for slot in self._mailbox.slots:
-            if slot.failure:
-                raise slot.failure
-        for slot, shown in zip(self._mailbox.slots, self._shown, strict=True):
-            self._own_up(shown, slot.decoder)
+    def _own_up_for(self, slot: Slot) -> None:
+        self._own_up(slot.shown_address, slot.decoder)
 
-    def _arrays(self, pictures: list[Pictures]) -> list[Any]:
-        downloaded = self._downloaded(Download.originals, [picture for picture in pictures if not picture.on_host])
-        return [picture.arrays[0].copy() if picture.on_host else next(downloaded) for picture in pictures]
-
-    def _downloaded(self, start: Callable[[Download, list[Any]], list[Pixels]], runs: list[Any]) -> Iterator[Pixels]:
-        if not (self._download and runs):
-            return iter(())
-        arrays = start(self._download, runs)
-        self._download.wait()
-        return iter(arrays)
-
-    def _letterboxed(self, pictures: list[Pictures]) -> Any:
-        """The card draws unchanged pictures again, which costs less than a tensor for each camera would."""
-        kept = self._host_letterboxes = {p: self._host_letterbox(p) for p in pictures if p.on_host}
-        on_card = [(p, self._geometry(p)) for p in pictures if not p.on_host]
-        drawn = [draw_on_card(self._card, on_card)] if self._card and on_card else []
-        if self._as_arrays:
-            downloaded = self._downloaded(Download.images, drawn)
-            return np.stack([kept[p].numpy()[0] if p.on_host else next(downloaded) for p in pictures])
-        if not kept:
-            return stack(drawn, self._card)
-        rows = (row for images in drawn for row in images.split(1))
-        return stack([kept[p] if p.on_host else next(rows) for p in pictures], self._card)
-
-    def _host_letterbox(self, picture: Pictures) -> torch.Tensor:
-        if picture in self._host_letterboxes:
-            return self._host_letterboxes[picture]
-        return self._renderer.letterboxes([(picture, self._geometry(picture))])[0]
-
-    def _geometry(self, picture: Pictures) -> Geometry:
-        """A camera that returns at another size is centred in the batch's shape, as `scale_boxes` assumes."""
-        geometry = self._fit.place(picture.format.shown_hw)
-        if geometry.output_hw == self._batch_hw:
-            return geometry
-        return self._fit._replace(target_hw=self._batch_hw, auto=False).place(picture.format.shown_hw)
+    def _refuse_fallback(self, slot: Slot) -> None:
+        """Unlike `_own_up`, this leaves the other cameras running."""
+        if not self._fallback and (decoder := slot.decoder).name == "opencv":
+            raise FallbackError(
+                f"{slot.shown_address} needs OpenCV, because {decoder.reason}; fallback=True allows that"
+            )
 
     def _quit_pressed(self) -> bool:
         try:
@@ -200,15 +209,3 @@ class LoadStreams(Loader):
         if pressed:
             cv2.destroyAllWindows()
         return pressed
-
-
-def _distinct(names: list[str]) -> list[str]:
-    """Numbers the repeats, ahead of any suffix: detect.py names its files after the stem."""
-    distinct: list[str] = []
-    for name in names:
-        (stem, suffix), candidate, copy = os.path.splitext(name), name, 1
-        while candidate in distinct:
-            copy += 1
-            candidate = f"{stem}_{copy}{suffix}"
-        distinct.append(candidate)
-    return distinct

@@ -1,0 +1,100 @@
+"""A loader's cameras, as they come and go."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Callable, Sequence
+
+from yolo_dali.live.address import Address, Kind, without_secrets
+from yolo_dali.live.camera import Camera
+from yolo_dali.live.mailbox import Mailbox, Slot, View
+from yolo_dali.render.placement import Placement
+from yolo_dali.threads import Crew, Stopped
+
+UNFIT_FOR_FILE_NAMES = re.compile("[|@#!¡·$€%&()=?¿^*;:,¨´><+]")  # noqa: RUF001
+CLOSED = "this LoadStreams is closed, so its cameras cannot change; make a new one"
+
+Vet = Callable[[Slot], None]  # Looks at a camera that has started, and may raise.
+
+log = logging.getLogger("yolo_dali")
+
+
+class Fleet:
+    """Any thread may add and remove. One at a time collects."""
+
+    def __init__(self, placement: Placement, vid_stride: int, timeout: float, buffered: bool, retries: bool) -> None:
+        self._settings, self._retries = (placement, vid_stride, timeout), retries
+        self.crew = Crew()
+        self.mailbox = Mailbox(self.crew, buffered)
+        self._named: dict[str, Slot] = {}  # Also those that are still opening.
+        self._was_empty = False
+
+    @property
+    def slots(self) -> list[Slot]:
+        return self.mailbox.slots
+
+    def add(self, addresses: Sequence[Address], vet: Vet, patience_seconds: float = 0) -> list[str]:
+        """Adds all or none, and returns their names. The patience is for those that may start late."""
+        cameras = [self._camera(address) for address in addresses]
+        slots = [camera.slot for camera in cameras]
+        try:
+            for camera in cameras:
+                camera.slot.crew.spawn(camera.run)
+            self.mailbox.wait_for_first_try([camera.slot for camera in cameras if not camera.may_start_late])
+            self.mailbox.wait_for_first_try(slots, patience_seconds)
+            _check(slots, vet)
+            self.mailbox.admit(slots)
+        except BaseException as error:
+            for slot in slots:
+                self._dismiss(slot)
+            if isinstance(error, Stopped):
+                raise RuntimeError(CLOSED) from None
+            raise
+        return [slot.name for slot in slots]
+
+    def remove(self, name: str) -> None:
+        with self.crew.lock:  # Of two threads that remove one name, one is told that it is gone.
+            if self.crew.stopped:
+                raise RuntimeError(CLOSED)
+            if not (slot := next((slot for slot in self.slots if slot.name == name), None)):
+                shown = repr(without_secrets(name)) if isinstance(name, str) else f"by a {type(name).__name__}"
+                raise ValueError(f"no camera is named {shown}; use a name from add() or from `sources`")
+            self._dismiss(slot)
+
+    def collect(self, patience_seconds: float, vet: Vet) -> list[View]:
+        """Returns nothing if nothing new came in time. Raises `Stopped` at the end."""
+        if (is_empty := not self.slots) and not self._was_empty and not self.crew.stopped:
+            log.warning("LoadStreams has no cameras; waiting for another thread to add() one, or to close()")
+        self._was_empty = is_empty
+        views = self.mailbox.collect(patience_seconds)
+        is_over = not views and self.mailbox.is_over()  # Before the check, so that no failure passes for an end.
+        _check(self.slots, vet)
+        if is_over:
+            raise Stopped
+        return views
+
+    def _camera(self, address: Address) -> Camera:
+        """Numbers a repeated name ahead of any suffix: detect.py names its files after the stem."""
+        name, copy = UNFIT_FOR_FILE_NAMES.sub("_", address.shown), 1
+        stem, suffix = os.path.splitext(name)
+        with self.crew.lock:
+            while name in self._named:
+                copy += 1
+                name = f"{stem}_{copy}{suffix}"
+            slot = self._named[name] = Slot(self.mailbox, name, address.shown)
+        return Camera(address, slot, *self._settings, may_start_late=self._retries and address.kind is not Kind.FILE)
+
+    def _dismiss(self, slot: Slot) -> None:
+        self.mailbox.dismiss(slot)
+        del self._named[slot.name]
+
+
+def _check(slots: Sequence[Slot], vet: Vet) -> None:
+    for slot in slots:
+        if slot.failure:
+            raise slot.failure
+    for slot in slots:
+        if slot.has_started:
+            vet(slot)
