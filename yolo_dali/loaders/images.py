@@ -10,11 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import cv2
-import psutil
 import torch
 
 from yolo_dali import arguments
-from yolo_dali.device.card import Card
 from yolo_dali.events import Decoder, Event, Opened, Problem, Rendered, Routed
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.loaders.batch import Batch
@@ -35,10 +33,6 @@ Item = tuple[str, Any, Any, cv2.VideoCapture | None, str]
 FROM_CAPTURE = ("cap", "frames", "orientation")
 
 log = logging.getLogger("yolo_dali")
-
-
-def default_budget(card: Card | None) -> int:
-    return int(min(psutil.virtual_memory().available, card.free_bytes() if card else math.inf)) // 4
 
 
 class LoadImages(Loader):
@@ -196,8 +190,7 @@ class LoadImages(Loader):
             for i, is_video in enumerate(self.video_flag)
         ]
         wants = Wants(self._fit, not self.transforms, originals, self._as_arrays and not batched, cropping)
-        budget_bytes = self._budget or default_budget(self._card)
-        self._pass, self._batched = Pass(items, wants, self._placed(), budget_bytes), batched
+        self._pass, self._batched = Pass(items, wants, self._placed(), self._budget), batched
         return self._pass
 
     def _source(self, file: int) -> Source:

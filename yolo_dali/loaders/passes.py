@@ -11,7 +11,7 @@ from yolo_dali.loaders.base import refuse_if_inherited
 from yolo_dali.loaders.capture import Capture, rest_of
 from yolo_dali.pipeline.finish import Finisher, Wants
 from yolo_dali.pipeline.images import Image
-from yolo_dali.pipeline.reading import Reading
+from yolo_dali.pipeline.reading import start_reading
 from yolo_dali.pipeline.videos import Video
 from yolo_dali.render.placement import Placement
 
@@ -22,7 +22,9 @@ CACHE_WORTH_RELEASING_BYTES = 256 * 2**20
 class Pass:
     """`run` is the one that the caller is working through, and `used` counts the frames that it has had of it."""
 
-    def __init__(self, items: Sequence[Image | Video], wants: Wants, placement: Placement, budget_bytes: int) -> None:
+    def __init__(
+        self, items: Sequence[Image | Video], wants: Wants, placement: Placement, budget_bytes: int | None
+    ) -> None:
         self.run: Rendered | None = None
         self.used = 0
         self.is_over = self.is_superseded = self._is_closed = False
@@ -30,7 +32,7 @@ class Pass:
         self._items, self._budget_bytes, self._finisher = items, budget_bytes, Finisher(wants, placement.card)
         self._taken: Iterator[Event] | None = None
         self._busy = threading.RLock()  # Lets another thread call close().
-        self._reading = Reading(items, self._finisher, placement, budget_bytes)
+        self._reading = start_reading(items, self._finisher, placement, budget_bytes)
         leak_at_fork(self)
 
     def check(self) -> None:
@@ -46,7 +48,7 @@ class Pass:
                 if event := next(self._taken, None):
                     return event
                 self._taken = None
-                self._reading = Reading(self._items, self._finisher, self.placement, self._budget_bytes)
+                self._reading = start_reading(self._items, self._finisher, self.placement, self._budget_bytes)
             if (event := self._reading.next_event()) is None:
                 self.is_over = True
                 self._reading.stop()

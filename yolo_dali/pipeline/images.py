@@ -67,10 +67,10 @@ class ImageJobs:
                 threads, nbytes = cores + cores // 4 + 1, min(nbytes, int(self._budget_bytes / 96 / share))
                 most = min(most, OPENCV_IMAGES_PER_JOB / share, (len(images) - start) / threads / 2)
             own = images[start : start + max(int(min(most, MAX_IMAGES_PER_JOB, len(images) / threads)), 1)]
-            yield Job(own[0][0], functools.partial(self._read, own), nbytes, 2 * nbytes, threads)
+            yield Job(own[0][0], functools.partial(self.read, own), nbytes, 2 * nbytes, threads)
             start += len(own)
 
-    def _read(self, images: Sequence[Image]) -> Events:
+    def read(self, images: Sequence[Image]) -> Events:
         done = 0
         while done < len(images):
             refused: list[tuple[Image, NotExact]] = []

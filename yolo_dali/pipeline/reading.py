@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+import psutil
+
+from yolo_dali.device.card import Card
 from yolo_dali.events import Event, Failed, Rendered
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
@@ -75,6 +79,39 @@ class Reading:
         if event:
             self._ahead.append(event)
         return bool(event)
+
+
+class LoneImage:
+    """Stands in for a `Reading`, on the caller's thread. Starting others would take as long as the work."""
+
+    total_bytes = 0
+
+    def __init__(self, image: Image, finisher: Finisher, placement: Placement) -> None:
+        self._finisher, self._events = finisher, ImageJobs(placement, finisher, 0).read([image])
+
+    def next_event(self) -> Event | None:
+        if isinstance(event := next(self._events, None), Rendered) and self._finisher.wants.arrays:
+            self._finisher.start_arrays(event)
+            self._finisher.wait_for_arrays()
+        return event
+
+    def stop(self) -> None:
+        """Nothing here waits for long."""
+
+    def close(self) -> None:
+        self._events.close()
+
+
+def start_reading(
+    items: Sequence[Image | Video], finisher: Finisher, placement: Placement, budget_bytes: int | None
+) -> Reading | LoneImage:
+    if len(items) == 1 and not isinstance(items[0], Video):
+        return LoneImage(items[0], finisher, placement)
+    return Reading(items, finisher, placement, budget_bytes or default_budget(placement.card))
+
+
+def default_budget(card: Card | None) -> int:
+    return int(min(psutil.virtual_memory().available, card.free_bytes() if card else math.inf)) // 4
 
 
 def _route(image_jobs: ImageJobs, video_jobs: VideoJobs, items: Sequence[Any]) -> None:

@@ -34,7 +34,7 @@ class Stage:
         self._device, self._max_samples = device, max_samples
         self._pipeline: Pipeline | None = None
         self._operators: list[Operator] = []
-        self._errors: list[Exception] = []
+        self._errors: list[BaseException] = []
         self._turn = threading.Lock()
 
     @contextlib.contextmanager
@@ -65,8 +65,8 @@ class Stage:
             """It must not refer to its pipeline, or neither is ever freed."""
             try:
                 return operators.pop()(samples)
-            except Exception as error:
-                errors.append(error)  # DALI would pass on only its text.
+            except BaseException as error:
+                errors.append(error)  # DALI would pass on only its text, even that of a Ctrl-C.
                 raise
 
         # Our threads already run ahead of the consumer, and this executor costs half as much as the others.

@@ -14,9 +14,9 @@ from ultralytics.utils.patches import imread
 
 from yolo_dali.events import START, Decoder, Event, Opened, Problem, Rendered, Routed
 from yolo_dali.loaders.base import Loader
-from yolo_dali.loaders.images import default_budget
 from yolo_dali.loaders.passes import Pass
 from yolo_dali.pipeline.finish import Wants
+from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.pipeline.videos import Video
 from yolo_dali.render.letterbox import letterbox_on_host
 from yolo_dali.render.pictures import Pictures
