@@ -34,9 +34,11 @@ BUSY_SECONDS_PER_FRAME = 0.0002
 Counts = Generator[int, None, None]
 
 
-def our_batches(files: Sequence[str], device: torch.device, originals: bool = True, **settings: Any) -> Counts:
+def our_batches(
+    files: Sequence[str], device: torch.device, originals: bool = True, crops: Any = None, **settings: Any
+) -> Counts:
     with yolo_dali.LoadImages(files, device=device, **settings) as loader:
-        yield from map(len, loader.batches(BATCH, originals=originals))
+        yield from map(len, loader.batches(BATCH, originals=originals, crops=crops))
         yield FINISHED
 
 

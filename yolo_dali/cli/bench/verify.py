@@ -29,11 +29,16 @@ def read_expected(files: Iterable[str], auto: bool = True) -> Iterator[Expected]
 
 
 def in_batches(
-    files: Sequence[str], device: torch.device, expected: Iterable[Expected], originals: bool = True, **settings: Any
+    files: Sequence[str],
+    device: torch.device,
+    expected: Iterable[Expected],
+    originals: bool = True,
+    crops: Any = None,
+    **settings: Any,
 ) -> tuple[int, int]:
     """Returns the differing and the compared bytes of `im`."""
     with LoadImages(files, device=device, **settings) as loader:
-        batches = loader.batches(BATCH, originals=originals)
+        batches = loader.batches(BATCH, originals=originals, crops=crops)
         return _count(([image] for batch in batches for image in batch.images.cpu().numpy()), (e[:1] for e in expected))
 
 

@@ -6,19 +6,34 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
+from typing import Any
 
+import cv2
 import numpy as np
+import torch
 
 from yolo_dali import LoadImages
 from yolo_dali.cli import plain_opencv, samples
 from yolo_dali.cli.bench import contenders, verify
 from yolo_dali.cli.bench.measure import OURS, YOLOV5, Bench, Result
-from yolo_dali.cli.bench.media import DISTINCT_FILES, FULL_HD, MIXED_PHOTOS, SMALL, ULTRA_HD, Footage, Media, Photo
+from yolo_dali.cli.bench.media import (
+    DISTINCT_FILES,
+    FULL_HD,
+    LOOP_FRAMES,
+    MIXED_PHOTOS,
+    SMALL,
+    ULTRA_HD,
+    Footage,
+    Media,
+    Photo,
+)
 from yolo_dali.cli.bench.race import BATCHES, TUPLES, Race, first_pass
 from yolo_dali.cli.difference import differing_bytes
 from yolo_dali.device.card import card_of
 
 LONG_FRAMES, MEMORY_FRAMES = 12_000, 1800
+TILES = [(x, y, x + 1440, y + 1200) for y in (0, 960) for x in (0, 1200, 2400)]
 WITHOUT_ORIGINALS = f"{OURS} originals=False"
 
 
@@ -107,6 +122,68 @@ def sampling(bench: Bench, media: Media) -> Iterator[Result]:
         yield result
 
 
+def span(bench: Bench, media: Media) -> Iterator[Result]:
+    footage = media.long_video(FULL_HD, 600 * samples.FPS)
+    seconds = len(footage.made_of) * LOOP_FRAMES / samples.FPS
+    first, count = round(seconds * samples.FPS * 0.49), min(round(seconds / 2), 10) * samples.FPS
+    limits: dict[str, Any] = {"start": (first - 0.5) / samples.FPS, "end": (first + count - 0.5) / samples.FPS}
+    run = partial(contenders.our_batches, footage.files, bench.device)
+    yield (whole := bench.measure("ten minutes of 1080p", BATCHES, run))
+    part = bench.measure(whole.workload, f"{OURS} on ten seconds in the middle", partial(run, **limits))
+    part.notes["x the full pass's time"] = (
+        count / part.frames_per_second * whole.frames_per_second / seconds / samples.FPS
+    )
+    expected = itertools.islice(footage.expected(), first, first + count)
+    part.differing_bytes, part.compared_bytes = verify.in_batches(footage.files, bench.device, expected, **limits)
+    yield part
+
+
+def tiles(bench: Bench, media: Media) -> Iterator[Result]:
+    """Counts frames, not tiles."""
+    footage = media.long_video(ULTRA_HD, 2400)
+
+    def tiled() -> contenders.Counts:
+        images = 0
+        for count in contenders.our_batches(footage.files, bench.device, crops=TILES):
+            frames, images = divmod(images + count, len(TILES)) if count > 0 else (count, 0)
+            yield frames
+
+    whole = bench.measure("4K H.264 in tiles", BATCHES, partial(contenders.our_batches, footage.files, bench.device))
+    yield whole
+    result = bench.measure(whole.workload, f"{OURS} with six tiles", tiled)
+    result.notes["x our own"] = result.frames_per_second / whole.frames_per_second
+    loop = footage.made_of[:1]
+    pictures = (picture[y1:y2, x1:x2] for picture in plain_opencv.frames(loop[0]) for x1, y1, x2, y2 in TILES)
+    expected = ((plain_opencv.model_input(picture), picture) for picture in pictures)
+    result.differing_bytes, result.compared_bytes = verify.in_batches(loop, bench.device, expected, crops=TILES)
+    yield result
+
+
+def requests(bench: Bench, media: Media) -> Iterator[Result]:
+    """As a server would: a new loader for each upload, until its image is on the device and the loader is closed."""
+    uploads = [Path(file).read_bytes() for file in Media(media.folder, 1).photos(DISTINCT_FILES).files]
+
+    def theirs(data: bytes) -> torch.Tensor:
+        picture: Any = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
+        return torch.from_numpy(plain_opencv.model_input(picture)).to(bench.device)
+
+    def ours(data: bytes) -> torch.Tensor:
+        with LoadImages(data, device=bench.device) as loader:
+            return next(loader.batches(1)).images[0]
+
+    def calls(load: Callable[[bytes], torch.Tensor]) -> contenders.Counts:
+        for data in itertools.cycle(uploads):
+            load(data)[0, 0, 0].item()
+            yield 1
+
+    race = Race(bench, "one 1080p JPEG from memory", Footage((), ()))
+    yield race.measure(YOLOV5, partial(calls, theirs), sampled=True)
+    result = race.measure(f"{OURS}, a loader for each", partial(calls, ours), sampled=True)
+    actual, expected = (torch.stack(list(map(load, uploads))).cpu().numpy() for load in (ours, theirs))
+    result.differing_bytes, result.compared_bytes = differing_bytes(actual, expected), expected.size
+    yield result
+
+
 def single_files(bench: Bench, media: Media) -> Iterator[Result]:
     """From making the loader to having closed it."""
 
@@ -168,6 +245,9 @@ ALL: dict[str, Callable[[Bench, Media], Iterator[Result]]] = {
     "mixed-jpeg": mixed_photos,
     "other-images": photos_for_opencv,
     "interval": sampling,
+    "span": span,
+    "tiles": tiles,
+    "requests": requests,
     "single": single_files,
     "operator": operator,
 }
