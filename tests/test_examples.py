@@ -107,6 +107,18 @@ def test_batched_detection_finds_yolov5s_boxes(folder, yolov5, monkeypatch, caps
     assert ours == theirs
 
 
+def test_tiles_cover_the_picture(folder, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", str(folder / "0.jpg")])
+    example = runpy.run_path(str(EXAMPLES / "tiles.py"), run_name="__main__")
+    assert capsys.readouterr().out == "[0] [[100.0, 274.0, 200.0, 360.0]]\n[0] [[100.0, 88.0, 200.0, 188.0]]\n"
+    for size_hw in ((2160, 3840), (1281, 1280), (720, 5000)):
+        covered = np.zeros(size_hw, bool)
+        for x1, y1, x2, y2 in example["overlapping_tiles"](size_hw):
+            assert covered[y1:y2, x1:x2].shape == tuple(np.minimum(size_hw, 1280))
+            covered[y1:y2, x1:x2] = True
+        assert covered.all()
+
+
 def test_the_readme_snippets(yolov5, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(demo, "FRAMES", 2)

@@ -22,8 +22,8 @@ NAMES = """IMG_FORMATS VID_FORMATS Batch FallbackError Frame LoadImages LoadScre
 SIGNATURES = {
     "LoadImages": lambda path, img_size=640, stride=32, auto=True, transforms=None, vid_stride=1, *, device=None,
         output="numpy", fallback=True, interval=None, shard_id=0, num_shards=1, memory_budget=None,
-        on_error="raise": ...,
-    "LoadImages.batches": lambda self, size, dtype=torch.uint8, *, originals=True: ...,
+        on_error="raise", start=None, end=None: ...,
+    "LoadImages.batches": lambda self, size, dtype=torch.uint8, *, originals=True, crops=None: ...,
     "Replay": lambda model: ...,
     "Replay.__call__": lambda self, images, **options: ...,
     "release": lambda: ...,
@@ -54,7 +54,8 @@ COMMAND_LINES = {
     "--hide-labels --hide-conf --half --dnn",
     "doctor": "--device cuda",
     "bench": "source --repeats 2 --scale 0.5 --device cpu --out o "
-    "--only memory 1080p 4k 432p clips jpeg interval single operator cameras",
+    "--only memory 1080p 4k 432p clips 10-bit jpeg small-jpeg mixed-jpeg other-images interval span tiles requests "
+    "single operator cameras",
 }
 
 
@@ -85,11 +86,11 @@ def test_attributes_of_files_and_batches(tmp_path):
     with yolo_dali.LoadImages(corpus.video(tmp_path / "v.mp4"), 64, device="cpu") as loader:
         next(loader)
         own = "files nf video_flag count frame frames cap orientation vid_stride timestamp decoders skipped __len__"
-        assert not lacks(loader, f"{EVERY_LOADER} {own}")
+        assert not lacks(loader, f"{EVERY_LOADER} {own} total_frames")
         assert not lacks(*loader.decoders.values(), "name reason from_frame")
         batch = next(loader.batches(2))
-    assert not lacks(batch, "images paths frame_numbers timestamps geometries originals __len__")
-    assert not lacks(batch.geometries[0], "source_hw resized_hw output_hw scale_xy left top")
+    assert not lacks(batch, "images paths frame_numbers timestamps geometries originals fps __len__")
+    assert not lacks(batch.geometries[0], "source_hw resized_hw output_hw scale_xy left top origin_xy")
     assert not lacks(batch.originals[0], "shape dtype ndim __array__")
 
 

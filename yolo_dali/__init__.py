@@ -14,7 +14,7 @@ from yolo_dali.loaders.streams import LoadStreams
 from yolo_dali.render.letterbox import letterbox
 from yolo_dali.sources import IMG_FORMATS, VID_FORMATS
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "IMG_FORMATS",
