@@ -1,34 +1,21 @@
-"""Writes the videos and images that the tests read."""
+"""Writes the videos and images that the tests read: the package's generator, and the oddities that only tests need."""
 
 import io
-import itertools
 import shutil
-import struct
 import subprocess
 from fractions import Fraction
+from pathlib import Path
 
 import av
-import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
-from yolo_dali.cli.samples import scene
+from yolo_dali.cli import samples
+from yolo_dali.cli.samples import BT601, BT709, BT2020, FULL, LIMITED, exif, noisy, sampling, with_app1  # noqa: F401
 from yolo_dali.video.tags import samples_of
 
-ENCODERS = {
-    "h264": ("libx264", {"preset": "veryfast"}),
-    "hevc": ("libx265", {"preset": "ultrafast"}),
-    "vp8": ("libvpx", {"deadline": "realtime", "b": "1M"}),
-    "vp9": ("libvpx-vp9", {"deadline": "realtime", "cpu-used": "8", "b": "1M"}),
-    "av1": ("libsvtav1", {"preset": "12"}),
-}
-BT709, BT601, BT2020, LIMITED, FULL = 1, 6, 9, 1, 2
 SIZE_HW = (160, 208)  # Above the smallest that NVDEC takes in any codec.
-
-
-def noisy(size_hw, count=1, seed=0):
-    return scene(size_hw, count, seed, noise=40)
 
 
 def video(
@@ -39,37 +26,23 @@ def video(
 
     `before(container)` may add streams ahead of the video, and return packets for them.
     """
-    encoder, defaults = ENCODERS.get(codec, (codec, {}))
-    options = {**defaults, **(options or {})}
+    options, tags = dict(options or {}), {"thread_count": 1, **(tags or {})}
     needs_vpxenc = codec == "vp9" and pix_fmt.endswith("le")
     if codec == "hevc":
         too_short_for_b_frames = "bframes=0:" * (count < 3)  # x265 would give them random timestamps.
         options["x265-params"] = f"log-level=none:pools=none:{too_short_for_b_frames}{options.get('x265-params', '')}"
     with av.open(str(path), "w", options=muxing) as container:
         later = before(container) if before else None
-        stream = container.add_stream(encoder, rate, options)
-        context = stream.codec_context
-        context.height, context.width, context.pix_fmt = *size_hw, "yuv420p" if needs_vpxenc else pix_fmt
-        for name, value in {"thread_count": 1, **(tags or {})}.items():
-            setattr(context, name, value)
-        if matrix:
-            stream.set_display_rotation(matrix[0], hflip=matrix[1])
+        stored_as = "yuv420p" if needs_vpxenc else pix_fmt
+        stream = samples.add_video(container, size_hw, codec, rate, options, stored_as, tags, matrix)
         container.start_encoding()
         container.mux(later() if later else [])
-        frames = _frames(images or noisy(size_hw, count, seed), times, rate)
+        frames = samples.timed(images or noisy(size_hw, count, seed), rate, times)
         if needs_vpxenc:
             container.mux(_encoded_by_vpxenc(list(frames), stream, pix_fmt, options))
         else:
-            for frame in itertools.chain(frames, [None]):
-                container.mux(stream.encode(frame))
+            container.mux(samples.encoded(stream, frames))
     return path
-
-
-def _frames(images, times, rate):
-    for index, image in enumerate(images):
-        frame = image if isinstance(image, av.VideoFrame) else av.VideoFrame.from_ndarray(image, format="bgr24")
-        frame.pts, frame.time_base = times[index] if times else index, Fraction(1, rate)
-        yield frame
 
 
 def _encoded_by_vpxenc(frames, stream, pix_fmt, options):
@@ -107,29 +80,12 @@ def packet_spans(path):
 
 
 def image(path, size_hw=(97, 131), settings=(), seed=0, grey=False):
-    pixels = next(noisy(size_hw, seed=seed))
-    assert cv2.imwrite(str(path), pixels[..., 1] if grey else pixels, list(settings))
+    samples.write_photo(Path(path), size_hw, settings, seed, grey)
     return path
-
-
-def sampling(name):
-    return [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, getattr(cv2, f"IMWRITE_JPEG_SAMPLING_FACTOR_{name}")]
 
 
 def pillow_image(path, mode="RGB", size_hw=(97, 131), **settings):
     Image.fromarray(next(noisy(size_hw))).convert(mode).save(path, **settings)
-    return path
-
-
-def exif(orientation, order=">"):
-    entry = struct.pack(f"{order}HIHHHIHHI", 42, 8, 1, 0x112, 3, 1, orientation, 0, 0)
-    return b"Exif\0\0" + (b"MM" if order == ">" else b"II") + entry
-
-
-def with_app1(path, *payloads):
-    data = path.read_bytes()
-    segments = b"".join(b"\xff\xe1" + struct.pack(">H", len(payload) + 2) + payload for payload in payloads)
-    path.write_bytes(data[:2] + segments + data[2:])
     return path
 
 

@@ -1,6 +1,6 @@
-"""What YOLOv5's loader does, in plain OpenCV. It shares no code with yolo_dali.
+"""What YOLOv5's loader does, in plain OpenCV. It shares no code with the loaders.
 
-test_reference.py holds it to the real thing.
+test_reference.py holds it, and so the reference of `yolo-dali check`, to the real thing.
 """
 
 from pathlib import Path
@@ -9,6 +9,8 @@ from typing import NamedTuple
 import av
 import cv2
 import numpy as np
+
+from yolo_dali.cli import plain_opencv
 
 STILLS = {".bmp", ".dng", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp", ".pfm"}
 ATTRIBUTES = ("mode", "count", "frame", "frames", "orientation", "nf", "files", "video_flag")
@@ -41,14 +43,7 @@ def steps_of(loader):
 
 def boxed(image, size=640, stride=32, auto=True):
     """The letterbox of a BGR picture, as RGB CHW."""
-    limits = np.broadcast_to(size, 2)
-    sides = np.array(image.shape[:2])
-    inner = np.maximum(np.rint(sides * (limits / sides).min()), 1).astype(int)
-    slack = (limits - inner) % stride if auto else limits - inner
-    canvas = np.full((*(inner + slack), 3), 114, np.uint8)
-    top, left = slack // 2
-    canvas[top : top + inner[0], left : left + inner[1]] = cv2.resize(image, inner[::-1].tolist())
-    return np.stack([canvas[..., 2], canvas[..., 1], canvas[..., 0]])
+    return plain_opencv.model_input(image, size, auto, stride)
 
 
 def timed_frames(path):
@@ -62,38 +57,11 @@ def frames(path):
     return [image for image, _ in timed_frames(path)]
 
 
-class Sample(NamedTuple):
-    number: int
-    seconds: float
-    image: np.ndarray
-
-
 def sampled(path, vid_stride=1, interval=None):
     """The frames of a first video that a stride or an interval picks, with their times by the rule in docs/api.md."""
-    capture = cv2.VideoCapture(str(path))
-    period, number = 1 / capture.get(cv2.CAP_PROP_FPS), -1
-    stamp = seconds = slot = None
-    offset = 0
     with av.open(str(path)) as container:
-        starts_below_zero = (container.start_time or 0) < 0
-    while True:
-        for _ in range(vid_stride):
-            number += 1
-            if not capture.grab():
-                continue
-            earlier, stamp = stamp, round(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, 6)
-            if earlier is None:
-                offset, seconds = (-stamp, 0) if starts_below_zero or stamp < 0 else (0, stamp)
-            elif stamp == earlier or stamp == 0 < earlier:
-                seconds += period
-            else:
-                offset = seconds + period - stamp if seconds - (stamp + offset) > 16 * period else offset
-                seconds = max(seconds, stamp + offset)
-        if (image := capture.retrieve()[1]) is None:
-            return
-        earlier_slot, slot = slot, number if interval is None else (round(seconds, 6) + 1e-6) // interval
-        if slot != earlier_slot:
-            yield Sample(number, seconds, image)
+        from_zero = plain_opencv.counts_from_zero(container)
+    return plain_opencv.sampled(cv2.VideoCapture(str(path)), from_zero, vid_stride, interval)
 
 
 def steps(paths, img_size=640, stride=32, auto=True, vid_stride=1):
@@ -118,12 +86,7 @@ def steps(paths, img_size=640, stride=32, auto=True, vid_stride=1):
         yield step(path, cv2.imread(path), f"image {place}/{total} {path}: ")
     for place, path in enumerate(videos, len(stills) + 1):
         is_first = place == len(stills) + 1
-        capture, to_skip = (capture, vid_stride - 1) if is_first else (enter(path), 0)
-        while True:
-            for _ in range(to_skip):
-                capture.grab()
-            if (image := capture.read()[1]) is None:
-                break
+        capture = capture if is_first else enter(path)
+        for sample in plain_opencv.sampled(capture, vid_stride=vid_stride, is_first=is_first):
             state.update(mode="video", count=place - 1, frame=state["frame"] + 1)
-            yield step(path, image, f"video {place}/{total} ({state['frame']}/{state['frames']}) {path}: ")
-            to_skip = vid_stride - 1
+            yield step(path, sample.image, f"video {place}/{total} ({state['frame']}/{state['frames']}) {path}: ")

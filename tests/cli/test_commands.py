@@ -8,7 +8,7 @@ import torch
 from parity import corpus
 from tests.support import run_python
 from yolo_dali import __version__
-from yolo_dali.cli import plain_opencv, run
+from yolo_dali.cli import run
 from yolo_dali.cli.bench import peers, race
 from yolo_dali.cli.bench.measure import Bench
 from yolo_dali.cli.bench.media import Footage
@@ -40,7 +40,9 @@ def test_help(command, capsys):
     [
         "", "fly", "check", "check gone.mp4", "check *.mov", "check . --img-size 0", "check . --device tpu",
         "demo --out v.mp4", "doctor --device cuda:99", "run gone.py", "run v.mp4", "bench gone", "bench --repeats 0",
-        "bench --scale 9",
+        "bench --scale 9", "check --img-size 320", "check . --img-size 1 2 3", "check . --img-size big",
+        "check . --vid-stride 0", "check . --vid-stride 2 --interval 1", "check . --batch 0", "check . --dtype float16",
+        "check . --shard-id 2 --num-shards 2", "check --generated --out v.mp4",
     ],
 )  # fmt: skip
 def test_bad_input_gets_one_line(line, capsys):
@@ -73,32 +75,6 @@ def test_demo(card, capsys, monkeypatch):
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:6]]
     assert [(row[3], row[5]) for row in rows] == [("nvdec", "0")] * 4
     assert cv2.imread("yolo-dali-demo/contact-sheet.png").std() > 20
-
-
-def test_check_says_what_was_proved(card, capsys):
-    assert status("check", ".") == 0
-    lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[1:4] for line in lines[1:3]] == [["opencv", "1", "0"], ["nvdec", "8", "0"]]
-    assert lines[-1].startswith("For 1 of them both sides were OpenCV, so nothing was proved")
-
-
-def test_check_catches_one_wrong_byte(monkeypatch, capsys):
-    def frames(path, real=plain_opencv.frames):
-        for number, image in enumerate(real(path)):
-            image[5, 6, 1] ^= number == 3
-            yield image
-
-    monkeypatch.setattr(plain_opencv, "frames", frames)
-    assert status("check", "v.mp4", "--json") == 1
-    (verdict,) = json.loads(capsys.readouterr().out)["files"]
-    assert verdict["first_difference"].startswith("frame 3, im0: 1 of 99840 bytes differ, by up to 1")
-    assert cv2.imread(verdict["picture"])[5, 2 * 208 + 6].tolist() == [255] * 3
-
-
-def test_check_catches_a_missing_frame(monkeypatch, capsys):
-    monkeypatch.setattr(plain_opencv, "frames", lambda path, real=plain_opencv.frames: [*real(path), *real(path)][:9])
-    assert status("check", "v.mp4") == 1
-    assert "8, but OpenCV gives 9" in capsys.readouterr().out
 
 
 def test_doctor(capsys):

@@ -1,114 +1,145 @@
-"""Compare your own files with plain OpenCV, frame by frame. Exits with 1 on a difference."""
+"""Compare your own files, or generated ones, with plain OpenCV, frame by frame. Exits with 1 on a difference."""
 
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
 import logging
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+import sys
+from dataclasses import asdict, fields
 from pathlib import Path
 
+import cv2
 from tqdm import tqdm
 
-from yolo_dali import LoadImages
-from yolo_dali.cli import difference, plain_opencv
+from yolo_dali import __version__
+from yolo_dali.cli import generated, junit
+from yolo_dali.cli.comparison import Settings, Verdict, compare
 from yolo_dali.cli.table import print_table
 from yolo_dali.loaders.base import fallback_log
-from yolo_dali.render.pictures import Pixels
 
-
-@dataclass
-class Verdict:
-    file: str
-    decoder: str = "none"
-    reason: str = ""
-    frames: int = 0
-    opencv_frames: int = 0
-    differing_bytes: int = 0
-    first_difference: str = ""
-    picture: str = ""
-
-    @property
-    def matches(self) -> bool:
-        return not self.differing_bytes and self.frames == self.opencv_frames
+NOT_PROVED = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", help="a file, a folder, a pattern or a .txt list")
-    parser.add_argument("--img-size", type=int, default=640)
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    parser.add_argument("--out", type=Path, default=Path("yolo-dali-check"), help="the folder for difference pictures")
+    add = parser.add_argument
+    add("source", nargs="?", help="a file, a folder, a pattern or a .txt list")
+    add("--generated", action="store_true", help="check made-up videos and photos of many aspect ratios")
+    add("--require-gpu", action="store_true", help=f"exit with {NOT_PROVED} unless the GPU decoded each video and JPEG")
+    add("--json", action="store_true", help="print JSON instead of a table")
+    add("--junit", type=Path, metavar="FILE", help="also write a JUnit XML report")
+    add(
+        "--out", type=Path, default=Path("yolo-dali-check"), help="the folder for difference pictures and made-up files"
+    )
+
+    add = parser.add_argument_group("the arguments of LoadImages").add_argument
+    add("--img-size", nargs="+", default=["640"], metavar="N", help="one number, or height and width (default: 640)")
+    add("--stride", type=int, default=32, metavar="N", help="the model's stride (default: 32)")
+    add("--no-auto", dest="auto", action="store_false", help="pad to the full size, as for an exported model")
+    add("--vid-stride", type=int, default=1, metavar="N", help="every n-th frame")
+    add("--interval", type=float, metavar="SECONDS", help="one frame for each such span")
+    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--output", choices=("numpy", "torch"), default="numpy")
+    add("--shard-id", type=int, default=0, metavar="N")
+    add("--num-shards", type=int, default=1, metavar="N")
+    add("--memory-budget", type=int, metavar="BYTES")
+
+    add = parser.add_argument_group("the arguments of batches()").add_argument
+    add("--batch", type=int, metavar="N", help="read in batches of this size")
+    add("--dtype", choices=("uint8", "float16", "float32"), default="uint8")
+    add("--no-originals", dest="originals", action="store_false", help="keep, and so compare, no full-size frame")
 
 
 def execute(options: argparse.Namespace) -> int:
     fallback_log.setLevel(logging.ERROR)  # The table gives the reasons.
-    with LoadImages(options.source, options.img_size, device=options.device) as listing:
-        files, device = listing.files, listing.device
-    verdicts = []
-    with tqdm(total=len(files), unit="file", leave=False) as progress:
+    source, settings = _source_and_settings(options)
+    verdicts: list[Verdict] = []
+    if source is not None:
+        device = _check(source, settings, options.out, verdicts)
+    if options.generated:  # In a pass of their own, so that the source's first video stays the first.
+        folder = options.out / "generated"
+        device = _check(generated.write(folder), settings, folder, verdicts)
+
+    proved = sum(verdict.is_proved for verdict in verdicts)
+    matches = all(verdict.matches for verdict in verdicts)
+    unproved = sum(verdict.gpu_expected and not verdict.is_proved for verdict in verdicts)
+    shortfall = ""
+    if options.require_gpu and (unproved or not proved):
+        shortfall = f"{unproved} of the files should have been" if proved else "no file was"
+        shortfall = f"--require-gpu: {shortfall} proved on a GPU"
+    if options.json:
+        summary = {"device": device, "matches": matches, "files_proved_on_gpu": proved}
+        print(json.dumps({**summary, "files": list(map(asdict, verdicts))}, indent=2))
+    else:
+        _print(verdicts, proved)
+    if options.junit:
+        cases = [_case(verdict, options.require_gpu) for verdict in verdicts]
+        cases += [junit.Case("--require-gpu", "failure", shortfall)] if shortfall else []
+        context = {**vars(settings), "device": device, "yolo_dali": __version__, "opencv": cv2.__version__}
+        junit.write(options.junit, "yolo-dali check", cases, context)
+    if not any(verdict.frames or verdict.opencv_frames for verdict in verdicts):
+        if verdicts and all(verdict.gpu_expected for verdict in verdicts):
+            raise ValueError("none of the files can be read, so nothing was compared")
+        raise ValueError("these settings leave no frame of the files, so nothing was compared")
+    if shortfall:
+        print(f"yolo-dali check: {shortfall}", file=sys.stderr)
+    return 1 if not matches else NOT_PROVED if shortfall else 0
+
+
+def _source_and_settings(options: argparse.Namespace) -> tuple[str | None, Settings]:
+    source, sides = options.source, list(options.img_size)
+    # argparse gives --img-size a SOURCE that follows it.
+    if source is None and len(sides) > 1 and not (options.generated and len(sides) == 2 and sides[1].isdecimal()):
+        source = sides.pop()
+    if source is None and not options.generated:
+        raise ValueError("give a SOURCE, or --generated, or both")
+    if len(sides) > 2 or not all(side.isdecimal() for side in sides):
+        raise ValueError(f"--img-size takes one whole number, or height and width, got {' '.join(sides)}")
+    if options.batch is not None and options.batch < 1:
+        raise ValueError(f"--batch must be at least 1, got {options.batch}")
+    if options.batch is None and (options.dtype != "uint8" or not options.originals):
+        raise ValueError("--dtype and --no-originals are for batches; add --batch N")
+    given = {field.name: getattr(options, field.name) for field in fields(Settings)}
+    return source, Settings(**given | {"img_size": list(map(int, sides)) if len(sides) == 2 else int(sides[0])})
+
+
+def _check(source: str | list[str], settings: Settings, pictures: Path, verdicts: list[Verdict]) -> str:
+    """Adds the verdicts of one pass, and returns the device that it ran on."""
+    with settings.loader(source) as listing:
+        total, device = len(listing), str(listing.device)
+    with tqdm(total=total, unit="file", leave=False, disable=None) as progress:
 
         def show(frames: int) -> None:
             progress.set_postfix_str(f"frame {frames}", refresh=frames % 30 == 0)
 
-        for index, file in enumerate(files):
-            picture = options.out / f"{index}-{Path(file).stem[:100]}.png"
-            verdicts.append(compare_file(file, options.img_size, options.device, picture, show))
+        for verdict in compare(source, settings, pictures, show):
+            verdicts.append(verdict)
             progress.update()
-
-    proved = sum(verdict.matches and verdict.decoder in ("nvdec", "nvjpeg") for verdict in verdicts)
-    matches = all(verdict.matches for verdict in verdicts)
-    if options.json:
-        summary = {"device": str(device), "matches": matches, "files_proved_on_gpu": proved}
-        print(json.dumps({**summary, "files": list(map(asdict, verdicts))}, indent=2))
-    else:
-        _print(verdicts, proved)
-    if not any(verdict.frames or verdict.opencv_frames for verdict in verdicts):
-        raise ValueError("none of the files can be read, so nothing was compared")
-    return 0 if matches else 1
+    return device
 
 
-def compare_file(
-    file: str, img_size: int, device: str | None, picture: Path, on_frame: Callable[[int], None] = lambda _: None
-) -> Verdict:
-    verdict = Verdict(file)
+def _frames(verdict: Verdict) -> str:
+    ours, theirs = verdict.frames, verdict.opencv_frames
+    return str(ours) if ours == theirs else f"{ours}, but OpenCV gives {theirs}"
 
-    def compare(name: str, actual: Pixels, expected: Pixels) -> None:
-        count = difference.differing_bytes(actual, expected)
-        if count and not verdict.differing_bytes:
-            verdict.first_difference = f"frame {verdict.frames}, {name}: {difference.describe(actual, expected)}"
-            verdict.picture = str(difference.write_picture(picture, actual, expected))
-        verdict.differing_bytes += count
 
-    with LoadImages(file, img_size, device=device, on_error="skip") as loader:
-        items = iter(loader)
-        first = list(itertools.islice(items, 1))
-        # A file that we refuse, such as one past the pixel limit, is not handed to OpenCV either.
-        expected = plain_opencv.frames(file) if not loader.skipped else ()
-        for item, image in itertools.zip_longest(itertools.chain(first, items), expected):
-            if item is not None and image is not None:
-                compare("im0", item[2], image)
-                compare("im", item[1], plain_opencv.model_input(image, img_size))
-            verdict.frames += item is not None
-            verdict.opencv_frames += image is not None
-            on_frame(verdict.frames)
-    if loader.skipped:
-        (verdict.reason,) = loader.skipped.values()
-    else:
-        (decoder,) = loader.decoders.values()
-        verdict.decoder, verdict.reason = decoder.name, decoder.reason
-    return verdict
+def _note(verdict: Verdict) -> str:
+    if verdict.picture:
+        return f"{verdict.first_difference}; see {verdict.picture}"
+    return verdict.first_difference or verdict.reason
+
+
+def _case(verdict: Verdict, requires_gpu: bool) -> junit.Case:
+    message = f"decoder: {verdict.decoder}; frames: {_frames(verdict)}; {_note(verdict)}".removesuffix("; ")
+    case = junit.Case(verdict.file, "passed", message, verdict.seconds)
+    if not verdict.matches or (requires_gpu and verdict.gpu_expected and not verdict.is_proved):
+        return case._replace(outcome="failure")
+    return case if verdict.frames else case._replace(outcome="skipped")
 
 
 def _print(verdicts: list[Verdict], proved: int) -> None:
-    rows: list[tuple[object, ...]] = [("file", "decoder", "frames", "differing bytes", "note")]
-    for v in verdicts:
-        frames = v.frames if v.frames == v.opencv_frames else f"{v.frames}, but OpenCV gives {v.opencv_frames}"
-        note = f"{v.first_difference}; see {v.picture}" if v.picture else v.reason
-        rows.append((v.file, v.decoder, frames, v.differing_bytes, note))
-    print_table(rows)
+    rows = [(v.file, v.decoder, _frames(v), v.differing_bytes, _note(v)) for v in verdicts]
+    print_table([("file", "decoder", "frames", "differing bytes", "note"), *rows])
     both_opencv = sum(verdict.decoder == "opencv" for verdict in verdicts)
     print(f"\n{sum(not v.matches for v in verdicts)} of {len(verdicts)} files differ. {proved} match on the GPU.")
     if both_opencv:

@@ -13,7 +13,7 @@ import torch
 
 from yolo_dali import LoadImages, arguments, letterbox
 from yolo_dali.cli import difference, samples
-from yolo_dali.cli.check import compare_file
+from yolo_dali.cli.comparison import Settings, compare
 from yolo_dali.cli.table import print_table
 from yolo_dali.loaders.base import fallback_log
 from yolo_dali.render.pictures import Pixels
@@ -37,7 +37,8 @@ def execute(options: argparse.Namespace) -> int:
     tiles, verdicts = [], []
     for seed, (name, (height, width)) in enumerate(CLIPS_HW.items()):
         path = samples.write_h264(options.out / f"{name}.mp4", samples.scene((height, width), FRAMES, seed))
-        verdicts.append(verdict := compare_file(str(path), 640, options.device, options.out / f"{name}-difference.png"))
+        (verdict,) = compare(str(path), Settings(device=options.device), options.out / f"{name}-difference")
+        verdicts.append(verdict)
         start = time.perf_counter()
         with LoadImages(path, device=options.device) as loader:
             images = [item[1] for item in loader]

@@ -1,39 +1,104 @@
-"""YOLOv5's way of reading a file, which `check` and `bench` measure us against.
+"""YOLOv5's way of reading a file, which `check`, `bench` and the parity suite measure us against.
 
-It shares no arithmetic with the loaders on purpose.
+It shares no arithmetic with the loaders on purpose: only the opening of files, which odd names need.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import av
 import cv2
 import numpy as np
 
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.sources import kind_of
-from yolo_dali.video.capture import open_capture, read_image
+from yolo_dali.video.capture import open_capture, open_container, read_image
 
 
-def frames(path: str, stride: int = 1) -> Iterator[Pixels]:
+class Sample(NamedTuple):
+    number: int
+    seconds: float
+    image: Pixels
+
+
+def frames(path: str) -> Iterator[Pixels]:
+    return (sample.image for sample in samples(path))
+
+
+def samples(
+    path: str,
+    vid_stride: int = 1,
+    interval: float | None = None,
+    is_first: bool = True,
+    start: float | None = None,
+    end: float | None = None,
+) -> Iterator[Sample]:
+    """An image, or the frames of a video that the settings pick."""
     if kind_of(path) == "image":
-        images: Iterator[Pixels | None] = iter([read_image(path)])
-    else:
-        capture = open_capture(path)
-        grabs = itertools.islice(iter(capture.grab, False), 0, None, stride)
-        images = (capture.retrieve()[1] for _ in grabs)
-    for image in images:
+        if (image := read_image(path)) is not None:
+            yield Sample(0, 0.0, image)
+        return
+    from_zero = False
+    if interval or start or end:
+        with open_container(path) as container:
+            from_zero = counts_from_zero(container)
+    for sample in sampled(open_capture(path), from_zero, vid_stride, interval, is_first):
+        if end is not None and sample.seconds >= end:
+            return
+        if start is None or sample.seconds >= start:
+            yield sample
+
+
+def counts_from_zero(container: av.container.InputContainer) -> bool:
+    return (container.start_time or 0) < 0 or container.format.name in ("avi", "asf")
+
+
+def sampled(
+    capture: cv2.VideoCapture,
+    from_zero: bool = False,
+    vid_stride: int = 1,
+    interval: float | None = None,
+    is_first: bool = True,
+) -> Iterator[Sample]:
+    """The frames that a stride or an interval picks, with their times by the rule in docs/api.md.
+
+    YOLOv5 ends a stride on a wanted frame in a source's first video, and starts on one in the others.
+    """
+    rate = capture.get(cv2.CAP_PROP_FPS)
+    period = 1 / rate if 0 < rate < 1000 else 1 / 25
+    number, offset, seconds = -1, 0.0, 0.0
+    stamp = slot = None
+    for grabs in itertools.chain([vid_stride if is_first else 1], itertools.repeat(vid_stride)):
+        for _ in range(grabs):
+            number += 1
+            if not (is_grabbed := capture.grab()):
+                continue
+            earlier, stamp = stamp, round(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, 6)
+            stamp = stamp if abs(stamp) < 1e9 else 0.0
+            if earlier is None:
+                offset, seconds = (-stamp, 0.0) if from_zero or stamp < 0 else (0.0, stamp)
+            elif stamp == earlier or stamp == 0 < earlier:
+                seconds += period
+            else:
+                offset = seconds + period - stamp if seconds - (stamp + offset) > 16 * period else offset
+                seconds = max(seconds, stamp + offset)
+        image: Pixels | None = capture.retrieve()[1] if is_grabbed else None
         if image is None:
             return
-        yield image
+        earlier_slot, slot = slot, number if interval is None else (round(seconds, 6) + 1e-6) // interval
+        if slot != earlier_slot:
+            yield Sample(number, round(seconds, 6), image)
 
 
-def model_input(image: Pixels, img_size: int = 640, auto: bool = True) -> Pixels:
-    stride = 32 if auto else img_size
-    scale = img_size / max(image.shape[:2])
+def model_input(image: Pixels, img_size: int | Sequence[int] = 640, auto: bool = True, stride: int = 32) -> Pixels:
+    """The letterbox of a BGR picture, as RGB CHW."""
+    limits = (img_size, img_size) if isinstance(img_size, int) else img_size
+    scale = min(limits[0] / image.shape[0], limits[1] / image.shape[1])
     height, width = (max(round(side * scale), 1) for side in image.shape[:2])
-    rows, columns = (img_size - height) % stride, (img_size - width) % stride
+    rows, columns = (slack % stride if auto else slack for slack in (limits[0] - height, limits[1] - width))
     borders = (rows // 2, rows - rows // 2, columns // 2, columns - columns // 2)
     padded = cv2.copyMakeBorder(cv2.resize(image, (width, height)), *borders, cv2.BORDER_CONSTANT, value=[114] * 3)
     return np.ascontiguousarray(padded[..., ::-1].transpose(2, 0, 1))

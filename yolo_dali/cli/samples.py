@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import itertools
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import av
 import cv2
@@ -15,6 +18,14 @@ from yolo_dali.render.pictures import Pixels
 FPS = 30
 PAN_PIXELS = 256
 STAMP_BITS = 16
+ENCODERS = {
+    "h264": ("libx264", {"preset": "veryfast"}),
+    "hevc": ("libx265", {"preset": "ultrafast"}),
+    "vp8": ("libvpx", {"deadline": "realtime", "b": "1M"}),
+    "vp9": ("libvpx-vp9", {"deadline": "realtime", "cpu-used": "8", "b": "1M"}),
+    "av1": ("libsvtav1", {"preset": "12"}),
+}
+BT709, BT601, BT2020, LIMITED, FULL = 1, 6, 9, 1, 2
 
 
 def scene(size_hw: tuple[int, int], count: int, seed: int = 0, noise: int = 8) -> Iterator[Pixels]:
@@ -30,6 +41,10 @@ def scene(size_hw: tuple[int, int], count: int, seed: int = 0, noise: int = 8) -
     for index in range(count):
         pan, y, x = abs(2 * index % (2 * PAN_PIXELS) - PAN_PIXELS), index % 13, index % 7
         yield cv2.add(canvas[pan : pan + height, pan : pan + width], grain[y : y + height, x : x + width])
+
+
+def noisy(size_hw: tuple[int, int], count: int = 1, seed: int = 0) -> Iterator[Pixels]:
+    return scene(size_hw, count, seed, noise=40)
 
 
 def stamped(frames: Iterable[Pixels]) -> Iterator[Pixels]:
@@ -53,26 +68,86 @@ def read_stamps(middle_rows: Pixels) -> list[int]:
 
 
 def write_h264(path: Path, frames: Iterable[Pixels], **x264_options: str) -> Path:
-    return _write(path, frames, "libx264", "yuv420p", {"preset": "veryfast", "sc_threshold": "0", **x264_options})
+    return write_video(path, frames, "h264", options={"g": "60", "sc_threshold": "0", **x264_options})
 
 
 def write_ten_bit_hevc(path: Path, frames: Iterable[Pixels], **x265_options: str) -> Path:
-    options = {"preset": "ultrafast", "x265-params": "log-level=none:scenecut=0", **x265_options}
-    return _write(path, frames, "libx265", "yuv420p10le", options)
+    options = {"g": "60", "x265-params": "log-level=none:scenecut=0", **x265_options}
+    return write_video(path, frames, "hevc", options=options, pix_fmt="yuv420p10le")
 
 
-def _write(path: Path, frames: Iterable[Pixels], encoder: str, pixel_format: str, options: dict[str, str]) -> Path:
+def write_video(path: Path, frames: Iterable[Pixels], codec: str, rate: int = FPS, **settings: Any) -> Path:
+    """Takes the settings of `add_video`."""
+    first = next(frames := iter(frames))
+    planes: Iterator[Pixels] = (cv2.cvtColor(f, cv2.COLOR_BGR2YUV_I420) for f in itertools.chain([first], frames))
+    with av.open(path, "w") as container:
+        stream = add_video(container, first.shape[:2], codec, rate, **settings)
+        container.mux(encoded(stream, timed((av.VideoFrame.from_ndarray(p, format="yuv420p") for p in planes), rate)))
+    return path
+
+
+def add_video(
+    container: av.container.OutputContainer,
+    size_hw: Sequence[int],
+    codec: str,
+    rate: int,
+    options: Mapping[str, str] | None = None,
+    pix_fmt: str = "yuv420p",
+    tags: Mapping[str, object] | None = None,
+    matrix: tuple[int, bool] | None = None,
+) -> av.VideoStream:
+    """`tags` are codec settings, and `matrix` is (degrees anticlockwise, mirrored)."""
+    encoder, defaults = ENCODERS.get(codec, (codec, {}))
     if encoder not in av.codecs_available:
         raise ValueError(f"PyAV has no {encoder} encoder to make the clips with (its wheel on PyPI has one)")
-    with av.open(path, "w") as container:
-        stream = cast(av.VideoStream, container.add_stream(encoder, FPS, {"g": "60", **options}))
-        stream.codec_context.pix_fmt = pixel_format
-        for index, frame in enumerate(frames):
-            if not index:
-                stream.codec_context.height, stream.codec_context.width = frame.shape[:2]
-            planes: Pixels = cv2.cvtColor(frame, cv2.COLOR_BGR2YUV_I420)
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(planes, format="yuv420p")))
-        container.mux(stream.encode(None))
+    stream = cast(av.VideoStream, container.add_stream(encoder, rate, {**defaults, **(options or {})}))
+    for name, value in {"height": size_hw[0], "width": size_hw[1], "pix_fmt": pix_fmt, **(tags or {})}.items():
+        setattr(stream.codec_context, name, value)
+    if matrix:
+        stream.set_display_rotation(matrix[0], hflip=matrix[1])
+    return stream
+
+
+def timed(
+    images: Iterable[Pixels | av.VideoFrame], rate: int, times: Sequence[int] | None = None
+) -> Iterator[av.VideoFrame]:
+    """Arrays are BGR, and `times` are in frames."""
+    for index, image in enumerate(images):
+        frame = image if isinstance(image, av.VideoFrame) else av.VideoFrame.from_ndarray(image, format="bgr24")
+        frame.pts, frame.time_base = times[index] if times else index, Fraction(1, rate)
+        yield frame
+
+
+def encoded(stream: av.VideoStream, frames: Iterable[av.VideoFrame]) -> list[av.Packet]:
+    return [packet for frame in itertools.chain(frames, [None]) for packet in stream.encode(frame)]
+
+
+def write_photo(
+    path: Path, size_hw: tuple[int, int], settings: Sequence[int] = (), seed: int = 0, grey: bool = False
+) -> Path:
+    """The suffix decides the format, and `settings` are those of `cv2.imwrite`."""
+    pixels = next(noisy(size_hw, seed=seed))
+    is_encoded, data = cv2.imencode(path.suffix, pixels[..., 1] if grey else pixels, list(settings))
+    if not is_encoded:
+        raise ValueError(f"OpenCV cannot write {path}")
+    path.write_bytes(data.tobytes())
+    return path
+
+
+def sampling(name: str) -> list[int]:
+    """The settings for a JPEG's chroma, such as "420"."""
+    return [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, getattr(cv2, f"IMWRITE_JPEG_SAMPLING_FACTOR_{name}")]
+
+
+def exif(orientation: int, order: str = ">") -> bytes:
+    entry = struct.pack(f"{order}HIHHHIHHI", 42, 8, 1, 0x112, 3, 1, orientation, 0, 0)
+    return b"Exif\0\0" + (b"MM" if order == ">" else b"II") + entry
+
+
+def with_app1(path: Path, *payloads: bytes) -> Path:
+    data = path.read_bytes()
+    segments = b"".join(b"\xff\xe1" + struct.pack(">H", len(payload) + 2) + payload for payload in payloads)
+    path.write_bytes(data[:2] + segments + data[2:])
     return path
 
 

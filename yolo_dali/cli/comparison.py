@@ -1,0 +1,156 @@
+"""Holds one pass of a `LoadImages`, made as the user would make it, to plain OpenCV."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from yolo_dali import LoadImages
+from yolo_dali.cli import difference, plain_opencv
+from yolo_dali.loaders.base import Output
+from yolo_dali.render.pictures import Pixels
+
+JPEG_START = b"\xff\xd8"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `LoadImages`, and then those of its `batches`."""
+
+    img_size: int | Sequence[int] = 640
+    stride: int = 32
+    auto: bool = True
+    vid_stride: int = 1
+    device: str | None = None
+    output: Output = "numpy"
+    interval: float | None = None
+    shard_id: int = 0
+    num_shards: int = 1
+    memory_budget: int | None = None
+    batch: int | None = None
+    dtype: str = "uint8"
+    originals: bool = True
+
+    def loader(self, source: str | list[str]) -> LoadImages:
+        own = {name: value for name, value in vars(self).items() if name not in ("batch", "dtype", "originals")}
+        return LoadImages(source, **own, on_error="skip")
+
+
+@dataclass
+class Verdict:
+    file: str
+    decoder: str = "none"
+    reason: str = ""
+    frames: int = 0
+    opencv_frames: int = 0
+    differing_bytes: int = 0
+    first_difference: str = ""
+    picture: str = ""
+    gpu_expected: bool = True
+    seconds: float = 0.0
+
+    @property
+    def matches(self) -> bool:
+        return not self.first_difference and self.frames == self.opencv_frames
+
+    @property
+    def is_proved(self) -> bool:
+        """After a takeover in mid-file, the decoder is OpenCV."""
+        return self.matches and self.frames > 0 and self.decoder in ("nvdec", "nvjpeg")
+
+
+class _Item(NamedTuple):
+    path: str
+    im: Any
+    im0: Any
+    number: int | None = None
+
+
+class _Items:
+    """The loader's frames, file by file."""
+
+    def __init__(self, loader: LoadImages, settings: Settings) -> None:
+        self._rest = self._read(loader, settings)
+        self.next = next(self._rest, None)
+
+    def of(self, file: str) -> Iterator[_Item]:
+        while (item := self.next) and item.path == file:
+            self.next = next(self._rest, None)
+            yield item
+
+    @staticmethod
+    def _read(loader: LoadImages, settings: Settings) -> Iterator[_Item]:
+        if settings.batch is None:
+            yield from (_Item(*item[:3]) for item in loader)
+            return
+        for batch in loader.batches(settings.batch, getattr(torch, settings.dtype), originals=settings.originals):
+            originals = batch.originals if settings.originals else itertools.repeat(None)
+            yield from map(_Item, batch.paths, batch.images, originals, batch.frame_numbers)
+
+
+def compare(
+    source: str | list[str], settings: Settings, pictures: Path, on_frame: Callable[[int], None] = lambda _: None
+) -> Iterator[Verdict]:
+    """Yields each file's verdict. One loader reads them all, since a file's place decides what a stride takes."""
+    with LoadImages(source, device="cpu") as whole:
+        listed = list(zip(itertools.count(), whole.files, whole.video_flag, strict=False))
+    first_video = next((place for place, _, is_video in listed if is_video), None)
+    with settings.loader(source) as loader:
+        items, share = _Items(loader, settings), listed[settings.shard_id :: settings.num_shards]
+        for index, (place, file, is_video) in enumerate(share):
+            verdict, began = Verdict(file), time.perf_counter()
+            picture = pictures / f"{place}-{Path(file).stem[:50]}.png"
+            # A file that we refuse, such as one past the pixel limit, is not handed to OpenCV either.
+            if file not in loader.skipped:
+                ours = items.of(file)
+                for sample in plain_opencv.samples(file, settings.vid_stride, settings.interval, place == first_video):
+                    if item := next(ours, None):
+                        _compare_frame(verdict, item, sample, settings, picture)
+                        verdict.frames += 1
+                    verdict.opencv_frames += 1
+                    on_frame(verdict.frames)
+                if index + 1 == len(share) or share[index + 1][1] != file:  # A list may name a file twice.
+                    verdict.frames += sum(1 for _ in ours)
+                verdict.gpu_expected = verdict.opencv_frames > 0 and (is_video or _is_jpeg(file))
+            if file in loader.skipped:
+                verdict.reason = loader.skipped[file]
+            elif decoder := loader.decoders.get(file):
+                verdict.decoder, verdict.reason = decoder.name, decoder.reason
+            verdict.seconds = round(time.perf_counter() - began, 3)
+            yield verdict
+        while stray := items.next:
+            yield Verdict(stray.path, reason="it came out of turn", frames=sum(1 for _ in items.of(stray.path)))
+
+
+def _compare_frame(
+    verdict: Verdict, item: _Item, sample: plain_opencv.Sample, settings: Settings, picture: Path
+) -> None:
+    expected: Any = plain_opencv.model_input(sample.image, settings.img_size, settings.auto, settings.stride)
+    if settings.dtype != "uint8":
+        # As detect.py does it, and on the same device: a GPU rounds a division in another way.
+        expected = torch.from_numpy(expected).to(item.im.device).to(getattr(torch, settings.dtype)) / 255
+    pairs = [("im0", np.asarray(item.im0), sample.image)] if settings.originals else []
+    for name, ours, theirs in (*pairs, ("im", _as_bytes(item.im), _as_bytes(expected))):
+        count = difference.differing_bytes(ours, theirs)
+        if count and not verdict.first_difference:
+            verdict.first_difference = f"frame {sample.number}, {name}: {difference.describe(ours, theirs)}"
+            verdict.picture = str(difference.write_picture(picture, ours, theirs))
+        verdict.differing_bytes += count
+    if item.number not in (None, sample.number) and not verdict.first_difference:
+        verdict.first_difference = f"frame {sample.number} is numbered {item.number}"
+
+
+def _as_bytes(image: Pixels | torch.Tensor) -> Pixels:
+    return image.cpu().contiguous().numpy().view(np.uint8) if isinstance(image, torch.Tensor) else image
+
+
+def _is_jpeg(file: str) -> bool:
+    with open(file, "rb") as content:
+        return content.read(len(JPEG_START)) == JPEG_START

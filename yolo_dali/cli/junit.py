@@ -1,0 +1,43 @@
+"""Writes the XML report that CI services read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+from xml.etree import ElementTree
+
+from yolo_dali.printable import printable
+
+
+class Case(NamedTuple):
+    name: str
+    outcome: Literal["passed", "failure", "skipped"]
+    message: str
+    seconds: float = 0.0
+
+
+def write(path: Path, title: str, cases: Sequence[Case], properties: Mapping[str, object]) -> None:
+    outcomes = [case.outcome for case in cases]
+    counts = {"tests": len(cases), "failures": outcomes.count("failure"), "skipped": outcomes.count("skipped")}
+    root = ElementTree.Element("testsuites")
+    suite = _add(root, "testsuite", name=title, **counts, errors=0, time=round(sum(c.seconds for c in cases), 3))
+    listed = _add(suite, "properties")
+    for name, value in properties.items():
+        _add(listed, "property", name=name, value=value)
+    for case in cases:
+        element = _add(suite, "testcase", classname=title, name=case.name, time=case.seconds)
+        detail = (
+            _add(element, "system-out")
+            if case.outcome == "passed"
+            else _add(element, case.outcome, message=case.message)
+        )
+        detail.text = printable(case.message)
+    ElementTree.indent(root)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    ElementTree.ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)
+
+
+def _add(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
+    """XML cannot hold control characters, nor a file name's bytes that are not text, even as entities."""
+    return ElementTree.SubElement(parent, tag, {name: printable(str(value)) for name, value in attributes.items()})
