@@ -43,8 +43,8 @@ def test_it_says_what_was_proved(card, capsys):
 
 @pytest.mark.parametrize("way", ["", "--output torch", "--batch 3"])
 def test_it_catches_one_wrong_byte(monkeypatch, verdicts, way):
-    def samples(*arguments, real=plain_opencv.samples):
-        for sample in real(*arguments):
+    def samples(*arguments, real=plain_opencv.samples, **options):
+        for sample in real(*arguments, **options):
             sample.image[5, 6, 1] ^= sample.number == 3
             yield sample
 
@@ -57,7 +57,8 @@ def test_it_catches_one_wrong_byte(monkeypatch, verdicts, way):
 
 @pytest.mark.parametrize("count", [7, 9])
 def test_it_catches_a_frame_too_many_or_too_few(monkeypatch, capsys, count):
-    monkeypatch.setattr(plain_opencv, "samples", lambda *a, real=plain_opencv.samples: [*real(*a), *real(*a)][:count])
+    frames = [*plain_opencv.samples("v.mp4")] * 2
+    monkeypatch.setattr(plain_opencv, "samples", lambda path, *_, **__: frames[:count])
     assert status("check", "v.mp4") == 1
     assert f"8, but OpenCV gives {count}" in capsys.readouterr().out
 
@@ -69,6 +70,9 @@ def test_it_catches_a_frame_too_many_or_too_few(monkeypatch, capsys, count):
         ("--vid-stride 3 --num-shards 2", [1, 3]),
         ("--vid-stride 3 --num-shards 2 --shard-id 1 --batch 2", [2]),
         ("--interval 0.1 --output torch --memory-budget 1", [1, 3, 3]),
+        ("--start 0.1 --end 0.2", [1, 3, 3]),
+        ("--start 0.19 --vid-stride 3 --batch 2", [1, 0, 1]),
+        ("--start 0.05 --interval 0.1", [1, 2, 2]),
         ("--img-size 96 160 --no-auto --batch 5 --dtype float16 --no-originals", [1, 8, 8]),
         ("--img-size 100 --stride 8 --batch 32 --dtype float32", [1, 8, 8]),
     ],
@@ -84,6 +88,7 @@ def test_loader_settings(device, tmp_path, verdicts, flags, frames):
     [
         ("--img-size 64 96", "img_size"), ("--stride 8 --img-size 96", "stride"), ("--no-auto", "auto"),
         ("--vid-stride 2", "vid_stride"), ("--interval 0.1", "interval"), ("--num-shards 2", "num_shards"),
+        ("--start 0.1", "start"), ("--end 0.1", "end"), ("--start 9", "start"),
     ],
 )  # fmt: skip
 def test_it_catches_a_loader_that_ignores_a_setting(monkeypatch, verdicts, flags, lost):
@@ -114,6 +119,9 @@ def test_require_gpu(card, tmp_path, capsys):
         return status("check", source, "--img-size", "64", "--require-gpu", "--junit", "j.xml", *flags)
 
     assert run(".") == 0
+    corpus.video(tmp_path / "longer.mp4", count=20)
+    assert run(".", "--start", "0.5") == 0
+    assert outcomes("j.xml")["v.mp4"] == "skipped"
     assert run("i.png") == 3
     assert "no file was proved on a GPU" in capsys.readouterr().err
     assert outcomes("j.xml") == {"i.png": "system-out", "--require-gpu": "failure"}

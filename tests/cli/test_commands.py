@@ -42,7 +42,7 @@ def test_help(command, capsys):
         "demo --out v.mp4", "doctor --device cuda:99", "run gone.py", "run v.mp4", "bench gone", "bench --repeats 0",
         "bench --scale 9", "check --img-size 320", "check . --img-size 1 2 3", "check . --img-size big",
         "check . --vid-stride 0", "check . --vid-stride 2 --interval 1", "check . --batch 0", "check . --dtype float16",
-        "check . --shard-id 2 --num-shards 2", "check --generated --out v.mp4",
+        "check . --shard-id 2 --num-shards 2", "check --generated --out v.mp4", "check v.mp4 --start 9",
     ],
 )  # fmt: skip
 def test_bad_input_gets_one_line(line, capsys):

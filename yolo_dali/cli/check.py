@@ -38,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-auto", dest="auto", action="store_false", help="pad to the full size, as for an exported model")
     add("--vid-stride", type=int, default=1, metavar="N", help="every n-th frame")
     add("--interval", type=float, metavar="SECONDS", help="one frame for each such span")
+    add("--start", type=float, metavar="SECONDS", help="leave out each video's frames before this time")
+    add("--end", type=float, metavar="SECONDS", help="leave out each video's frames from this time on")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--output", choices=("numpy", "torch"), default="numpy")
     add("--shard-id", type=int, default=0, metavar="N")
@@ -100,7 +102,8 @@ def _source_and_settings(options: argparse.Namespace) -> tuple[str | None, Setti
     if options.batch is None and (options.dtype != "uint8" or not options.originals):
         raise ValueError("--dtype and --no-originals are for batches; add --batch N")
     given = {field.name: getattr(options, field.name) for field in fields(Settings)}
-    return source, Settings(**given | {"img_size": list(map(int, sides)) if len(sides) == 2 else int(sides[0])})
+    given["img_size"] = list(map(int, sides)) if len(sides) == 2 else int(sides[0])
+    return source, Settings(**given)
 
 
 def _check(source: str | list[str], settings: Settings, pictures: Path, verdicts: list[Verdict]) -> str:

@@ -31,6 +31,8 @@ class Settings:
     device: str | None = None
     output: Output = "numpy"
     interval: float | None = None
+    start: float | None = None
+    end: float | None = None
     shard_id: int = 0
     num_shards: int = 1
     memory_budget: int | None = None
@@ -102,6 +104,7 @@ def compare(
     with LoadImages(source, device="cpu") as whole:
         listed = list(zip(itertools.count(), whole.files, whole.video_flag, strict=False))
     first_video = next((place for place, _, is_video in listed if is_video), None)
+    picking = settings.vid_stride, settings.interval, settings.start, settings.end
     with settings.loader(source) as loader:
         items, share = _Items(loader, settings), listed[settings.shard_id :: settings.num_shards]
         for index, (place, file, is_video) in enumerate(share):
@@ -110,7 +113,7 @@ def compare(
             # A file that we refuse, such as one past the pixel limit, is not handed to OpenCV either.
             if file not in loader.skipped:
                 ours = items.of(file)
-                for sample in plain_opencv.samples(file, settings.vid_stride, settings.interval, place == first_video):
+                for sample in plain_opencv.samples(file, *picking, is_first=place == first_video):
                     if item := next(ours, None):
                         _compare_frame(verdict, item, sample, settings, picture)
                         verdict.frames += 1

@@ -5,6 +5,7 @@ It shares no arithmetic with the loaders on purpose: only the opening of files, 
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -32,9 +33,9 @@ def samples(
     path: str,
     vid_stride: int = 1,
     interval: float | None = None,
-    is_first: bool = True,
     start: float | None = None,
     end: float | None = None,
+    is_first: bool = True,
 ) -> Iterator[Sample]:
     """An image, or the frames of a video that the settings pick."""
     if kind_of(path) == "image":
@@ -43,7 +44,7 @@ def samples(
         return
     from_zero = False
     if interval or start or end:
-        with open_container(path) as container:
+        with contextlib.suppress(av.FFmpegError), open_container(path) as container:
             from_zero = counts_from_zero(container)
     for sample in sampled(open_capture(path), from_zero, vid_stride, interval, is_first):
         if end is not None and sample.seconds >= end:
