@@ -108,13 +108,12 @@ def cameras(folder, seconds="600"):
 
 def fleet(folder, count="1000", rounds=ROUNDS, device=None):
     """Cameras come and go beside one that stays, ten at a time: eight of H.264, one of MJPEG, and one that is down."""
-    h264 = servers.Footage(folder / "h264.mp4", count=30)
-    mjpeg = servers.Footage(folder / "mjpeg.mov", count=10, codec="mjpeg", pix_fmt="yuvj420p")
-    kinds = servers.HttpCamera(h264), servers.HastyCamera(h264), servers.HastyCamera(mjpeg, "mpjpeg")
+    h264 = servers.Footage(folder / "h264.mp4", count=12, rate=1)  # FFmpeg studies its first five seconds.
+    mjpeg = servers.Footage(folder / "mjpeg.mov", count=4, codec="mjpeg", pix_fmt="yuvj420p")
+    kinds = servers.HttpCamera(servers.Footage(folder / "steady.mp4", count=15)), servers.HttpCamera(h264)
+    kinds += servers.HastyCamera(h264), servers.HastyCamera(mjpeg, "mpjpeg")
     with contextlib.ExitStack() as stack:
-        steady, plain, relayed, down = (
-            stack.enter_context(contextlib.closing(camera)) for camera in (*kinds, servers.HttpCamera(h264))
-        )
+        steady, down, plain, relayed = (stack.enter_context(contextlib.closing(camera)) for camera in kinds)
         down.fault, wave, removed, start = "down", [relayed, *[plain] * 8, down], 0, time.perf_counter()
         loader = stack.enter_context(LoadStreams(steady.url, 128, device=device, on_error="retry"))
         batches, others = loader.batches(), stack.enter_context(ThreadPoolExecutor(1))
@@ -126,8 +125,8 @@ def fleet(folder, count="1000", rounds=ROUNDS, device=None):
                 deadline = time.monotonic() + 30
                 while not set((batch := next(batches)).paths).issuperset(names[:-1]):
                     assert time.monotonic() < deadline, loader.cameras
-                for name, original in zip(batch.paths, batch.originals, strict=True):
-                    (mjpeg if name == names[0] else h264).number_of(original)
+                for camera, original in zip([steady, *wave[:-1]], batch.originals, strict=True):
+                    camera.footage.number_of(original)
                 on_nvdec = sum(camera.decoder.name == "nvdec" for camera in loader.cameras)
                 removed += len(list(others.map(loader.remove, names)))
                 eventually(lambda: set(our_threads()) <= threads)  # Their decoders are free for the next ten.
@@ -141,14 +140,15 @@ def fleet(folder, count="1000", rounds=ROUNDS, device=None):
             yield f"{note}, {on_nvdec} of 11 on NVDEC"
 
 
+MODES = {"files": files, "folder": folder, "cameras": cameras, "fleet": fleet}
+
+
 def main(name, *arguments):
     logging.getLogger("yolo_dali").setLevel(logging.ERROR)
     print("on", emulator.install().name)
     readings = []
     with tempfile.TemporaryDirectory() as scratch:
-        for note in {"files": files, "folder": folder, "cameras": cameras, "fleet": fleet}[name](
-            Path(scratch), *arguments
-        ):
+        for note in MODES[name](Path(scratch), *arguments):
             readings.append(resources())
             print(readings[-1], note, flush=True)
     grown = [key for key, slack in SLACK.items() if readings[-1][key] > max(r[key] for r in readings[:3]) + slack]

@@ -190,7 +190,7 @@ class HttpCamera(WebServer):
 
 
 class HastyCamera(WebServer):
-    """Sends its whole clip at once, so that it opens in no time, and then only filler."""
+    """Sends its whole clip at once, so that it opens in no time, and then only filler: for MJPEG, its last frame."""
 
     def __init__(self, footage, container_format="mpegts"):
         self.footage, sent = footage, io.BytesIO()
@@ -199,14 +199,16 @@ class HastyCamera(WebServer):
             for packet in (packet for packet in clip.demux(video=0) if packet.size):
                 packet.stream = stream
                 output.mux(packet)
+        data = sent.getvalue()
+        filler = NULL_TS_PACKET if container_format == "mpegts" else data[data.rindex(b"Content-type") :]
 
         class Handler(QuietHandler):
             def do_GET(self):
                 self.reply(200)
-                self.wfile.write(sent.getvalue())
+                self.wfile.write(data)
                 while True:  # Until the client leaves.
                     time.sleep(0.01)
-                    self.wfile.write(NULL_TS_PACKET if container_format == "mpegts" else b"\r\n")
+                    self.wfile.write(filler)
 
         super().__init__(Handler)
         self._server.socket.listen(64)

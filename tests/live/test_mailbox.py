@@ -18,6 +18,16 @@ def test_cameras_share_no_lock_while_the_consumer_is_away():
     assert mailbox.collect(0)
 
 
+def test_a_camera_that_stalls_while_it_is_behind_is_waited_for_once():
+    mailbox = mailbox_of(1, buffered=False)
+    stalled = mailbox.slots[0]
+    stalled.put("picture", 0.0)
+    stalled.put(None, 0.0)
+    assert stalled.behind
+    assert mailbox.collect(0)
+    assert not stalled.behind
+
+
 def test_a_camera_frees_its_own_pictures():
     mailbox, freed_by = mailbox_of(1, buffered=False), []
 

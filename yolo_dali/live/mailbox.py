@@ -158,6 +158,7 @@ class Mailbox:
             self.slots = [other for other in self.slots if other is not slot]
             slot.crew.stop()
         slot.discard()
+        self.announce(slot)
 
     def expects_consumer(self, frame_seconds: float) -> bool:
         """Guesses that the consumer stays away about as long as it did last time."""
@@ -200,6 +201,8 @@ class Mailbox:
             # The guess was wrong, and the newest frames were not converted: wait for the next ones.
             grace_seconds = CATCH_UP_FRAMES / min(slot.fps for slot in behind)
             self._listen(lambda: not any(slot.behind for slot in behind), grace_seconds)
+            for slot in behind:  # One that has stalled must not hold up every batch until its timeout.
+                slot.behind = False
         views = [view for slot in self.slots if (view := slot.advance())]
         self._consumer_waits, self._left_at = False, time.monotonic()
         self._wake(self._collected)
