@@ -191,12 +191,12 @@ def test_ctrl_c_leaves_whole_files(runs, source):
     assert all(path.read_bytes().endswith(b"\n") for path in labels.iterdir())
 
 
-def test_a_full_disk_stops_a_label(runs, source, capsys):
+def test_a_full_disk_stops_a_label(runs, capsys):
     (runs.folder / "ours/exp/labels").mkdir(parents=True)
     (runs.folder / "ours/exp/labels/a.txt").symlink_to("/dev/full")
-    files = runs.ours(f"--source {source / 'a.jpg'} --save-txt --exist-ok", status=2)
+    files = runs.ours("--save-txt --exist-ok", status=2)
     assert f"{os.strerror(errno.ENOSPC)}: '{runs.folder}/ours/exp/labels/a.txt'" in capsys.readouterr().err
-    assert "exp/labels/a.txt" not in files
+    assert sorted(files) == ["exp", "exp/labels"]
 
 
 def test_a_full_disk_leaves_a_video_that_plays(runs, source, capsys):
@@ -205,6 +205,19 @@ def test_a_full_disk_leaves_a_video_that_plays(runs, source, capsys):
     runs.ours(f"--source {source / 'wide.mp4'}", status=2)
     assert os.strerror(errno.ENOSPC) in capsys.readouterr().err
     assert len(reference.frames(runs.folder / "ours/exp/wide.mp4")) == 3
+
+
+def test_a_video_whose_name_is_not_text(runs, source):
+    shutil.copy(source / "wider.mkv", os.fsdecode(b"caf\xe9 %d.mkv"))
+    runs.ours("--source caf* --project ours")
+    os.rename(os.fsdecode(b"ours/exp/caf\xe9 %d.mp4"), "written.mp4")
+    assert len(reference.frames("written.mp4")) == 4
+
+
+def test_weights_that_are_none(runs, capsys):
+    (runs.folder / "notes.pt").write_text("no model")
+    assert runs.ours("--weights notes.pt", status=2) == {}
+    assert "YOLOv5 cannot load" in capsys.readouterr().err
 
 
 def test_an_unreadable_image_comes_after_the_files_before_it(runs, source, capsys):

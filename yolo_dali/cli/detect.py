@@ -58,6 +58,7 @@ def execute(options: argparse.Namespace) -> int:
         if not 0 <= value <= 1:
             raise ValueError(f"{switch} must be from 0 to 1, got {value}")
     arguments.whole("--max-det", options.max_det, 0)
+    arguments.whole("--line-thickness", options.line_thickness, 0)
     arguments.whole("--vid-stride", options.vid_stride)
     options.imgsz = list(arguments.size_hw("--imgsz", options.imgsz[0] if len(options.imgsz) == 1 else options.imgsz))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -17,7 +18,7 @@ from yolo_dali.loaders.streams import LoadStreams
 from yolo_dali.render.geometry import Fit
 from yolo_dali.sources import IMG_FORMATS, VID_FORMATS
 
-SCHEMES = ("rtsp://", "rtsps://", "rtmp://", "http://", "https://")
+MAX_VIDEOS_COUNTED = 100  # Each is opened for that, before the first frame.
 
 Kind = Literal["files", "download", "cameras", "screen"]
 
@@ -34,9 +35,9 @@ Named = tuple[Batch, list[Shot]]
 
 
 def kind_of(source: str) -> Kind:
-    if source.lower().startswith(SCHEMES):
-        return "download" if Path(source).suffix[1:] in IMG_FORMATS + VID_FORMATS else "cameras"
-    if source.isnumeric() or source.endswith(".streams"):
+    if re.match("https?://", source, re.IGNORECASE) and Path(source).suffix[1:] in IMG_FORMATS + VID_FORMATS:
+        return "download"
+    if re.match(r"\w+://", source) or source.isnumeric() or source.endswith(".streams"):
         return "cameras"
     return "screen" if source.lower().split()[:1] == ["screen"] and not os.path.exists(source) else "files"
 
@@ -45,6 +46,7 @@ class Files:
     def __init__(self, source: str, rank: Rank, **settings: Any) -> None:
         self.loader = LoadImages(source, shard_id=rank.index, num_shards=rank.count, **settings)
         self.names = self.loader.files if rank.count == 1 else LoadImages(source).files
+        self.total = self.loader.total_frames if sum(self.loader.video_flag) <= MAX_VIDEOS_COUNTED else None
 
     def batches(self, size: int, dtype: torch.dtype, originals: bool) -> Iterator[Named]:
         is_video = dict(zip(self.loader.files, self.loader.video_flag, strict=True))
@@ -60,6 +62,8 @@ class Files:
 
 
 class Live:
+    total = None
+
     def __init__(self, source: str, rank: Rank, vid_stride: int, **settings: Any) -> None:
         if rank.count > 1:
             raise ValueError("torchrun shares out files; for cameras, start one command for each card")

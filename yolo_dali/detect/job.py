@@ -31,7 +31,9 @@ def written(
     threads = min(usable_cores(), MAX_DRAWING_THREADS if output.needs_originals else NMS_THREADS)
     pending: deque[Future[list[Prepared]]] = deque()
 
-    def write(prepared: Future[list[Prepared]]) -> list[Prepared]:
+    def write(prepared: Future[list[Prepared]], before: Future[Any] | None) -> list[Prepared]:
+        if before:
+            before.result()  # After a failure nothing is written, so that the results have no gap.
         output.write(prepared.result())
         return prepared.result()
 
@@ -42,12 +44,13 @@ def written(
                 predictions = results[0] if isinstance(results, (list, tuple)) else results
                 ready = torch.cuda.current_stream(predictions.device).record_event() if predictions.is_cuda else None
                 work = functools.partial(_prepared, named, predictions, ready, suppression, output)
-                pending.append(writer.submit(write, preparers.submit(work)))
+                pending.append(writer.submit(write, preparers.submit(work), pending[-1] if pending else None))
                 while pending and (len(pending) > threads or pending[0].done()):
                     yield pending.popleft().result()
         finally:
-            pending.append(writer.submit(lambda: output.close() or []))  # type: ignore[func-returns-value]
+            closed = writer.submit(output.close)  # On that thread, a second Ctrl-C cannot cut it short.
         yield from (future.result() for future in pending)
+        closed.result()
 
 
 @torch.inference_mode()

@@ -15,11 +15,11 @@ from yolo_dali.printable import printable
 
 
 class Progress:
-    def __init__(self, rank: Rank, output: Output) -> None:
+    def __init__(self, rank: Rank, output: Output, total: int | None) -> None:
         self._output = output
         self._prefix = f"Rank {rank.index}: " if rank.count > 1 else ""
         self._first_frame_at = time.time()
-        self._bar = tqdm(unit=" frames", leave=False, disable=rank.index > 0)
+        self._bar = tqdm(total=total, unit=" frames", leave=False, disable=rank.index > 0)
 
     def timed(self, batches: Iterable[Named]) -> Iterator[Named]:
         for index, named in enumerate(batches):
@@ -28,9 +28,8 @@ class Progress:
             yield named
 
     def count(self, frames: list[Prepared]) -> None:
-        if frames:
-            self._bar.set_postfix_str(printable(frames[-1].shot.path.name), refresh=False)
-            self._bar.update(len(frames))
+        self._bar.set_postfix_str(printable(frames[-1].shot.path.name), refresh=False)
+        self._bar.update(len(frames))
 
     def close(self) -> None:
         self._bar.close()

@@ -57,5 +57,5 @@ def _plain_name(source: Source) -> Iterator[str]:
         return
     with tempfile.TemporaryDirectory() as folder:
         link = os.path.join(folder, "file" + os.path.splitext(path)[1])
-        os.symlink(path, link)
+        os.symlink(os.path.abspath(path), link)
         yield link
