@@ -29,7 +29,10 @@ SIGNATURES = {
     "release": lambda: ...,
     "LoadImages.close": lambda self: ...,
     "LoadStreams": lambda sources="file.streams", img_size=640, stride=32, auto=True, transforms=None, vid_stride=1, *,
-        device=None, output="numpy", fallback=True, buffer=False, timeout=10.0: ...,
+        device=None, output="numpy", fallback=True, buffer=False, timeout=10.0, on_error="raise": ...,
+    "LoadStreams.batches": lambda self, dtype=torch.uint8, *, include="live": ...,
+    "LoadStreams.add": lambda self, source: ...,
+    "LoadStreams.remove": lambda self, name: ...,
     "LoadStreams.close": lambda self: ...,
     "LoadScreenshots": lambda source, img_size=640, stride=32, auto=True, transforms=None, *, device=None,
         output="numpy": ...,
@@ -46,7 +49,9 @@ SIGNATURES = {
 EVERY_LOADER = "img_size stride auto transforms device mode __iter__ __next__ __enter__ __exit__"
 COMMAND_LINES = {
     "demo": "--device cpu --out o",
-    "check": "source --img-size 320 --device cpu --json --out o",
+    "check": "source --img-size 320 --device cpu --json --out o --generated --require-gpu --junit j --stride 8 "
+    "--no-auto --vid-stride 2 --interval 1 --start 1 --end 2 --output torch --shard-id 0 --num-shards 1 "
+    "--memory-budget 9 --batch 2 --dtype float16 --no-originals",
     "run": "--replay script.py --its own",
     "detect": "--yolov5 d --weights w --source s --data d --imgsz 1 --img 1 --img-size 1 --conf-thres 1 --iou-thres 1 "
     "--max-det 1 --classes 1 --device 0 --vid-stride 1 --save-format 1 --line-thickness 1 --project p --name n "
@@ -97,7 +102,9 @@ def test_attributes_of_files_and_batches(tmp_path):
 def test_attributes_of_streams(long_clip):
     with yolo_dali.LoadStreams(str(long_clip), 64, device="cpu") as loader:
         assert not lacks(loader, f"{EVERY_LOADER} sources imgs fps frames rect count vid_stride cameras __len__")
-        assert not lacks(loader.cameras[0], "name connected fresh age_seconds decoded dropped reconnects decoder")
+        assert not lacks(loader.cameras[0], "name connected fresh age_seconds decoded dropped reconnects decoder error")
+        loader.sources, loader.fps = ["door"], [25]
+        assert (next(loader)[0], loader.fps) == (["door"], [25])
 
 
 def test_attributes_of_screenshots(monkeypatch):

@@ -28,7 +28,7 @@ class Fleet:
         self._settings, self._retries = (placement, vid_stride, timeout), retries
         self.crew = Crew()
         self.mailbox = Mailbox(self.crew, buffered)
-        self._named: dict[str, Slot] = {}  # Also those that are still opening.
+        self._named: set[Slot] = set()  # Also those that are still opening.
         self._was_empty = False
 
     @property
@@ -80,15 +80,16 @@ class Fleet:
         name, copy = UNFIT_FOR_FILE_NAMES.sub("_", address.shown), 1
         stem, suffix = os.path.splitext(name)
         with self.crew.lock:
-            while name in self._named:
+            while any(slot.name == name for slot in self._named):
                 copy += 1
                 name = f"{stem}_{copy}{suffix}"
-            slot = self._named[name] = Slot(self.mailbox, name, address.shown)
+            self._named.add(slot := Slot(self.mailbox, name, address.shown))
         return Camera(address, slot, *self._settings, may_start_late=self._retries and address.kind is not Kind.FILE)
 
     def _dismiss(self, slot: Slot) -> None:
         self.mailbox.dismiss(slot)
-        del self._named[slot.name]
+        with self.crew.lock:
+            self._named.remove(slot)
 
 
 def _check(slots: Sequence[Slot], vet: Vet) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import cv2
@@ -31,6 +31,19 @@ START_PATIENCE_SECONDS, CLOSE_PATIENCE_SECONDS = 2.0, 0.5
 Include = Literal["fresh", "live", "all"]
 
 
+def _of_each_camera(field: str) -> Any:
+    """One of YOLOv5's lists. Programs assign to them too, such as to name their output files."""
+
+    def read(loader: LoadStreams) -> list[Any]:
+        return [getattr(slot, field) for slot in loader._fleet.slots]
+
+    def write(loader: LoadStreams, values: Sequence[Any]) -> None:
+        for slot, value in zip(loader._fleet.slots, values, strict=True):
+            setattr(slot, field, value)
+
+    return property(read, write)
+
+
 class LoadStreams(Loader):
     """Iterates over live sources as YOLOv5's `LoadStreams` does, and reconnects to those that drop.
 
@@ -38,6 +51,7 @@ class LoadStreams(Loader):
     """
 
     mode = "stream"
+    sources, fps, frames = _of_each_camera("name"), _of_each_camera("fps"), _of_each_camera("frames")
 
     def __init__(
         self,
@@ -80,18 +94,6 @@ class LoadStreams(Loader):
     def cameras(self) -> list[CameraState]:
         """The state of each camera now."""
         return [slot.state() for slot in self._fleet.slots]
-
-    @property
-    def sources(self) -> list[str]:
-        return [slot.name for slot in self._fleet.slots]
-
-    @property
-    def fps(self) -> list[float]:
-        return [slot.fps for slot in self._fleet.slots]
-
-    @property
-    def frames(self) -> list[float]:
-        return [slot.frames for slot in self._fleet.slots]
 
     @property
     def imgs(self) -> list[Pixels | None]:
