@@ -18,7 +18,7 @@ import torch
 from parity import corpus, reference
 from tests.support import REPOSITORY
 
-VIDEO_FRAMES, FRAMES_BEFORE_THE_END = 34, 64  # So the worker ends with one file done, and one begun.
+VIDEO_FRAMES, FRAMES_BEFORE_THE_END = 34, 67  # The worker ends after one file, and one batch of the next.
 UNSHARE = ["unshare", "-n" if os.geteuid() == 0 else "-rn"]
 
 DRIVER = """
@@ -152,7 +152,7 @@ def plain_run(yolov5, files, device):
 
 def test_every_frame_comes_once_though_a_worker_is_ended(yolov5, home, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # LoadStreams turns it on, as YOLOv5's does.
-    files = [corpus.video(tmp_path / f"{seed}.mp4", (96, 960), VIDEO_FRAMES, seed=seed) for seed in range(2)]
+    files = [corpus.video(tmp_path / f"{seed}.mp4", (64, 1280), VIDEO_FRAMES, seed=seed) for seed in range(2)]
     files += [corpus.image(tmp_path / f"{seed}.jpg", (100 + 90 * seed, 700), seed=seed) for seed in range(3)]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     example = [REPOSITORY / "docs/examples/ray_detect.py", yolov5.weights(), tmp_path, home / "out"]
@@ -175,7 +175,7 @@ def test_every_frame_comes_once_though_a_worker_is_ended(yolov5, home, tmp_path,
     actual = sorted((row["path"], row["frame"], row["boxes"]) for row in rows)
     assert [row[:2] for row in actual] == [row[:2] for row in expected]
     assert actual == expected
-    assert sum(len(boxes) for *_, boxes in actual) > 20
+    assert sum(len(boxes) for path, _, boxes in actual if path.endswith(".mp4")) > 20
     pids, counts, devices = zip(*map(str.split, (home / "handled").read_text().splitlines()), strict=True)
     assert set(pids) > {str(ended.pid)}
     assert sum(map(int, counts)) > len(actual), "no frame was done twice, so the end did not come in mid-file"

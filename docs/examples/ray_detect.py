@@ -33,7 +33,8 @@ class Detector:
         for files in tasks["files"].to_pylist():
             with LoadImages(files, device=self.device) as loader:
                 for batch in loader.batches(32, torch.float32, originals=False):
-                    found = self.nms(self.model(batch.images), max_det=1000)
+                    # Frame by frame: at its time limit, YOLOv5's NMS leaves the rest of a batch without boxes.
+                    found = [self.nms(one, max_det=1000)[0] for one in self.model(batch.images)[0].split(1)]
                     boxes = [batch.to_source(rows, index).tolist() for index, rows in enumerate(found)]
                     yield pa.table([batch.paths, batch.frame_numbers, boxes], schema=SCHEMA)
 
