@@ -20,7 +20,11 @@ def as_array(image):
 def assert_same_bytes(actual, expected, what="the picture"):
     actual = as_array(actual)
     assert actual.dtype == expected.dtype, f"{what} is {actual.dtype}, and should be {expected.dtype}"
-    if difference.differing_bytes(actual, expected):
+    if actual.ndim == 4:
+        assert actual.shape == expected.shape, what
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_same_bytes(*pair, f"{what} at {index}")
+    elif difference.differing_bytes(actual, expected):
         name = re.sub(r"\W+", "_", os.environ.get("PYTEST_CURRENT_TEST", "difference"))[-150:]
         picture = difference.write_picture(PICTURES / f"{name}.png", actual, expected)
         raise AssertionError(f"{what}: {difference.describe(actual, expected)}. See {picture}")

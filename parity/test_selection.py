@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from parity import corpus, reference
 from parity.compare import assert_same_bytes, assert_same_steps
 from yolo_dali import LoadImages
+from yolo_dali.cli.plain_opencv import Sample
 from yolo_dali.video.nvdec import Nvdec
 
 SHORT_GOPS = {"g": "10", "sc_threshold": "0"}
@@ -36,7 +37,7 @@ def files(tmp_path_factory):
         corpus.video(folder / "e.mov", count=40, codec="hevc", options=OPEN_GOPS, times=uneven, matrix=(90, False)),
         corpus.video(folder / "f.avi", count=24, codec="mpeg4", rate=15),
     ]
-    frames = [[reference.Sample(0, 0.0, cv2.imread(str(path)))] for path in images]
+    frames = [[Sample(0, 0.0, cv2.imread(str(path)))] for path in images]
     return dict(zip(images + videos, frames + [list(reference.sampled(path)) for path in videos], strict=True))
 
 
@@ -103,6 +104,13 @@ def test_a_job_resumes_with_the_same_tuples(files, device):
         times = [loader.timestamp for _ in loader]
     with LoadImages(video, 64, vid_stride=3, device=device, start=times[7], end=times[15]) as loader:
         assert assert_same_steps(reference.steps_of(loader), full[7:15]) == 8 == loader.total_frames
+
+
+@pytest.mark.parametrize("name", ["v.mp4", "v.ts"])
+def test_a_span_within_a_gop_too_large_to_hold(card, tmp_path, name):
+    video = corpus.video(tmp_path / name, count=90, options={"g": "60", "sc_threshold": "0"})
+    with LoadImages(video, 64, start=1, end=1.2, memory_budget=2**16, fallback=False) as loader:
+        assert_same_bytes(np.stack([item[2] for item in loader]), np.stack(reference.frames(video)[30:36]))
 
 
 def test_gops_outside_the_span_are_not_decoded(card, tmp_path, monkeypatch, caplog):

@@ -39,7 +39,8 @@ def placement(where):
 
 @pytest.mark.gpu
 def test_after_the_video_reader(folder):
-    clips, boxed = map(samples, recipes["videos"](folder, batch_size=6, num_threads=2, device_id=0).run())
+    pipeline = recipes["videos"](folder, batch_size=6, num_threads=2, device_id=0)  # It must outlive its outputs.
+    clips, boxed = map(samples, pipeline.run())
     assert len({clip.shape for clip in clips}) == 3
     for clip, actual in zip(clips, boxed, strict=True):
         assert_same_bytes(actual, np.stack([expected(frame) for frame in clip]))
@@ -47,9 +48,8 @@ def test_after_the_video_reader(folder):
 
 @on_each_device
 def test_after_the_image_decoder(folder, where):
-    images, boxed, _, pads = map(
-        samples, recipes["photos"](folder, batch_size=3, num_threads=2, **placement(where)).run()
-    )
+    pipeline = recipes["photos"](folder, batch_size=3, num_threads=2, **placement(where))
+    images, boxed, _, pads = map(samples, pipeline.run())
     assert_same_bytes(np.stack(boxed), np.stack([expected(image, 640, 32, False) for image in images]))
     assert np.stack(pads).tolist() == [[0, 140], [139, 0], [0, 205]]
 
