@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from yolo_dali.detect.ranks import Rank
-from yolo_dali.loaders.batch import Batch
+from yolo_dali.loaders.batch import Batch, scaled
 from yolo_dali.loaders.images import LoadImages
 from yolo_dali.loaders.screenshots import LoadScreenshots
 from yolo_dali.loaders.streams import LoadStreams
@@ -87,4 +87,4 @@ class Live:
     def _screenshots(loader: LoadScreenshots, dtype: torch.dtype) -> Iterator[Batch]:
         for name, image, frame, _, _ in loader:
             geometry = Fit(tuple(image.shape[1:]), auto=False).place(frame.shape[:2])
-            yield Batch(image[None].to(dtype).div_(255), [name], [loader.frame], [0.0], [geometry], [frame])
+            yield Batch(scaled(image[None], dtype), [name], [loader.frame], [0.0], [geometry], [frame])

@@ -105,6 +105,11 @@ class Loader:
     def _refuse_if_inherited(self) -> None:
         refuse_if_inherited(self._origin)
 
+    def _require_batchable(self, dtype: torch.dtype) -> None:
+        arguments.choice("dtype", dtype, torch.uint8, torch.float16, torch.float32)
+        if self.transforms:
+            raise ValueError("batches() holds letterboxed images, so it cannot be used with transforms")
+
     def _own_up(self, name: str, decoder: Decoder) -> None:
         """Logs each reason for a fallback once, or raises if fallbacks are forbidden."""
         if decoder.name != "opencv":

@@ -62,6 +62,11 @@ class Batch:
         return rows
 
 
+def scaled(images: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """As detect.py does it. Multiplying by 1/255 would round in another way."""
+    return images if dtype == torch.uint8 else images.to(dtype).div_(255)
+
+
 def _unbox(rows: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     """YOLOv5 works the scale out again from the shapes, and keeps the padding's fraction."""
     sides = list(zip(geometry.output_hw, geometry.source_hw, strict=True))[::-1]

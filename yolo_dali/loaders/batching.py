@@ -10,7 +10,7 @@ import torch
 
 from yolo_dali.device.card import Card
 from yolo_dali.events import Position, Rendered
-from yolo_dali.loaders.batch import Batch
+from yolo_dali.loaders.batch import Batch, scaled
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.renderer import stack
 
@@ -70,7 +70,7 @@ class Gathering:
         frames = [(part.run, index) for part in slices for index in range(part.start, part.stop)]
         original = functools.cache(Frame)  # A picture's crops share one, so that a pickle holds it once.
         return Batch(
-            images if self._dtype == torch.uint8 else images.to(self._dtype).div_(255),
+            scaled(images, self._dtype),
             [path for part in slices for path in part.paths],
             [position.number for position in positions],
             [position.seconds for position in positions],

@@ -154,9 +154,7 @@ class LoadImages(Loader):
         `crops` lists boxes (x1, y1, x2, y2), or is a function from (height, width) to such a list. Each is one image.
         """
         size = arguments.whole("size", size)
-        arguments.choice("dtype", dtype, torch.uint8, torch.float16, torch.float32)
-        if self.transforms:
-            raise ValueError("batches() holds letterboxed images, so it cannot be used with transforms")
+        self._require_batchable(dtype)
         cropping = None if crops is None else Cropping(crops, self._fit)
         own = self._start(batched=True, originals=bool(originals), cropping=cropping)
         return self._batches(own, Gathering(size, dtype, own.placement.card), cropping)

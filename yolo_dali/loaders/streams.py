@@ -18,7 +18,7 @@ from yolo_dali.live.address import StreamSources, parse_source, parse_sources
 from yolo_dali.live.fleet import Fleet
 from yolo_dali.live.mailbox import CameraState, Slot, View
 from yolo_dali.loaders.base import Device, FallbackError, Loader, Output, Size, Transforms
-from yolo_dali.loaders.batch import Batch
+from yolo_dali.loaders.batch import Batch, scaled
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.stacker import Stacker
 from yolo_dali.render.pictures import Pixels
@@ -126,10 +126,8 @@ class LoadStreams(Loader):
 
         It holds the latest frame of each "live" camera, or only the "fresh" ones, or that of "all" that ever had one.
         """
-        arguments.choice("dtype", dtype, torch.uint8, torch.float16, torch.float32)
         arguments.choice("include", include, "fresh", "live", "all")
-        if self.transforms:
-            raise ValueError("batches() holds letterboxed images, so it cannot be used with transforms")
+        self._require_batchable(dtype)
         self.count = -1
         return (batch for batch in iter(lambda: self._next_batch(dtype, include), None))
 
@@ -169,7 +167,7 @@ class LoadStreams(Loader):
             pictures = [view.arrival.picture for view in views]
             images = self._stacker.tensor(pictures)
             return Batch(
-                images if dtype == torch.uint8 else images.to(dtype).div_(255),
+                scaled(images, dtype),
                 paths=[view.slot.name for view in views],
                 frame_numbers=[view.arrival.number for view in views],
                 timestamps=[self._epoch + view.arrival.at for view in views],

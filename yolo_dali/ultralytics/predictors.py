@@ -13,6 +13,7 @@ from ultralytics.engine.predictor import BasePredictor
 from ultralytics.models.yolo import detect, obb, pose, segment
 
 from yolo_dali.loaders.base import fallback_log
+from yolo_dali.loaders.batch import scaled
 from yolo_dali.sources import suffix_of
 from yolo_dali.ultralytics.dataset import Dataset, Originals
 from yolo_dali.ultralytics.detection import BatchedDetection
@@ -76,8 +77,7 @@ class OurLoader(BasePredictor):
             return super().preprocess(im)
         if (reader := self.dataset.reader).card:
             self._unfetched.add(im, im.nbytes, reader.budget_bytes)
-        # Multiplying by 1/255 would round otherwise.
-        return im.letterboxes().to(torch.float16 if self.model.fp16 else torch.float32).div_(255)
+        return scaled(im.letterboxes(), torch.float16 if self.model.fp16 else torch.float32)
 
     def postprocess(self, preds: Any, img: torch.Tensor, orig_imgs: Any, **settings: Any) -> Any:
         results = super().postprocess(preds, img, orig_imgs, **settings)
