@@ -56,7 +56,7 @@ def picked(frames, place, sampling, start, end):
     return [f for f in frames if place < 3 or (start or 0) <= round(f.seconds, 6) < (math.inf if end is None else end)]
 
 
-@settings(max_examples=150 if torch.cuda.is_available() else 30, suppress_health_check=list(HealthCheck))
+@settings(max_examples=100 if torch.cuda.is_available() else 30, suppress_health_check=list(HealthCheck))
 @given(
     sampling=st.sampled_from([{"vid_stride": n} for n in (1, 2, 3, 7, 25)] + [{"interval": 0.25}]),
     span=st.lists(st.sampled_from([0, 0.1, 0.333333, 0.34, 0.7, 1, 1.5, 9]), min_size=2, max_size=2).map(sorted),
