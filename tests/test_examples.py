@@ -39,7 +39,7 @@ def placement(where):
 
 @pytest.mark.gpu
 def test_after_the_video_reader(folder):
-    pipeline = recipes["videos"](folder, batch_size=6, num_threads=2, device_id=0)  # It must outlive its outputs.
+    pipeline = recipes["videos"](folder, batch_size=6, num_threads=2, device_id=0)
     clips, boxed = map(samples, pipeline.run())
     assert len({clip.shape for clip in clips}) == 3
     for clip, actual in zip(clips, boxed, strict=True):

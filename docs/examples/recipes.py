@@ -9,7 +9,7 @@ from nvidia.dali import fn, pipeline_def, types
 import yolo_dali
 
 
-@pipeline_def
+@pipeline_def(prefetch_queue_depth=1)  # See "Videos of mixed sizes" in dali-recipes.md.
 def videos(folder):
     """Sequences from videos of mixed aspect ratios. DALI's reader needs a GPU."""
     files = sorted(map(str, Path(folder).glob("*.mp4")))
