@@ -3,6 +3,7 @@
 import collections
 import os
 import shutil
+import signal
 from pathlib import Path
 
 # Before torch is imported. Its idle threads would spin on the cores that other tests need.
@@ -29,6 +30,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell starts background jobs deaf to Ctrl-C, and the children that the tests interrupt would inherit that.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     checkout = config.getoption("yolov5")
     if checkout and not Path(checkout, "utils/dataloaders.py").is_file():
         raise pytest.UsageError(f"--yolov5: {checkout} is not a YOLOv5 checkout: it has no utils/dataloaders.py")
