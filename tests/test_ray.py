@@ -85,6 +85,7 @@ SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system: use loopback, and look for no route to the internet.
     "TPU_VISIBLE_CHIPS": "",  # Ray asks Google's metadata server about any TPU that it finds.
     "RAY_memory_monitor_refresh_ms": "0",  # Only the test ends a worker.
+    "RAY_worker_niceness": "0",  # At Ray's own 15, its workers starve beside other tests.
     "OMP_NUM_THREADS": "1",
     "PYTHONUSERBASE": site.getuserbase(),  # HOME moves, and these must not.
     "MPLCONFIGDIR": matplotlib.get_cachedir(),
