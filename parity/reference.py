@@ -13,6 +13,7 @@ import numpy as np
 from yolo_dali.cli import plain_opencv
 
 STILLS = {".bmp", ".dng", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp", ".pfm"}
+GARBLES = (4, 13) <= tuple(map(int, cv2.__version__.split(".")[:2])) <= (5, 0)
 ATTRIBUTES = ("mode", "count", "frame", "frames", "orientation", "nf", "files", "video_flag")
 CAPTURE_PROPERTIES = [
     getattr(cv2, f"CAP_PROP_{name}") for name in ("FPS", "FRAME_WIDTH", "FRAME_HEIGHT", "POS_FRAMES", "POS_MSEC")
@@ -55,6 +56,16 @@ def timed_frames(path):
 
 def frames(path):
     return [image for image, _ in timed_frames(path)]
+
+
+def fields_mended(path):
+    """OpenCV's frames, but FFmpeg's for the interlaced ones if this OpenCV garbles those."""
+    with av.open(str(path)) as container:
+        pairs = zip(container.decode(video=0), frames(path), strict=True)
+        return [
+            own.to_ndarray(format="bgr24", interpolation="BICUBIC") if own.interlaced_frame and GARBLES else image
+            for own, image in pairs
+        ]
 
 
 def sampled(path, vid_stride=1, interval=None):

@@ -132,7 +132,7 @@ class StandInDriver:
 
     def cuvidCreateVideoParser(self, handle, settings):
         context = av.CodecContext.create(CODECS[settings[0].codec], "r")
-        context.thread_count, context.options = 1, {"err_detect": "explode"}
+        context.thread_count, context.options = 1, {"err_detect": "explode", "export_side_data": "film_grain"}
         handle[0] = next(self._handles)
         self.parsers[handle[0]] = Parser(settings._type_.from_buffer_copy(settings[0]), context)
 

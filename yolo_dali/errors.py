@@ -13,6 +13,10 @@ class Interrupted(NotExact):
     """The stream does not go on from what came before, as after a cut, a join or a loss."""
 
 
+class Retouched(NotExact):
+    """The stream has FFmpeg do more to its pictures than decode them. A camera will go on doing so."""
+
+
 class CardFailure(NotExact, RuntimeError):
     """The driver, an engine or DALI has failed, or memory has run out."""
 

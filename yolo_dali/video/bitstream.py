@@ -11,7 +11,7 @@ from typing import Protocol
 import av
 
 from yolo_dali.device import core
-from yolo_dali.errors import Damaged, Interrupted, NotExact
+from yolo_dali.errors import Damaged, Interrupted, NotExact, Retouched
 from yolo_dali.video.packet import Packet, Role
 
 ROLES = tuple(Role)
@@ -26,11 +26,16 @@ REFUSALS = (
     (NotExact, "the video does not start at a self-contained key frame"),
     (NotExact, "a picture comes without its parameters"),
     (NotExact, "the stream's parameters change between key frames"),
-    (NotExact, "the video is interlaced"),
+    (Retouched, "the video is interlaced"),
     (NotExact, "the video uses a rare feature of its codec"),
     (NotExact, "the video is spliced at an open GOP"),
     (Interrupted, "a picture refers to one that is not there, as after a cut or a loss"),
     (Interrupted, "a picture comes after its turn to be shown, as after a join"),
+    (Retouched, "the video has film grain, which NVDEC does not add"),
+    (Retouched, "the video has an LCEVC enhancement, which NVDEC does not add"),
+    (Retouched, "the video is from an early x264, whose faults FFmpeg makes up for"),
+    (Retouched, "the stream has a rotation of its own, beside its container's"),
+    (NotExact, "the colour tags change within the stream"),
 )
 
 
@@ -63,7 +68,9 @@ class Vp8(_Vpx):
             raise NotExact("the video uses one of VP8's simplified profiles")
         if not data[0] & 0b10000:
             return Role.HIDDEN, b""
-        return (Role.ORDINARY, b"") if data[0] & 1 else (Role.RESET, data[3:10])
+        if data[0] & 1:
+            return Role.ORDINARY, b""
+        return Role.RESET, data[3:10] + bytes(byte >> 6 for byte in data[10:11])  # Those bits give the range.
 
 
 class Vp9(_Vpx):

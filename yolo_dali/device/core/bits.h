@@ -7,14 +7,15 @@
 typedef struct {
   const uint8_t *at, *end;
   int zeros, byte, bits_left;
-  bool failed;
+  bool failed, is_unescaped;
 } Bits;
 
 static inline Bits bits_of(const uint8_t* data, size_t size) { return (Bits){.at = data, .end = data + size}; }
 
 static inline bool flag(Bits* bits) {
   if (!bits->bits_left) {
-    if (bits->zeros >= 2 && bits->at < bits->end && *bits->at == 3) bits->at++, bits->zeros = 0;  // An escape.
+    const bool is_escape = !bits->is_unescaped && bits->zeros >= 2 && bits->at < bits->end && *bits->at == 3;
+    if (is_escape) bits->at++, bits->zeros = 0;
     bits->failed |= bits->at == bits->end;
     if (bits->failed) return false;
     bits->byte = *bits->at++, bits->bits_left = 8;

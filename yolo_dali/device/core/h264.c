@@ -4,7 +4,6 @@
 
 enum { SLICE = 1, IDR_SLICE = 5, SEI = 6, SEQUENCE_SET = 7, PICTURE_SET = 8, END_OF_SEQUENCE = 10, END_OF_STREAM = 11 };
 enum { P_SLICE, B_SLICE, I_SLICE };
-enum { RECOVERY_POINT = 6 };
 
 static bool has_format_fields(uint32_t profile) {
   static const uint8_t profiles[] = {44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 144, 244};
@@ -21,25 +20,24 @@ static void skip_scaling_lists(Bits* bits, int lists) {
   }
 }
 
-static bool skip_buffer_model(Bits* bits) {
+static bool read_buffer_model(Bits* bits, H264Sequence* sequence) {
   if (!flag(bits)) return false;
   const int buffers = golomb_up_to(bits, 31) + 1;
   field(bits, 8);
   for (int index = 0; index < buffers; index++) skip_golombs(bits, 2), flag(bits);
-  field(bits, 20);
+  field(bits, 5);
+  sequence->delay_bits = (int)field(bits, 5) + 1, sequence->delay_bits += (int)field(bits, 5) + 1;
+  sequence->time_offset_bits = (int)field(bits, 5);
   return true;
 }
 
 // E.1.1. Cameras often cut this part short, which FFmpeg takes as declaring nothing.
 static void read_usability(Bits bits, H264Sequence* sequence) {
-  if (flag(&bits) && field(&bits, 8) == 255) field(&bits, 32);  // The pixels' aspect
-  if (flag(&bits)) flag(&bits);                                 // Overscan
-  if (flag(&bits) && field(&bits, 5) & 1) field(&bits, 24);     // Colours
-  if (flag(&bits)) skip_golombs(&bits, 2);                      // Chroma siting
-  if (flag(&bits)) field(&bits, 65);                            // Timing
-  const bool has_buffer_model = skip_buffer_model(&bits);
-  if (skip_buffer_model(&bits) || has_buffer_model) flag(&bits);
-  flag(&bits);
+  skip_picture_description(&bits);
+  if (flag(&bits)) field(&bits, 65);  // Timing
+  const bool has_buffer_model = read_buffer_model(&bits, sequence);
+  if (read_buffer_model(&bits, sequence) || has_buffer_model) flag(&bits);
+  sequence->has_structure = flag(&bits);
   if (!flag(&bits)) return;
   flag(&bits), skip_golombs(&bits, 4);
   sequence->reorder_depth = golomb_up_to(&bits, MAX_HELD);
@@ -97,17 +95,22 @@ static Refusal read_picture_set(Stream* stream, Bits* bits, const uint8_t* nal, 
   return bits->failed ? BAD_HEADER : keep_picture_set(stream, id, &set, nal, size);
 }
 
-static uint32_t sei_number(Bits* bits) {
-  uint32_t sum = 0, byte;
-  do sum += byte = field(bits, 8);
-  while (byte == 255);
-  return sum;
-}
-
-static bool holds_recovery_point(Bits* bits) {
-  while (bits->end - bits->at > 1 && !bits->failed) {
-    if (sei_number(bits) == RECOVERY_POINT) return true;
-    for (uint32_t left = sei_number(bits); left && !bits->failed; left--) field(bits, 8);
+// D.1.3. swscale converts such a picture field by field, however it is coded.
+static bool is_marked_interlaced(const Stream* stream, const H264Sequence* sequence) {
+  if (!stream->has_timing || !sequence->has_structure) return false;
+  Bits bits = {.at = stream->timing, .end = stream->timing + sizeof stream->timing, .is_unescaped = true};
+  field(&bits, sequence->delay_bits);
+  const uint32_t structure = field(&bits, 4);  // A frame, either field, both in either order, and then repeats.
+  if (structure == 1 || structure == 2) return true;
+  for (int clocks = structure > 4 ? 0 : structure ? 2 : 1; clocks--;) {
+    if (!flag(&bits)) continue;
+    if (field(&bits, 2) == 1) return true;
+    if (field(&bits, 17) >> 10 & 1) {  // The whole time, or else as much of it as is flagged.
+      field(&bits, 17);
+    } else {
+      for (int part = 0; part < 3 && flag(&bits); part++) field(&bits, part < 2 ? 6 : 5);
+    }
+    field(&bits, sequence->delay_bits ? sequence->time_offset_bits : 24);
   }
   return false;
 }
@@ -225,7 +228,7 @@ static Refusal read_slice(Stream* stream, Bits* bits, bool is_idr, bool is_refer
 
   if (sequence->has_separate_planes) field(bits, 2);
   const int frame_number = (int)field(bits, sequence->frame_number_bits);
-  if (!sequence->is_frames_only && flag(bits)) return INTERLACED;
+  if ((!sequence->is_frames_only && flag(bits)) || is_marked_interlaced(stream, sequence)) return INTERLACED;
   const int expected = is_idr ? 0 : (stream->h264.frame_number + 1) & ((1 << sequence->frame_number_bits) - 1);
   if (frame_number != expected) return MISSING_REFERENCE;
   if (is_idr) golomb(bits), stream->h264.frames = stream->h264.long_term = 0;
@@ -248,7 +251,7 @@ Refusal read_h264_nal(Stream* stream, const uint8_t* nal, size_t size) {
   if (type == SLICE || type == IDR_SLICE) return read_slice(stream, &bits, type == IDR_SLICE, nal[0] >> 5 & 3);
   if (type == SEQUENCE_SET) return read_sequence_set(stream, &bits, nal, size);
   if (type == PICTURE_SET) return read_picture_set(stream, &bits, nal, size);
-  if (type == SEI) stream->h264.is_recovery_point |= holds_recovery_point(&bits);
+  if (type == SEI) return read_messages(stream, &bits);
   stream->has_ended |= type == END_OF_SEQUENCE || type == END_OF_STREAM;
   return ACCEPTED;
 }

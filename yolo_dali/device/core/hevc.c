@@ -3,7 +3,7 @@
 #include "stream.h"
 
 enum { RADL = 6, RASL = 8, RESERVED = 10, BLA = 16, IDR = 19, CRA = 21 };
-enum { VIDEO_SET = 32, SEQUENCE_SET, PICTURE_SET, END_OF_SEQUENCE = 36, END_OF_STREAM };
+enum { VIDEO_SET = 32, SEQUENCE_SET, PICTURE_SET, END_OF_SEQUENCE = 36, END_OF_STREAM, PREFIX_SEI = 39 };
 
 // 7.3.3
 static void skip_profile(Bits* bits, int sublayers) {
@@ -56,6 +56,19 @@ static HevcReferences read_short_term(Bits* bits, const HevcSequence* sequence, 
   return set;
 }
 
+// E.2.1
+static bool announces_structure(Bits bits) {
+  if (!(field(&bits, 3) & 1)) return false;
+  skip_picture_description(&bits);
+  return field(&bits, 3) & 1;
+}
+
+// D.2.3. These structures are single fields, and swscale converts those in another way.
+static bool is_marked_interlaced(const Stream* stream, const HevcSequence* sequence) {
+  const int structure = stream->timing[0] >> 4;
+  return stream->has_timing && sequence->has_structure && (structure == 1 || structure == 2 || structure >= 9);
+}
+
 // 7.3.2.2.1
 static Refusal read_sequence_set(Stream* stream, Bits* bits, const uint8_t* nal, size_t size) {
   SequenceSet set = {.hevc = {0}};
@@ -86,6 +99,7 @@ static Refusal read_sequence_set(Stream* stream, Bits* bits, const uint8_t* nal,
   for (int index = 0; index < sequence->long_term_count; index++) {
     sequence->long_term[index] = (int)(field(bits, sequence->order_bits + 1) >> 1);
   }
+  sequence->has_structure = announces_structure(*bits);
   return bits->failed ? BAD_HEADER : keep_sequence_set(stream, id, &set, nal, size);
 }
 
@@ -183,6 +197,7 @@ static Refusal read_slice(Stream* stream, Bits* bits, int type, bool is_lowest_s
   if (refusal) return refusal;
   const PictureSet* set = &stream->picture_sets[id];
   const HevcSequence* sequence = &stream->sequence_sets[set->sequence]->hevc;
+  if (is_marked_interlaced(stream, sequence)) return INTERLACED;
   if (type >= IDR) stream->hevc.leads_first_entry = is_first;
 
   field(bits, set->hevc.extra_bits), golomb_up_to(bits, 2);
@@ -212,6 +227,7 @@ Refusal read_hevc_nal(Stream* stream, const uint8_t* nal, size_t size) {
   if (type == VIDEO_SET) return keep_video_set(stream, (int)field(&bits, 4), nal, size);
   if (type == SEQUENCE_SET) return read_sequence_set(stream, &bits, nal, size);
   if (type == PICTURE_SET) return read_picture_set(stream, &bits, nal, size);
+  if (type == PREFIX_SEI) return read_messages(stream, &bits);
   stream->has_ended |= type == END_OF_SEQUENCE || type == END_OF_STREAM;
   return ACCEPTED;
 }

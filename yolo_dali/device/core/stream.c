@@ -182,7 +182,7 @@ EXPORT Refusal stream_configure(Stream* stream, const uint8_t* record, size_t si
 EXPORT Refusal stream_read(Stream* stream, const uint8_t* packet, size_t size) {
   const uint8_t* end = packet + size;
   stream->unit.nals.size = stream->unit.headers.size = 0;
-  stream->has_picture = false;
+  stream->has_picture = stream->has_timing = false;
   const Refusal refusal = stream->length_bytes ? read_sized(stream, &packet, end, stream->length_bytes, size)
                                                : read_delimited(stream, packet, end);
   return refusal || stream->has_picture ? refusal : NOT_ONE_PICTURE;

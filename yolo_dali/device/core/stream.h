@@ -5,6 +5,7 @@
 #include "export.h"
 
 enum { MAX_HELD = 16, MAX_SEQUENCE_SETS = 32, MAX_PICTURE_SETS = 256, MAX_VIDEO_SETS = 16 };
+enum { MESSAGE_HEAD_BYTES = 40 };
 
 // Mirrored in packet.py and bitstream.py.
 typedef enum { ORDINARY, RESET, OPEN_ENTRY, LEADING, HIDDEN, ORPHAN } Role;
@@ -23,6 +24,11 @@ typedef enum {
   SPLICED,
   MISSING_REFERENCE,
   OUT_OF_ORDER,
+  FILM_GRAIN,
+  ENHANCED,
+  FAULTY_ENCODER,
+  TURNED,
+  RETAGGED,
 } Refusal;
 
 typedef struct {
@@ -39,6 +45,8 @@ typedef struct {
   int frame_number_bits, order_type, order_bits, max_references, reorder_depth;
   bool has_chroma, has_separate_planes, is_frames_only, declares_depth, has_order_deltas;
   int non_reference_offset, bottom_offset, cycle_length, cycle[255];
+  int delay_bits, time_offset_bits;  // Of the timing message, which tells of fields if it `has_structure`.
+  bool has_structure;
 } H264Sequence;
 
 typedef struct {
@@ -53,7 +61,7 @@ typedef struct {
 
 typedef struct {
   int order_bits, reorder_depth, max_pictures, short_term_count, long_term_count, long_term[32];
-  bool has_separate_planes, has_long_term;
+  bool has_separate_planes, has_long_term, has_structure;
   HevcReferences short_term[64];
 } HevcSequence;
 
@@ -96,6 +104,10 @@ typedef struct {
   SequenceSet* sequence_sets[MAX_SEQUENCE_SETS];
   PictureSet picture_sets[MAX_PICTURE_SETS];
 
+  // From messages. Only the picture's sequence set tells how to read its timing.
+  bool has_timing;
+  uint8_t timing[MESSAGE_HEAD_BYTES], transfer;
+
   // Orders count from the last reset.
   int64_t resets, last_shown, anchor_order;
   Numbers unshown;
@@ -129,6 +141,14 @@ static inline int64_t unwrapped(int64_t anchor, uint32_t low, int width) {
   return anchor + (step > span / 2 || (step == span / 2 && low < (anchor & (span - 1))) ? step - span : step);
 }
 
+// The start of a sequence set's usability information, which the two standards share.
+static inline void skip_picture_description(Bits* bits) {
+  if (flag(bits) && field(bits, 8) == 255) field(bits, 32);  // The pixels' aspect
+  if (flag(bits)) flag(bits);                                // Overscan
+  if (flag(bits) && field(bits, 5) & 1) field(bits, 24);     // Colours
+  if (flag(bits)) skip_golombs(bits, 2);                     // Chroma siting
+}
+
 // stream.c
 Refusal keep_video_set(Stream*, int id, const uint8_t* nal, size_t size);
 Refusal keep_sequence_set(Stream*, int id, const SequenceSet* parsed, const uint8_t* nal, size_t size);
@@ -137,6 +157,9 @@ Refusal begin_picture(Stream*, Role, int picture_set);
 Refusal await_turn(Stream*, int64_t order);
 void show_next(Stream*);
 void show_all(Stream*);
+
+// sei.c
+Refusal read_messages(Stream*, Bits*);
 
 // h264.c and hevc.c
 Refusal read_h264_nal(Stream*, const uint8_t* nal, size_t size);

@@ -1,0 +1,56 @@
+// The messages beside a picture on which FFmpeg acts after it has decoded that picture, and NVDEC does not.
+#include <stdio.h>
+#include <string.h>
+
+#include "stream.h"
+
+enum { TIMING = 1, REGISTERED = 4, UNREGISTERED, RECOVERY_POINT, GRAIN = 19, ORIENTATION = 47, TRANSFER = 147 };
+enum { UUID_BYTES = 16, LAST_FAULTY_X264 = 33 };
+
+static const uint8_t AOM_GRAIN[] = {0xB5, 0x58, 0x90, 0, 1}, LCEVC[] = {0xB4, 0, 0x50, 0};  // ITU-T T.35 codes
+
+static uint32_t summed(Bits* bits) {
+  uint32_t sum = 0, byte;
+  do sum += byte = field(bits, 8);
+  while (byte == 255);
+  return sum;
+}
+
+// FFmpeg copies the mistakes of x264's first builds. Those that write "0000" are later ones.
+static bool names_faulty_x264(const uint8_t* text) {
+  char digits[4] = "";
+  int build = 0;
+  sscanf((const char*)text, "x264 - core %3[0-9]", digits), sscanf(digits, "%d", &build);
+  return build > 0 && build <= LAST_FAULTY_X264;
+}
+
+// `head` is the start of the message, padded with zeros.
+static Refusal read_message(Stream* stream, uint32_t type, const uint8_t* head) {
+  const bool cancels = head[0] >> 7;
+  if (type == TIMING) memcpy(stream->timing, head, MESSAGE_HEAD_BYTES), stream->has_timing = true;
+  if (type == RECOVERY_POINT) stream->h264.is_recovery_point = true;
+  if ((type == GRAIN && !cancels) || (type == REGISTERED && !memcmp(head, AOM_GRAIN, sizeof AOM_GRAIN)))
+    return FILM_GRAIN;
+  if (type == REGISTERED && !memcmp(head, LCEVC, sizeof LCEVC)) return ENHANCED;
+  if (type == UNREGISTERED && !stream->is_hevc && names_faulty_x264(head + UUID_BYTES)) return FAULTY_ENCODER;
+  if (type == ORIENTATION && !cancels && (head[0] || head[1] || head[2] >> 5)) return TURNED;
+  if (type == TRANSFER) {
+    if (stream->resets && head[0] != stream->transfer) return RETAGGED;  // Only the first picture's tags are looked at.
+    stream->transfer = head[0];
+  }
+  return ACCEPTED;
+}
+
+Refusal read_messages(Stream* stream, Bits* bits) {
+  Refusal refusal = ACCEPTED;
+  while (!refusal && bits->end - bits->at > 1 && !bits->failed) {
+    uint8_t head[MESSAGE_HEAD_BYTES + 1] = {0};
+    const uint32_t type = summed(bits), size = summed(bits);
+    for (uint32_t at = 0; at < size && !bits->failed; at++) {
+      const uint8_t byte = (uint8_t)field(bits, 8);
+      if (at < MESSAGE_HEAD_BYTES) head[at] = byte;
+    }
+    if (!bits->failed) refusal = read_message(stream, type, head);
+  }
+  return refusal;
+}
