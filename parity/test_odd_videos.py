@@ -14,6 +14,7 @@ from yolo_dali import VID_FORMATS, LoadImages
 
 CODEC_OF_SUFFIX = {"asf": "wmv2", "wmv": "wmv2", "gif": "gif", "mpeg": "mpeg1video", "mpg": "mpeg2video"}
 WIDE = {"colorspace": BT2020, "color_primaries": BT2020, "color_range": LIMITED}
+INTERLACED = {"flags": av.codec.context.Flags.interlaced_dct}
 ODDITIES = {
     "variable rate": ("nvdec", {"times": [0, 1, 2, 9, 10, 30, 31, 33]}),
     "late start": ("nvdec", {"times": list(range(300, 308))}),
@@ -125,17 +126,33 @@ def test_an_mp4_whose_header_has_another_size(check, tmp_path, codec, claimed_hw
 
 
 @pytest.mark.colour
-def test_interlaced_video_warns_where_opencv_garbles_it(card, tmp_path, caplog):
-    path = corpus.video(tmp_path / "v.mp4", tags={"flags": av.codec.context.Flags.interlaced_dct})
-    loader = LoadImages(path)
-    ours, expected = [item[2] for item in loader], reference.frames(path)
-    assert len(ours) == len(expected) == 8
-    assert loader.decoders[str(path)].reason == "the video is interlaced"
-    is_garbage = abs(expected[0].astype(int) - next(corpus.noisy(corpus.SIZE_HW))).mean() > 30
-    assert ("opencv-python 5.1" in caplog.text) == is_garbage
-    if not is_garbage:  # The garbage is uninitialised memory, which differs from run to run.
-        for actual, frame in zip(ours, expected, strict=True):
-            assert_same_bytes(actual, frame)
+@pytest.mark.parametrize("picking", [{}, {"vid_stride": 3}, {"start": 0.3}], ids=str)
+@pytest.mark.parametrize("kinds", ["i", "pi", "ipi"])
+@pytest.mark.parametrize("codec", ["h264", "mpeg2video"])
+def test_interlaced_frames_are_right_on_every_opencv(device, tmp_path, codec, kinds, picking):
+    parts = [
+        corpus.video(
+            tmp_path / "part.ts", count=12, codec=codec, options={"bf": "0"}, times=range(12 * seed, 99), seed=seed,
+            tags=INTERLACED if kind == "i" else {},
+        ).read_bytes()
+        for seed, kind in enumerate(kinds)
+    ]  # fmt: skip
+    (path := tmp_path / "v.ts").write_bytes(b"".join(parts))
+    expected = reference.fields_mended(path)
+    assert len({frame.tobytes() for frame in expected}) == 12 * len(kinds)
+    (batch,) = LoadImages(path, 64, device=device, **picking).batches(99)
+    assert batch.frame_numbers[-1] == len(expected) - 1
+    for number, original in zip(batch.frame_numbers, batch.originals, strict=True):
+        assert_same_bytes(original, expected[number])
+
+
+@pytest.mark.colour
+def test_interlaced_video_is_turned_as_progressive_video_is(tmp_path):
+    plain, fields = (
+        corpus.video(tmp_path / f"{len(tags)}.mp4", count=2, tags=tags, matrix=(90, False)) for tags in ({}, INTERLACED)
+    )
+    for item, expected in zip(LoadImages(fields, device="cpu"), reference.frames(plain), strict=True):
+        assert abs(item[2].astype(int) - expected).mean() < 12  # Two lossy encodings of one picture.
 
 
 @pytest.mark.colour

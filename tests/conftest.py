@@ -8,6 +8,7 @@ import pytest
 
 from parity import corpus, emulator
 from tests.support import eventually, our_threads
+from yolo_dali.loaders import base
 
 
 @pytest.fixture(scope="session")
@@ -20,8 +21,9 @@ def long_clip(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def fallbacks_are_logged():
-    """The commands silence this logger."""
+    """The commands silence this logger, and a process gives each reason once."""
     logging.getLogger("yolo_dali.fallback").setLevel(logging.NOTSET)
+    base.reasons_logged.clear()
 
 
 @pytest.fixture

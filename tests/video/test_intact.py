@@ -9,6 +9,7 @@ import pytest
 
 from parity import corpus, reference
 from yolo_dali import LoadImages
+from yolo_dali.cli.main import main
 from yolo_dali.video.capture_options import VARIABLE
 from yolo_dali.video.truncation import is_cut_off
 
@@ -56,21 +57,32 @@ INTACT = {
 
 @pytest.mark.parametrize("kind", INTACT)
 def test_no_word_of_damage(check, tmp_path, device, caplog, kind):
-    check(INTACT[kind](tmp_path), "opencv" if "VP9" in kind else "nvdec", device=device, img_size=64)
+    loader = check(INTACT[kind](tmp_path), "opencv" if "VP9" in kind else "nvdec", device=device, img_size=64)
     assert [record.message for record in caplog.records if record.name == "yolo_dali"] == []
+    assert loader.damaged == {}
 
 
 @pytest.mark.parametrize("vid_stride", [1, 7])
 @pytest.mark.parametrize("frames_after", [0, 10])
-def test_opencv_gives_up_behind_4700_audio_packets(check, tmp_path, device, caplog, frames_after, vid_stride):
-    times = [*range(150), *range(3160, 3160 + frames_after)]
+def test_a_picture_that_pauses_while_the_sound_goes_on(tmp_path, device, caplog, frames_after, vid_stride):
+    times = [*range(50), *range(6000, 6000 + frames_after)]
     path = corpus.video(
-        tmp_path / "v.mp4", count=len(times), times=times, options={"g": "20"}, before=corpus.silence(5000)
+        tmp_path / "v.mp4", count=len(times), times=times, options={"g": "20"}, before=corpus.silence(9500)
     )
-    check(path, "opencv", device=device, img_size=64, vid_stride=vid_stride)
-    assert len(reference.frames(path)) < len(times)
-    assert "unless OPENCV_FFMPEG_READ_ATTEMPTS allows more" in caplog.text
-    assert "damaged" not in caplog.text
+    expected = reference.frames(corpus.remux(path, tmp_path / "silent.mp4"))
+    assert len(reference.frames(path)) < len(expected) == len(times)
+    loader = LoadImages(path, 64, vid_stride=vid_stride, device=device)
+    assert np.array_equal([item[2] for item in loader], expected[vid_stride - 1 :: vid_stride])
+    assert loader.decoders[str(path)].name == ("opencv" if device else "nvdec")
+    assert not loader.damaged
+
+
+def test_cap_and_check_read_on_over_a_pause(tmp_path):
+    path = corpus.video(tmp_path / "v.mp4", count=9, times=[*range(5), *range(3000, 3004)], before=corpus.silence(4800))
+    loader = LoadImages(path, 64, device="cpu")
+    assert loader.cap.grab()
+    assert len(list(loader)) == 8
+    assert main(["check", str(path), "--out", str(tmp_path / "out")]) == 0
 
 
 def test_a_long_soundtrack_alone_stays_on_the_card(check, tmp_path):

@@ -1,6 +1,7 @@
 """YOLOv5's way of reading a file, which `check`, `bench` and the parity suite measure us against.
 
-It shares no arithmetic with the loaders on purpose: only the opening of files, which odd names need.
+It shares no arithmetic with the loaders on purpose: only the opening of files, which odd names need, and
+which gives the frames of an intact file that OpenCV would lose.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ import numpy as np
 
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.sources import kind_of
-from yolo_dali.video.capture import open_capture, open_container, read_image
+from yolo_dali.video.capture import open_container, read_image
+from yolo_dali.video.mended import MendedCapture
 
 
 class Sample(NamedTuple):
@@ -46,7 +48,7 @@ def samples(
     if interval or start or end:
         with contextlib.suppress(av.FFmpegError), open_container(path) as container:
             from_zero = counts_from_zero(container)
-    for sample in sampled(open_capture(path), from_zero, vid_stride, interval, is_first):
+    for sample in sampled(MendedCapture(path), from_zero, vid_stride, interval, is_first):
         if end is not None and sample.seconds >= end:
             return
         if start is None or sample.seconds >= start:
@@ -58,7 +60,7 @@ def counts_from_zero(container: av.container.InputContainer) -> bool:
 
 
 def sampled(
-    capture: cv2.VideoCapture,
+    capture: cv2.VideoCapture | MendedCapture,
     from_zero: bool = False,
     vid_stride: int = 1,
     interval: float | None = None,

@@ -28,6 +28,7 @@ NO_GPU = "no CUDA device is available"
 FORKED = "CUDA was started before this process was forked; start children with the 'spawn' method"
 
 fallback_log = logging.getLogger("yolo_dali.fallback")
+reasons_logged: set[str] = set()  # By all loaders, since a server makes one for each request.
 
 
 class FallbackError(RuntimeError):
@@ -71,7 +72,6 @@ class Loader:
         self._any_device_will_do = arguments.leaves_device_open(device)
         self._placement: Placement | None = None
         self._fallback = fallback
-        self._reasons_logged: set[str] = set()
         self._origin = Origin()
 
     @property
@@ -118,7 +118,7 @@ class Loader:
         if not self._fallback:
             self.close()
             raise FallbackError(f"{name} needs OpenCV{where}, because {decoder.reason}; fallback=True allows that")
-        if decoder.reason not in self._reasons_logged:
-            self._reasons_logged.add(decoder.reason)
+        if decoder.reason not in reasons_logged:
+            reasons_logged.add(decoder.reason)
             level = logging.INFO if decoder.reason == CPU_BY_CHOICE else logging.WARNING
             fallback_log.log(level, "%s is decoded by OpenCV%s, because %s", name, where, decoder.reason)

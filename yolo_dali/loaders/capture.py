@@ -10,7 +10,7 @@ import cv2
 from yolo_dali.events import START, Decoded, Position
 from yolo_dali.memory import Source
 from yolo_dali.render.pictures import Pictures
-from yolo_dali.video.capture import open_capture
+from yolo_dali.video.mended import MendedCapture
 from yolo_dali.video.opencv import MAX_FAILED_GRABS
 from yolo_dali.video.sampling import Picker, Sampling
 
@@ -28,7 +28,8 @@ class Capture:
 
     def __init__(self, file: int, source: Source, opened: cv2.VideoCapture) -> None:
         self.file, self.position, self.is_taken = file, START, False
-        self._source, self._real, self._decodes = source, opened, False
+        self._source, self._decodes = source, False
+        self._real: cv2.VideoCapture | MendedCapture = opened
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -64,7 +65,7 @@ class Capture:
             return lambda *arguments, **settings: getattr(self._take(), name)(*arguments, **settings)
         return getattr(self._real, name)
 
-    def _take(self) -> cv2.VideoCapture:
+    def _take(self) -> cv2.VideoCapture | MendedCapture:
         if not (self.is_taken or self._decodes):
             self._reopen()
         self._catch_up()
@@ -73,7 +74,7 @@ class Capture:
 
     def _reopen(self) -> None:
         """The capture that only describes the file has a single thread, and a fork may have shared it."""
-        self._real, self._decodes = open_capture(self._source), True
+        self._real, self._decodes = MendedCapture(self._source), True
 
     def _catch_up(self) -> None:
         if self.is_taken:

@@ -82,6 +82,7 @@ class LoadImages(Loader):
 
         self.decoders: dict[str, Decoder] = {}
         self.skipped: dict[str, str] = {}
+        self.damaged: dict[str, str] = {}
         self.timestamp = 0.0
         self._pass: Pass | None = None
         self._batched = False
@@ -98,7 +99,7 @@ class LoadImages(Loader):
     def __getstate__(self) -> dict[str, Any]:
         """A copy has not started, and shares no pass and no capture."""
         state = {name: value for name, value in vars(self).items() if name not in FROM_CAPTURE}
-        return state | {"_pass": None, "_placement": None, "decoders": {}, "skipped": {}, "_reasons_logged": set()}
+        return state | {"_pass": None, "_placement": None, "decoders": {}, "skipped": {}, "damaged": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -283,9 +284,11 @@ class LoadImages(Loader):
 
     def _report(self, path: str, problem: Problem, is_video: bool) -> None:
         if not problem.unreadable:
+            self.damaged[path] = problem.cause
             log.warning("%s: %s", path, problem.cause)
         elif is_video or self._skips_errors:
             self.skipped[path] = problem.cause
+            self.damaged.pop(path, None)
             log.warning("%s is skipped: %s", path, problem.cause)
         else:
             raise AssertionError(f"Image Not Found {path}: {problem.cause}")

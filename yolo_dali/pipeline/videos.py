@@ -15,13 +15,13 @@ import cv2
 
 from yolo_dali import switching
 from yolo_dali.errors import NotExact
-from yolo_dali.events import Decoded, Decoder, Event, Opened, Problem, Routed
+from yolo_dali.events import Decoded, Decoder, Event, Opened, Routed
 from yolo_dali.memory import Source
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events, Job, OrderedQueue
 from yolo_dali.pipeline.renderer import HOST_RUN_BYTES, MAX_HOST_RUN_FRAMES
-from yolo_dali.render.pictures import Layout, PixelFormat, over_the_limit
+from yolo_dali.render.pictures import Layout, PixelFormat
 from yolo_dali.render.placement import Placement
 from yolo_dali.threads import usable_cores
 from yolo_dali.video.capture import open_capture
@@ -90,10 +90,8 @@ class VideoJobs:
         return file, card if isinstance(card, NotExact) else fallback.attempt(CardVideo, file, card)
 
     def _submit_file(self, file: VideoFile, on_card: CardVideo | NotExact, capture: cv2.VideoCapture | None) -> None:
-        self.queue.post(Opened(file.index, capture, file.fps), *file.opening_problems())
-        if refusal := over_the_limit(file.stored_hw):
-            self.queue.post(Problem(file.index, refusal, unreadable=True))
-        elif isinstance(on_card, NotExact):
+        self.queue.post(Opened(file.index, capture, file.fps))
+        if isinstance(on_card, NotExact):
             self.queue.submit(self._opencv_job(file, fallback.announcement(file.index, on_card), 0))
         else:
             self.queue.post(Routed(file.index, Decoder("nvdec")))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Iterator
 
 import av
 import cv2
@@ -10,11 +10,9 @@ import cv2
 from yolo_dali.errors import Damaged
 from yolo_dali.events import Event, Problem
 from yolo_dali.memory import AsFile, Source
-from yolo_dali.video import probes
 from yolo_dali.video.capture import open_container
 from yolo_dali.video.clock import Clock
-from yolo_dali.video.demux import codec_of, is_interlaced
-from yolo_dali.video.interleaving import MAX_HELD_FRAMES, Crowded, video_packets
+from yolo_dali.video.demux import codec_of
 from yolo_dali.video.sampling import Sampling
 from yolo_dali.video.truncation import is_cut_off
 
@@ -29,7 +27,7 @@ class VideoFile:
         self.path = path = self._file.path
         self.stream: av.VideoStream | None = None
         self.codec, self.container_name, self.unreadable_because = "unknown", "", ""
-        self.interlaced, self.stored_hw, self.tick_seconds, self.fps = False, (0, 0), 0.0, 0.0
+        self.stored_hw, self.tick_seconds, self.fps = (0, 0), 0.0, 0.0
         self.start_ticks: int | None = None
         self.is_probed = False
         self.starts_below_zero = False  # As a clock that is about to wrap does. OpenCV shifts it, from 4.13 on.
@@ -46,7 +44,7 @@ class VideoFile:
         except IndexError:
             self.unreadable_because = "it holds no video stream"
         else:
-            self.codec, self.interlaced = codec_of(stream), is_interlaced(stream)
+            self.codec = codec_of(stream)
             self.starts_below_zero = (self.container.start_time or 0) < 0
             self.start_ticks, self.tick_seconds = stream.start_time, float(stream.time_base or 0)
             self.fps = float(stream.average_rate or stream.guessed_rate or 0)
@@ -67,41 +65,25 @@ class VideoFile:
     def clock(self) -> Clock:
         return Clock(self.path, self.starts_below_zero or self.container_name in CONTAINERS_WITHOUT_DISPLAY_TIMES)
 
-    def opening_problems(self) -> list[Event]:
-        if self.interlaced and probes.garbles_interlaced():
-            cause = f"OpenCV {cv2.__version__} turns interlaced video into garbage; {REMEDY}, or deinterlace the file"
-            return [Problem(self.index, cause)]
-        return []
+    def packets(self) -> Iterator[av.Packet]:
+        try:
+            yield from self.container.demux(video=0)
+        except (av.FFmpegError, IndexError):  # PyAV raises IndexError for a stream that appears late.
+            raise Damaged("the container cannot be read on") from None
 
     def closing_problems(self, frames: int, stopped_early: bool = False) -> list[Event]:
         """What is wrong with a file in which that many frames were found."""
         if not frames:
             return [Problem(self.index, self._why_no_frames(), unreadable=True)]
         if stopped_early:
-            return [Problem(self.index, f"{self.why_opencv_failed(frames)}; the rest is not read")]
+            return [Problem(self.index, f"damaged at frame {frames}; the rest is not read")]
         if is_cut_off(self.path, self.container_name):
             return [Problem(self.index, f"cut off or damaged at frame {frames}")]
         return []
-
-    def why_opencv_failed(self, frames: int) -> str:
-        """Explains a failed read after that many frames, where more follow."""
-        crowding = self._crowding(frames)
-        return f"at frame {frames}, {crowding}" if crowding else f"damaged at frame {frames}"
 
     def _why_no_frames(self) -> str:
         if self.unreadable_because:
             return f"it cannot be opened: {self.unreadable_because}"
         if self.codec == "av1":
             return f"OpenCV {cv2.__version__} gives no frames for this AV1 video; {REMEDY}"
-        return self._crowding(0) or f"OpenCV gives no frames for its {self.codec} video"
-
-    def _crowding(self, frames: int) -> str:
-        try:
-            with open_container(self.path) as container:
-                for _ in itertools.islice(video_packets(container), frames + MAX_HELD_FRAMES + 1):
-                    pass
-        except Crowded as crowding:
-            return str(crowding)
-        except (av.FFmpegError, IndexError, Damaged):
-            pass
-        return ""
+        return f"OpenCV gives no frames for its {self.codec} video"

@@ -9,8 +9,7 @@ from heapq import heappop, heappush
 from yolo_dali.errors import NotExact
 from yolo_dali.events import Position
 from yolo_dali.video.file import VideoFile
-from yolo_dali.video.interleaving import MAX_HELD_FRAMES
-from yolo_dali.video.packet import Packet, Role
+from yolo_dali.video.packet import MAX_HELD_FRAMES, Packet, Role
 from yolo_dali.video.sampling import Picker
 
 MAX_DELAY = 256

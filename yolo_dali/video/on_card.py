@@ -18,7 +18,6 @@ from yolo_dali.video.capture_options import why_opencv_must_read
 from yolo_dali.video.decoder_cache import DecoderCache
 from yolo_dali.video.demux import demuxed
 from yolo_dali.video.file import VideoFile
-from yolo_dali.video.interleaving import video_packets
 from yolo_dali.video.numbering import Numbering
 from yolo_dali.video.packet import Packet
 from yolo_dali.video.pieces import Stretch
@@ -42,7 +41,7 @@ class CardVideo:
         packets = demuxed(
             card,
             video.stream,
-            _in_chunks(video_packets(video.container), lambda coded: coded.size),
+            _in_chunks(video.packets(), lambda coded: coded.size),
             may_change_format=False,
         )
         if (first := next(packets, None)) is None:

@@ -9,8 +9,8 @@ import cv2
 
 from yolo_dali.events import Decoded, Event, Position, Problem
 from yolo_dali.render.pictures import Pictures, Pixels
-from yolo_dali.video.capture import open_capture
 from yolo_dali.video.file import VideoFile
+from yolo_dali.video.mended import MendedCapture
 from yolo_dali.video.sampling import Picker
 from yolo_dali.video.spare import SpareFrames
 
@@ -33,7 +33,7 @@ def read_video(
             yield Decoded(video.index, Pictures.from_bgr(*images), positions)
 
     # With YOLOv5's number of threads: it decides how damage is hidden, and which frames a failed read loses.
-    capture, clock, picker = open_capture(video.path), video.clock(), Picker(video.sampling)
+    capture, clock, picker = MendedCapture(video.path), video.clock(), Picker(video.sampling)
     frames = failures = 0
     try:
         for number in itertools.count():
@@ -49,7 +49,7 @@ def read_video(
             seconds = clock.seconds_of(stamp_ms / 1000)
             if failures:
                 yield from finished_run()
-                yield Problem(video.index, video.why_opencv_failed(frames))
+                yield Problem(video.index, f"damaged at frame {frames}")
             if picker.wants(number, seconds) and number >= first_number:
                 if (image := spare.retrieve(capture)) is None:
                     break

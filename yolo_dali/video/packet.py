@@ -11,6 +11,8 @@ from yolo_dali.render.pictures import Layout, PixelFormat
 # Mirrored in nvdec.c.
 UNWANTED, IN_ANY_PLACE = -1, -2
 
+MAX_HELD_FRAMES = 32  # FFmpeg holds up to 16 to reorder them, and one for each of up to 16 threads.
+
 
 class Role(enum.IntEnum):
     """Mirrored in stream.h."""

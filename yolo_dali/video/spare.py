@@ -6,10 +6,10 @@ import contextlib
 import weakref
 from collections import deque
 
-import cv2
 import numpy as np
 
 from yolo_dali.render.pictures import Pixels
+from yolo_dali.video.mended import MendedCapture
 
 MAX_SPARE_FRAMES = 64
 
@@ -20,7 +20,7 @@ class SpareFrames:
     def __init__(self) -> None:
         self._blocks: deque[Pixels] = deque(maxlen=MAX_SPARE_FRAMES)
 
-    def retrieve(self, capture: cv2.VideoCapture) -> Pixels | None:
+    def retrieve(self, capture: MendedCapture) -> Pixels | None:
         is_retrieved, block = capture.retrieve(self._take())  # OpenCV replaces one of another size.
         return self._lend(block) if is_retrieved else None
 
