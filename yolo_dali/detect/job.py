@@ -17,7 +17,7 @@ import torch
 from yolo_dali.detect.feed import Named
 from yolo_dali.detect.nms import Suppression
 from yolo_dali.detect.output import Output, Prepared
-from yolo_dali.threads import usable_cores
+from yolo_dali.limits import usable_cores
 
 NMS_THREADS, MAX_DRAWING_THREADS = 4, 8
 

@@ -17,7 +17,7 @@ from yolo_dali.cli.bench.measure import Bench, Result
 from yolo_dali.cli.bench.media import Media
 from yolo_dali.cli.doctor import versions
 from yolo_dali.cli.table import print_table
-from yolo_dali.threads import usable_cores
+from yolo_dali.limits import usable_cores
 
 WORKLOADS = {**workloads.ALL, "cameras": cameras.cameras}
 

@@ -19,9 +19,9 @@ import yolo_dali
 from yolo_dali.cli import plain_opencv
 from yolo_dali.cli.bench.measure import FINISHED
 from yolo_dali.device.card import Card
+from yolo_dali.limits import usable_cores
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.sources import kind_of
-from yolo_dali.threads import usable_cores
 from yolo_dali.video.capture import open_container
 from yolo_dali.video.decoder_cache import DecoderCache
 from yolo_dali.video.demux import demuxed
