@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 MAX_IMG_SIZE = 16384
-MAX_PIXELS = 2**28
+MAX_PIXELS = 2**30  # OpenCV's limit for an image. The kernel numbers a picture's pixels with an int.
 
 
 def whole(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:

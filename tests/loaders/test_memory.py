@@ -126,7 +126,7 @@ def test_a_playlist_opens_nothing(tmp_path, device):
         (np.zeros((4, 4, 3)), ValueError, r"got float64 of shape \(4, 4, 3\)"),
         (np.zeros((4, 4), np.uint8), ValueError, r"\(H, W, 3\)"),
         (np.zeros((0, 4, 3), np.uint8), ValueError, r"\(H, W, 3\)"),
-        (np.broadcast_to(np.uint8(0), (20_000, 20_000, 3)), ValueError, "the limit is"),
+        (np.broadcast_to(np.uint8(0), (33_000, 33_000, 3)), ValueError, "the limit is"),
     ],
     ids=itertools.count(),
 )

@@ -11,16 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from yolo_dali.arguments import MAX_PIXELS
-
 Pixels = NDArray[Any]
-
-
-def over_the_limit(size_hw: tuple[int, int]) -> str:
-    """Why a picture of this size is refused, or nothing."""
-    height, width = size_hw
-    is_over = height * width > MAX_PIXELS
-    return f"its header claims {width}x{height} pixels, and the limit is {MAX_PIXELS:,}" if is_over else ""
 
 
 class Layout(enum.IntEnum):

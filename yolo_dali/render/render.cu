@@ -140,7 +140,7 @@ __device__ inline Pixel cropped_pixel(const Job& job, int column, int row) {
   if (job.layout == NV12) return video_pixel(job, x, y);
   if (job.layout == P010) return ten_bit_pixel(job, x, y);
   if (job.layout != BGR) return jpeg_pixel(job, x, y);
-  const Byte* bgr = job.source + 3 * (y * job.stored_w + x);
+  const Byte* bgr = job.source + 3 * ((long long)y * job.stored_w + x);
   return {bgr[0], bgr[1], bgr[2]};
 }
 
@@ -187,10 +187,9 @@ extern "C" __global__ void __launch_bounds__(128, 8) draw(const Argument argumen
   if (job.planar_rgb) {
     job.output[at] = pixel.r;
     job.output[area + at] = pixel.g;
-    job.output[2 * area + at] = pixel.b;
+    job.output[2LL * area + at] = pixel.b;
   } else {
-    job.output[3 * at] = pixel.b;
-    job.output[3 * at + 1] = pixel.g;
-    job.output[3 * at + 2] = pixel.r;
+    Byte* bgr = job.output + 3LL * at;
+    bgr[0] = pixel.b, bgr[1] = pixel.g, bgr[2] = pixel.r;
   }
 }
