@@ -10,13 +10,13 @@ import torch
 from cuda.bindings import driver as cuda
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from yolo_dali.device.captures import no_decoder_starts_or_ends
 from yolo_dali.device.card import Card
 from yolo_dali.errors import NotExact
-from yolo_dali.video.nvdec import no_decoder_starts_or_ends
 
 WIDTH = 8
 
-_capturing = threading.Lock()
+_capturing = threading.Lock()  # All graphs are captured on the same streams.
 
 
 class Streams:

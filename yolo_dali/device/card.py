@@ -118,9 +118,12 @@ class Card:
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
         check(cuda.cuCtxPushCurrent(self._context))
+        # By default, a thread that waits or allocates ruins the graph that another is capturing.
+        mode = check(cuda.cuThreadExchangeStreamCaptureMode(cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
             yield
         finally:
+            cuda.cuThreadExchangeStreamCaptureMode(mode)
             cuda.cuCtxPopCurrent()
 
     @contextlib.contextmanager
@@ -153,19 +156,6 @@ class Card:
     def lend(self, buffer: torch.Tensor) -> None:
         """Keeps a buffer from reuse until the caller's current stream has finished with it."""
         buffer.record_stream(torch.cuda.current_stream(self.device))
-
-    def mark_default_stream(self) -> Callable[[], bool]:
-        """Returns a test of whether the work that is now queued on the default stream has run."""
-        if not cuda.cuStreamQuery(0)[0]:
-            return lambda: True
-        event = check(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-
-        def has_run() -> bool:
-            return not cuda.cuEventQuery(event)[0]
-
-        self.when_dropped(has_run, cuda.cuEventDestroy, event)
-        check(cuda.cuEventRecord(event, 0))
-        return has_run
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]

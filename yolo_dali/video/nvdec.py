@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import gc
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_uint64, c_void_p
 from typing import NamedTuple
 
@@ -37,21 +35,6 @@ _open = core.function("decoder_open", c_void_p, c_void_p, c_void_p, c_void_p)
 _begin = core.function("decoder_begin", c_int, c_void_p, *[c_int] * 5, c_int64, waits=True)
 _feed = core.function("decoder_feed", c_int, *[c_void_p] * 4, c_int, c_bool, c_uint64, c_int, waits=True)
 _close = core.function("decoder_close", None, c_void_p, waits=True)
-_hold, _let_go = core.function("hold_sessions", None, waits=True), core.function("let_sessions_go", None)
-
-
-@contextlib.contextmanager
-def no_decoder_starts_or_ends() -> Iterator[None]:
-    """They wait until the block is over. The collector is off too, since it may end one on this very thread."""
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        _hold()
-        yield
-    finally:
-        _let_go()
-        if collects:
-            gc.enable()
 
 
 class VideoLimits(NamedTuple):

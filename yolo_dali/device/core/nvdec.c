@@ -6,12 +6,13 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "driver.h"
 #include "export.h"
 
-enum { MAX_SURFACES = 64, POLL_MICROSECONDS = 200, MAX_POLLS = 50000 };
+enum { MAX_SURFACES = 64, POLL_MICROSECONDS = 200, MAX_POLLS = 50000, MAX_CAPTURE_SECONDS = 60 };
 
 // Mirrored in packet.py and nvdec.py. A packet's tag is one of these, or its frame's place among the wanted ones.
 enum { UNWANTED = -1, IN_ANY_PLACE = -2 };
@@ -88,24 +89,46 @@ static bool check_through(Decoder* decoder, int surface) {
 }
 
 // Creating or destroying a session waits for the whole card. While a CUDA graph is captured, that ruins both.
-static pthread_rwlock_t no_capture = PTHREAD_RWLOCK_INITIALIZER;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t counted = PTHREAD_COND_INITIALIZER;
+static int captures, changes;
 
-EXPORT void hold_sessions(void) { pthread_rwlock_wrlock(&no_capture); }
+static void count(int* counter, int step) {
+  pthread_mutex_lock(&lock);
+  *counter += step;
+  pthread_cond_broadcast(&counted);
+  pthread_mutex_unlock(&lock);
+}
 
-EXPORT void let_sessions_go(void) { pthread_rwlock_unlock(&no_capture); }
+EXPORT void hold_sessions(void) {
+  pthread_mutex_lock(&lock);
+  for (captures++; changes;) pthread_cond_wait(&counted, &lock);
+  pthread_mutex_unlock(&lock);
+}
+
+EXPORT void let_sessions_go(void) { count(&captures, -1); }
+
+// A capture that waits for our frames would never end.
+static void begin_change(void) {
+  const struct timespec deadline = {.tv_sec = time(NULL) + MAX_CAPTURE_SECONDS};
+  pthread_mutex_lock(&lock);
+  while (captures && !pthread_cond_timedwait(&counted, &lock, &deadline)) continue;
+  changes++;
+  pthread_mutex_unlock(&lock);
+}
 
 static bool start_session(Decoder* decoder) {
-  pthread_rwlock_rdlock(&no_capture);
+  begin_change();
   if (!CALL(cuvidCreateDecoder, &decoder->session, &decoder->settings)) decoder->session = NULL;
-  pthread_rwlock_unlock(&no_capture);
+  count(&changes, -1);
   return decoder->session;
 }
 
 static void drop_session(Decoder* decoder) {
   if (!decoder->session) return;
-  pthread_rwlock_rdlock(&no_capture);
+  begin_change();
   CALL(cuvidDestroyDecoder, decoder->session);
-  pthread_rwlock_unlock(&no_capture);
+  count(&changes, -1);
   decoder->session = NULL;
 }
 
