@@ -11,6 +11,7 @@ import itertools
 import os
 import subprocess
 import tempfile
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,8 @@ from yolo_dali.device.card import Card, card_of
 from yolo_dali.once import once
 
 COMPILER = os.environ.get("CXX", "c++")
+
+_lanes = weakref.WeakValueDictionary()
 
 
 @once
@@ -38,20 +41,26 @@ def build_kernels(source):
 
 
 class HostLane:
+    """Nothing that is queued on it happens until it is waited for, so a missing wait shows as unwritten bytes."""
+
     _handles = itertools.count(1)
-    copy = staticmethod(ctypes.memmove)
 
     def __init__(self):
         self.handle = self.event = next(self._handles)
+        _lanes[self.handle], self.queued = self, []
+
+    def copy(self, destination, source, nbytes):
+        self.queued.append(lambda: ctypes.memmove(destination, source, nbytes))
 
     def copy_from_dali(self, destination, outputs):
-        outputs.copy_to_external(ctypes.c_void_p(destination))
+        self.queued.append(lambda: outputs.copy_to_external(ctypes.c_void_p(destination)))
 
     def clear(self, destination, nbytes):
-        ctypes.memset(destination, 0, nbytes)
+        self.queued.append(lambda: ctypes.memset(destination, 0, nbytes))
 
     def wait(self):
-        pass
+        while self.queued:
+            self.queued.pop(0)()
 
 
 class EmulatedCard(Card):
@@ -77,16 +86,17 @@ class EmulatedCard(Card):
     def pinned_array(self, nbytes):
         return np.full(nbytes, 77, np.uint8)
 
-    def mark_default_stream(self):
-        return lambda: True
-
     def free_bytes(self):
         return 2**32
 
     def launch(self, launches, stream=None):
         for launch in launches:
             library = build_kernels(self._sources[launch.source])
-            library.launch(getattr(library, launch.name), launch.argument, *launch.grid, kernel.THREADS_PER_BLOCK)
+            arguments = getattr(library, launch.name), launch.argument, *launch.grid, kernel.THREADS_PER_BLOCK
+            if lane := _lanes.get(stream):
+                lane.queued.append(functools.partial(library.launch, *arguments))
+            else:
+                library.launch(*arguments)
 
 
 @functools.cache

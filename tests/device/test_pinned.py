@@ -1,32 +1,35 @@
-"""The pinned memory behind NumPy results."""
+"""The pinned memory through which results come, and the ordinary arrays in which they end."""
 
 import numpy as np
 import pytest
 import torch
 
-from parity import emulator, reference
+from parity import reference
 from parity.compare import assert_same_bytes
-from yolo_dali import LoadImages
+from yolo_dali import LoadImages, LoadStreams
 from yolo_dali.device import pinned
-from yolo_dali.pipeline.download import Download
+from yolo_dali.pipeline import download
 
 
 def is_pinned(array):
     return not array.flags.owndata
 
 
-def test_keeping_frames_does_not_exhaust_pinned_memory(long_clip, card, monkeypatch):
-    monkeypatch.setattr(pinned, "MAX_PINNED_BYTES", 2**23)
-    blocks = pinned.PinnedBlocks(card)
-    monkeypatch.setattr("yolo_dali.pipeline.download.PinnedBlocks", lambda card: blocks)
-    with LoadImages(long_clip, 64) as loader:
-        kept = [item[2][::2] for item in loader]  # A view must keep its block too.
-    assert 2**22 < blocks.total_bytes <= 2**23
-    assert_same_bytes(np.stack(kept), np.stack(reference.frames(long_clip))[:, ::2])
-    del kept
-    with card.working():
-        blocks.reclaim()
-        assert is_pinned(blocks.array(3 * 160 * 208))
+@pytest.mark.parametrize("part_bytes", [1, 2**18, download.PART_BYTES])
+def test_no_result_lies_in_pinned_memory(long_clip, card, monkeypatch, part_bytes):
+    blocks, pin = [], card.pinned_array
+    monkeypatch.setattr(card, "pinned_array", lambda nbytes: blocks.append(pin(nbytes)) or blocks[-1])
+    monkeypatch.setattr(download, "PinnedBlocks", lambda card: pinned.PinnedBlocks(card))
+    monkeypatch.setattr(download, "PART_BYTES", part_bytes)
+    with LoadImages(long_clip, 64) as loader, LoadStreams(long_clip, 64) as cameras:
+        kept, (_, im, im0s, *_) = [item[1:3] for item in loader], next(cameras)
+    assert blocks
+    assert not any(
+        np.may_share_memory(array, block) for pair in (*kept, (im, *im0s)) for array in pair for block in blocks
+    )
+    for (im, im0), frame in zip(kept, reference.frames(long_clip), strict=True):
+        assert_same_bytes(im0, frame)
+        assert_same_bytes(im, reference.boxed(frame, 64))
 
 
 def test_pinned_memory_passes_to_a_new_size_of_picture(card, monkeypatch):
@@ -36,7 +39,6 @@ def test_pinned_memory_passes_to_a_new_size_of_picture(card, monkeypatch):
         kept, *dropped = (blocks.array(2**20) for _ in range(4))
         kept[:] = 5
         del dropped
-        blocks.reclaim()
         assert not is_pinned(blocks.array(2**21))
         attempts = (blocks.array(2**21) for _ in range(pinned.RECENT_REQUESTS))
         larger = next(filter(is_pinned, attempts))
@@ -45,36 +47,15 @@ def test_pinned_memory_passes_to_a_new_size_of_picture(card, monkeypatch):
     assert (kept == 5).all()
 
 
-def test_a_dropped_block_waits_for_the_callers_stream(card, monkeypatch):
-    finished = []
-    monkeypatch.setattr(card, "mark_default_stream", lambda: lambda: bool(finished))
-    monkeypatch.setattr(pinned, "MAX_PINNED_BYTES", 2**10)
-    blocks = pinned.PinnedBlocks(card)
-    with card.working():
-        address = blocks.array(2**10).ctypes.data
-        blocks.reclaim()
-        assert not is_pinned(blocks.array(2**10))
-        finished.append(True)
-        blocks.reclaim()
-        assert blocks.array(2**10).ctypes.data == address
-
-
-def test_an_idle_card_does_not_reuse_what_a_busy_card_may_be_reading(best_card):
-    def address_of_a_dropped_result(card):
-        (array,) = Download(card).images([torch.zeros((1, 64), dtype=torch.uint8)])
-        return array.ctypes.data
-
-    busy, idle = emulator.EmulatedCard(), emulator.EmulatedCard()
-    busy.mark_default_stream = lambda: lambda: False
-    in_use, first, second, other = map(address_of_a_dropped_result, (busy, idle, idle, busy))
-    assert first == second != in_use != other
-
-
 @pytest.mark.gpu
-def test_a_non_blocking_upload_may_outlive_its_array(long_clip):
+@pytest.mark.parametrize("is_side_stream", [False, True])
+def test_an_array_may_be_changed_and_dropped_during_its_upload(long_clip, is_side_stream):
     expected = np.stack([reference.boxed(frame, 64) for frame in reference.frames(long_clip)])
     uploads = torch.empty(expected.shape, dtype=torch.uint8, device="cuda")
-    for upload, (_, im, *_) in zip(uploads, LoadImages(long_clip, 64), strict=True):
-        torch.cuda._sleep(10_000_000)  # The stream lags, so memory that is reused too soon would show.
-        upload.copy_(torch.from_numpy(im), non_blocking=True)
-    assert_same_bytes(uploads.cpu().numpy(), expected)
+    with torch.cuda.stream(torch.cuda.Stream() if is_side_stream else None):
+        for upload, (_, im, im0, *_) in zip(uploads, LoadImages(long_clip, 64), strict=True):
+            torch.cuda._sleep(5_000_000)  # The stream lags, so memory that it has yet to read would show.
+            upload.copy_(torch.from_numpy(im), non_blocking=True)
+            im[:] = 0
+            assert not torch.from_numpy(im0).is_pinned()
+        assert_same_bytes(uploads.cpu().numpy(), expected)

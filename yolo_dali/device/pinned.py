@@ -1,11 +1,10 @@
-"""The pinned host memory behind NumPy results, and JPEG files on their way to the card."""
+"""The pinned host memory through which JPEG files go to the card, and results come from it."""
 
 from __future__ import annotations
 
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
 
 import numpy as np
 
@@ -19,7 +18,7 @@ RECENT_REQUESTS = 64
 class PinnedBlocks:
     """Host memory that one card fills at no cost to the CPU. Pinning is slow, so blocks are kept for reuse.
 
-    Get it with `card.keep`: only that card's stream tells when a dropped block is safe to reuse.
+    Get it with `card.keep`.
     """
 
     def __init__(self, card: Card) -> None:
@@ -27,14 +26,14 @@ class PinnedBlocks:
         self._card = card
         self._idle: dict[int, list[np.ndarray]] = defaultdict(list)
         self._dropped: deque[np.ndarray] = deque()
-        self._resting: deque[tuple[Callable[[], bool], list[np.ndarray]]] = deque()
         self._recent_sizes: deque[int] = deque(maxlen=RECENT_REQUESTS)
         self._lock = threading.Lock()
 
     def array(self, nbytes: int) -> np.ndarray:
-        """A flat array whose block can be reclaimed once it and all its views are gone. At the limit, a plain one."""
+        """A flat array whose block is reused once it and all its views are gone. At the limit, a plain one."""
         block_bytes = 1 << (nbytes - 1).bit_length()
         with self._lock:
+            self._reclaim()
             self._recent_sizes.append(block_bytes)
             idle = self._idle[block_bytes]
             if not idle:
@@ -50,20 +49,16 @@ class PinnedBlocks:
         weakref.finalize(array, self._dropped.append, block).atexit = False
         return array
 
-    def reclaim(self) -> None:
-        """A caller's `non_blocking` upload may outlive its array, so a dropped block rests until that has run."""
-        with self._lock:
-            if dropped := [self._dropped.popleft() for _ in range(len(self._dropped))]:
-                self._resting.append((self._card.mark_default_stream(), dropped))
-            while self._resting and self._resting[0][0]():
-                for block in self._resting.popleft()[1]:
-                    self._idle[block.size].append(block)
-
     def release(self) -> None:
-        self.reclaim()
         with self._lock:
+            self._reclaim()
             self.total_bytes -= sum(size * len(idle) for size, idle in self._idle.items())
             self._idle.clear()
+
+    def _reclaim(self) -> None:
+        while self._dropped:
+            block = self._dropped.popleft()
+            self._idle[block.size].append(block)
 
     def _make_room(self, nbytes: int) -> bool:
         """Frees blocks of sizes that are no longer asked for. Freeing others would only have them pinned again."""

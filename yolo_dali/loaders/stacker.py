@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from yolo_dali.device.card import Card
 from yolo_dali.loaders.frame import Frame
-from yolo_dali.pipeline.download import Download
+from yolo_dali.pipeline.download import Download, Run
 from yolo_dali.pipeline.renderer import Renderer, draw_on_card, stack
 from yolo_dali.render.geometry import Fit, Geometry
 from yolo_dali.render.pictures import Pictures, Pixels
@@ -54,14 +53,14 @@ class Stacker:
 
     def array(self, pictures: list[Pictures]) -> Pixels:
         from_host = self._made_on_host(pictures, uploads=False)
-        downloaded = self._downloaded(Download.images, self._drawn(pictures))
+        downloaded = self._downloaded(self._drawn(pictures))
         return np.stack([from_host[p].numpy()[0] if p.on_host else next(downloaded) for p in pictures])
 
     def frames(self, pictures: list[Pictures]) -> list[Frame]:
         return [Frame(picture, self._card) for picture in pictures]
 
     def originals(self, pictures: list[Pictures]) -> list[Pixels]:
-        downloaded = self._downloaded(Download.originals, [picture for picture in pictures if not picture.on_host])
+        downloaded = self._downloaded([picture for picture in pictures if not picture.on_host])
         return [picture.arrays[0].copy() if picture.on_host else next(downloaded) for picture in pictures]
 
     def close(self) -> None:
@@ -84,10 +83,10 @@ class Stacker:
         with self._card.working():
             return self._card.upload(image)
 
-    def _downloaded(self, start: Callable[[Download, list[Any]], list[Pixels]], runs: list[Any]) -> Iterator[Pixels]:
+    def _downloaded(self, runs: Sequence[Run]) -> Iterator[Pixels]:
         if not (self._card and runs):
             return iter(())
         self._download = self._download or Download(self._card)
-        arrays = start(self._download, runs)
+        arrays = self._download.start(runs)
         self._download.wait()
         return iter(arrays)

@@ -1,66 +1,118 @@
-"""Brings results to the host as arrays that the caller owns."""
+"""Brings results to the host as ordinary arrays.
+
+The card fills pinned memory fastest, but the caller never gets any: an upload from it would go on after the caller had
+changed or dropped the array.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, wait
+from typing import NamedTuple
 
 import torch
 
+from yolo_dali import switching
+from yolo_dali.device import core
 from yolo_dali.device.card import Card
 from yolo_dali.device.pinned import PinnedBlocks
+from yolo_dali.limits import usable_cores
 from yolo_dali.render.draw import DrawJob, launches
 from yolo_dali.render.geometry import unchanged
 from yolo_dali.render.pictures import Pictures, Pixels
+from yolo_dali.threads import Crew
+from yolo_dali.video.spare import SpareFrames
+
+MAX_THREADS = 6  # One core copies about a thousand frames of 1080p a second.
+PART_BYTES = 16 * 2**20
+
+Run = torch.Tensor | Pictures  # Letterboxes, or the pictures whose BGR is wanted.
+
+_scatter = core.function("scatter", None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, waits=True)
+
+
+class _Part(NamedTuple):
+    run: Run
+    start: int
+    arrays: list[Pixels]
 
 
 class Download:
-    """One thread at a time asks for arrays. They are complete after `wait`, and until then it holds their sources."""
+    """One thread at a time asks for arrays. They are complete after `wait`."""
 
     def __init__(self, card: Card) -> None:
-        self._card, self._blocks = card, card.keep(PinnedBlocks)
-        self._in_flight: list[object] = []
+        self._card, self._blocks, self._crew = card, card.keep(PinnedBlocks), Crew()
+        self._spare = {kind: SpareFrames() for kind in (torch.Tensor, Pictures)}
+        self._copying: list[Future[None]] = []
         with card.working():
-            self._lane, self._scratch = card.lane(), card.empty(0)
-        card.when_dropped(self, lambda lane, in_flight: lane.wait(), self._lane, self._in_flight)
+            self._scratches = [card.empty(0)] * min(usable_cores(), MAX_THREADS)  # One for each thread.
 
-    def make_room(self, pictures: Pictures) -> torch.Tensor:
-        """A buffer for their BGR. A decoding thread asks first, since only there can a full card still fall back."""
-        scratch, nbytes = self._scratch, len(pictures) * 3 * math.prod(pictures.format.shown_hw)
-        if scratch.numel() < nbytes:
-            with self._card.working():
-                self._scratch = scratch = self._card.empty(nbytes)
-        return scratch
+    def make_room(self, pictures: Pictures) -> None:
+        """For their BGR. A decoding thread asks first, since only there can a full card still fall back."""
+        starts, nbytes = _starts(pictures), math.prod(_shape(pictures))
+        for thread in range(min(len(starts), len(self._scratches))):
+            self._scratch(thread, min(starts.step, len(pictures)) * nbytes)
 
-    def images(self, runs: Sequence[torch.Tensor]) -> list[Pixels]:
-        self._in_flight.append(runs)
-        with self._card.working():
-            self._blocks.reclaim()
-            return [image for run in runs for image in self._copy(run.data_ptr(), len(run), run.shape[1:])]
-
-    def originals(self, runs: Sequence[Pictures]) -> list[Pixels]:
-        arrays = []
-        with self._card.working():
-            self._blocks.reclaim()
-            for pictures in runs:  # The lane's order lets each run reuse the buffer.
-                scratch, pixels, count = self.make_room(pictures), pictures.format, len(pictures)
-                self._in_flight += [pictures, scratch]
-                job = DrawJob(pictures.planes.data_ptr(), scratch.data_ptr(), pixels, unchanged(pixels.shown_hw), count)
-                self._card.launch(launches([job]), self._lane.handle)
-                arrays += self._copy(scratch.data_ptr(), count, (*pixels.shown_hw, 3))
+    def start(self, runs: Sequence[Run]) -> list[Pixels]:
+        """An array for each frame of each run."""
+        self.wait()
+        parts = [part for run in runs for part in self._parts(run)]
+        arrays = [array for part in parts for array in part.arrays]
+        threads = min(len(parts), len(self._scratches), math.ceil(sum(array.nbytes for array in arrays) / PART_BYTES))
+        if threads == 1:
+            self._bring(0, parts)
+        else:
+            for thread in range(threads):
+                self._copying.append(self._crew.spawn(self._bring_promptly, thread, parts[thread::threads]))
         return arrays
 
     def wait(self) -> None:
-        if self._in_flight:
-            with self._card.working():
-                self._lane.wait()
-            self._in_flight.clear()
+        wait(self._copying)
+        copying, self._copying = self._copying, []
+        for each in copying:
+            each.result()
 
-    def _copy(self, address: int, count: int, shape: Sequence[int]) -> list[Pixels]:
-        nbytes, arrays = math.prod(shape), []
-        for index in range(count):
-            flat = self._blocks.array(nbytes)
-            self._lane.copy(flat.ctypes.data, address + index * nbytes, nbytes)
-            arrays.append(flat.reshape(shape))
-        self._in_flight.append(arrays)
-        return arrays
+    def close(self) -> None:
+        self._crew.close()
+
+    def _parts(self, run: Run) -> Iterator[_Part]:
+        arrays, starts = [self._spare[type(run)].empty(_shape(run)) for _ in range(len(run))], _starts(run)
+        return (_Part(run, start, arrays[start : start + starts.step]) for start in starts)
+
+    def _scratch(self, thread: int, nbytes: int) -> torch.Tensor:
+        if (scratch := self._scratches[thread]).numel() < nbytes:
+            with self._card.working():
+                self._scratches[thread] = scratch = self._card.empty(nbytes)
+        return scratch
+
+    def _bring_promptly(self, thread: int, parts: Sequence[_Part]) -> None:
+        with switching.promptly():
+            self._bring(thread, parts)
+
+    def _bring(self, thread: int, parts: Sequence[_Part]) -> None:
+        with self._card.working():
+            lane = self._card.thread_lane()
+            for run, start, arrays in parts:
+                count, nbytes = len(arrays), arrays[0].nbytes
+                staging = self._blocks.array(count * nbytes)
+                if isinstance(run, Pictures):
+                    scratch, pixels = self._scratch(thread, staging.nbytes), run.format
+                    source, address = run.planes.data_ptr() + start * pixels.nbytes, scratch.data_ptr()
+                    job = DrawJob(source, address, pixels, unchanged(pixels.shown_hw), count)
+                    self._card.launch(launches([job]), lane.handle)
+                else:
+                    address = run.data_ptr() + start * nbytes
+                lane.copy(staging.ctypes.data, address, staging.nbytes)
+                lane.wait()
+                targets = (ctypes.c_void_p * count)(*(array.ctypes.data for array in arrays))
+                _scatter(targets, count, staging.ctypes.data, nbytes)
+
+
+def _shape(run: Run) -> tuple[int, ...]:
+    return (*run.format.shown_hw, 3) if isinstance(run, Pictures) else tuple(run.shape[1:])
+
+
+def _starts(run: Run) -> range:
+    return range(0, len(run), max(PART_BYTES // math.prod(_shape(run)), 1))

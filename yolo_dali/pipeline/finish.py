@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from yolo_dali.pipeline.download import Download
 from yolo_dali.pipeline.renderer import Placed, Renderer
 from yolo_dali.render.crops import Cropping
 from yolo_dali.render.geometry import Fit, Geometry
-from yolo_dali.render.pictures import PixelFormat
+from yolo_dali.render.pictures import Pictures, PixelFormat
 
 
 class Wants(NamedTuple):
@@ -48,13 +48,21 @@ class Finisher:
                 self._download.make_room(run.pictures)
         return [self._rendered(run, images) for run in runs]
 
+    def in_parts(self, run: Decoded, most_bytes: int) -> Iterator[Rendered]:
+        """Finishes a video's run a few frames at a time, where its letterboxes are too large to make at once."""
+        step = max(most_bytes // max(self.letterbox_bytes(run.pictures.format), 1), 1)
+        for start in range(0, len(run.positions), step):
+            part = slice(start, start + step)
+            pictures = Pictures(run.pictures.format, run.pictures.data[part])
+            yield self.finish([Decoded(run.file, pictures, run.positions[part])])[0]
+
     def start_arrays(self, run: Rendered) -> None:
-        """On the reader's thread, since pinned memory is too scarce for all that waits. See `wait_for_arrays`."""
+        """On the reader's thread, so that what waits takes no host memory. See `wait_for_arrays`."""
         assert run.pictures
         images: Sequence[object] | None
         if self._download and not run.pictures.on_host:
-            originals = self._download.originals([run.pictures])
-            images = None if run.images is None else self._download.images([run.images])
+            arrays = self._download.start([run.pictures] if run.images is None else [run.pictures, run.images])
+            originals, images = arrays[: len(run.pictures)], arrays[len(run.pictures) :]
         else:
             originals, images = list(run.pictures.arrays), None if run.images is None else list(run.images.numpy())
         run.arrays = list(zip(images or [None] * len(originals), originals, strict=True))
@@ -65,6 +73,8 @@ class Finisher:
             self._download.wait()
 
     def close(self) -> None:
+        if self._download:
+            self._download.close()
         self._download = None
         self._renderer.close()
 

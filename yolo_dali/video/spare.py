@@ -24,6 +24,10 @@ class SpareFrames:
         is_retrieved, block = capture.retrieve(self._take())  # OpenCV replaces one of another size.
         return self._lend(block) if is_retrieved else None
 
+    def empty(self, shape: tuple[int, ...]) -> Pixels:
+        block = self._take()
+        return self._lend(block if block is not None and block.shape == shape else np.empty(shape, np.uint8))
+
     def copy(self, image: Pixels) -> Pixels:
         """For one that will wait. The allocator reuses the memory of those that are dropped at once."""
         block = self._take()
