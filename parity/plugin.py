@@ -1,9 +1,13 @@
 """The options and fixtures that parity/ and tests/ share."""
 
 import collections
+import gc
+import logging
 import os
 import shutil
 import signal
+import threading
+import time
 from pathlib import Path
 
 # Before torch is imported. Its idle threads would spin on the cores that other tests need.
@@ -17,6 +21,9 @@ pytest.register_assert_rewrite("parity.compare", "parity.yolov5_oracle")
 
 from parity import compare, emulator, reference, report, yolov5_oracle  # noqa: E402
 from yolo_dali import LoadImages  # noqa: E402
+from yolo_dali.loaders import base  # noqa: E402
+
+LEAKED, LEAK_SECONDS = pytest.StashKey(), 40  # OpenCV may wait 30 s for a camera.
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -60,6 +67,34 @@ def pytest_terminal_summary(terminalreporter, config):
         folder.mkdir(parents=True, exist_ok=True)
         source = "your YOLOv5 checkout" if config.getoption("yolov5") else "parity/reference.py"
         (folder / "report.md").write_text(report.markdown(results, card, source), encoding="utf-8")
+
+
+@pytest.fixture(autouse=True)
+def fallbacks_are_logged():
+    """The commands silence this logger, and a process gives each reason once."""
+    base.fallback_log.setLevel(logging.NOTSET)
+    base.reasons_logged.clear()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """Fails the test that leaves threads behind, and not a later one."""
+    blamed = item.config.stash.setdefault(LEAKED, set())
+
+    def have_ended():
+        threads = {thread for thread in threading.enumerate() if thread.name == "yolo_dali"} - blamed
+        for thread in threads:
+            thread.join(0.2 / len(threads))
+        return not any(thread.is_alive() for thread in threads)
+
+    yield
+    item.funcargs = {}  # pytest keeps them until the report is made.
+    deadline = time.monotonic() + LEAK_SECONDS
+    while not have_ended():
+        gc.collect()
+        if time.monotonic() > deadline:
+            blamed.update(threading.enumerate())
+            pytest.fail("this test leaves threads of yolo_dali running")
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,3 @@
-import gc
-import logging
 import os
 import shutil
 import subprocess
@@ -7,8 +5,7 @@ import subprocess
 import pytest
 
 from parity import corpus, emulator
-from tests.support import eventually, our_threads
-from yolo_dali.loaders import base
+from tests.support import our_threads
 
 
 @pytest.fixture(scope="session")
@@ -17,13 +14,6 @@ def long_clip(tmp_path_factory):
     return corpus.video(
         tmp_path_factory.mktemp("long") / "long.mp4", count=300, options={"g": "30", "sc_threshold": "0"}
     )
-
-
-@pytest.fixture(autouse=True)
-def fallbacks_are_logged():
-    """The commands silence this logger, and a process gives each reason once."""
-    logging.getLogger("yolo_dali.fallback").setLevel(logging.NOTSET)
-    base.reasons_logged.clear()
 
 
 @pytest.fixture
@@ -36,8 +26,7 @@ def emulated(best_card, monkeypatch):
 
 @pytest.fixture
 def no_threads_left():
-    gc.collect()
-    eventually(lambda: not our_threads())
+    """Stricter than what holds for every test: they must have ended, without the collector or a wait."""
     yield
     assert not our_threads()
 

@@ -1,9 +1,12 @@
 import os
 import sys
+import time
 
 import pytest
 
+from tests.support import eventually
 from yolo_dali import LoadImages, switching
+from yolo_dali.video.nvdec import Nvdec
 
 
 @pytest.fixture(autouse=True)
@@ -18,14 +21,14 @@ def microseconds():
     return pytest.approx(1e6 * sys.getswitchinterval(), abs=1.5)
 
 
-@pytest.mark.parametrize(("is_on_card", "during"), [(True, 100), (False, 4000)])
-def test_the_interval_is_short_only_while_the_card_decodes_video(long_clip, card, is_on_card, during, monkeypatch):
-    if not is_on_card:
-        monkeypatch.setenv("OPENCV_FFMPEG_CAPTURE_OPTIONS", "ignore_editlist;1")
+def test_the_interval_is_short_only_while_the_card_is_being_fed(long_clip, card, monkeypatch):
+    feed, seen = Nvdec.feed, []
+    monkeypatch.setattr(Nvdec, "feed", lambda *given: seen.append(microseconds()) or feed(*given))
     with LoadImages([long_clip] * 20, memory_budget=2**20) as loader:
         next(loader)
-        assert microseconds() == during
-    assert microseconds() == 4000
+        assert seen
+        assert all(each == 100 for each in seen)
+        eventually(lambda: all(time.sleep(0.02) or microseconds() == 4000 for _ in range(10)))
 
 
 def test_the_last_holder_restores_it():

@@ -86,4 +86,4 @@ class Problem(Event):
 class Failed(Event):
     """An error that no fallback is for. It is raised at its place."""
 
-    error: Exception
+    error: BaseException

@@ -6,45 +6,33 @@ would make them wait 5 ms every time, and the engines would run dry.
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
 import sys
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from yolo_dali.lending import WhileNeeded
 
 SHORT_SECONDS = 0.0001
 
-_lock = threading.Lock()
-_holders: set[object] = set()
-_earlier_seconds = 0.0
+T = TypeVar("T")
 
 
-@contextlib.contextmanager
+@WhileNeeded
 def promptly() -> Iterator[None]:
-    global _earlier_seconds
-    with _lock:
-        if not _holders:
-            _earlier_seconds = sys.getswitchinterval()
-            sys.setswitchinterval(min(_earlier_seconds, SHORT_SECONDS))
-        _holders.add(holder := object())
-    try:
-        yield
-    finally:
-        with _lock:
-            _let_go({holder})
+    earlier_seconds = sys.getswitchinterval()
+    sys.setswitchinterval(min(earlier_seconds, SHORT_SECONDS))
+    yield
+    if math.isclose(sys.getswitchinterval(), SHORT_SECONDS):  # One that the program has set in the meantime stays.
+        sys.setswitchinterval(earlier_seconds)
 
 
-def _let_go(holders: set[object]) -> None:
-    """An interval that the program has set in the meantime stays."""
-    if _holders and holders >= _holders and math.isclose(sys.getswitchinterval(), SHORT_SECONDS):
-        sys.setswitchinterval(_earlier_seconds)
-    _holders.difference_update(holders)
+def made_promptly(items: Iterable[T]) -> Iterator[T]:
+    """Only while each item is being made, so that a loader which waits for its consumer changes nothing."""
+    upcoming = iter(items)
 
+    def make() -> T | None:
+        with promptly():
+            return next(upcoming, None)
 
-def _enter_child() -> None:
-    _let_go(set(_holders))
-    _lock.release()
-
-
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_enter_child)
+    return iter(make, None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import os
 import threading
 import time
 import weakref
@@ -20,10 +19,6 @@ T = TypeVar("T")
 _crews: weakref.WeakSet[Crew] = weakref.WeakSet()
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
-
-
 class Stopped(BaseException):
     """Unwinds a thread whose crew was stopped. No handler of failures should catch it."""
 
@@ -36,6 +31,7 @@ class Crew:
 
     def __init__(self, within: Crew | None = None) -> None:
         self._within, self._stopped = within, False
+        self.failure: BaseException | None = None  # What stopped it, if that was a thread that nobody waits for.
         # Re-entrant, because the garbage collector may call `stop` on a thread that holds it.
         self.lock: threading.RLock = within.lock if within else threading.RLock()
         self._starting = threading.RLock()
@@ -77,6 +73,21 @@ class Crew:
             thread.start()
             owner._threads = [*filter(threading.Thread.is_alive, owner._threads), thread]
         return outcome
+
+    def serve(self, work: Callable[..., object], *arguments: Any) -> None:
+        """Starts a thread whose result nobody asks for. If it fails, the crew stops."""
+        self.spawn(work, *arguments).add_done_callback((self._within or self)._stop_if_failed)
+
+    def _stop_if_failed(self, outcome: Future[Any]) -> None:
+        if failure := outcome.exception():
+            self.failure = self.failure or failure
+            self.stop()
+
+    def raise_failure(self) -> None:
+        """For the caller, when it finds the crew stopped."""
+        if failure := self.failure:
+            self.failure = None
+            raise failure
 
     def one_ahead(self, items: Iterator[T]) -> Generator[T, None, None]:
         """Fetches each item while the caller works on the one before. None ends them."""

@@ -153,3 +153,9 @@ def test_bad_arguments_are_refused_with_their_value(folder, name, value):
 def test_sizes_as_yolov5_scripts_pass_them(folder):
     loader = LoadImages(folder, (np.int64(64), 96), stride=torch.tensor(32.0).max(), auto=False)
     assert next(loader)[1].shape == (3, 64, 96)
+
+
+def test_forty_loaders_log_a_fallback_once(tmp_path, card, caplog):
+    path = corpus.image(tmp_path / "a.png")
+    assert all(len(list(LoadImages(path, 32))) == 1 for _ in range(40))
+    assert caplog.text.count("is decoded by OpenCV") == 1

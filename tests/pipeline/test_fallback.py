@@ -6,13 +6,14 @@ import shutil
 import struct
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 import torch
 
 from parity import corpus, emulator, reference
 from parity.compare import assert_same_bytes
-from tests.support import run_python
+from tests.support import our_threads, run_python
 from yolo_dali import LoadImages
 from yolo_dali.device import driver
 from yolo_dali.errors import CardFailure
@@ -37,12 +38,14 @@ def test_a_half_copied_video(tmp_path, device, caplog, name, codec):
     path.write_bytes(path.read_bytes()[: offset + size // 2 | 1])
     corpus.video(tmp_path / "z.mp4")
 
-    items = list(LoadImages(tmp_path, 64, device=device))
+    items = list(loader := LoadImages(tmp_path, 64, device=device))
     ours = [item[2] for item in items if item[0] == str(path)]
     assert len(ours) == len(reference.frames(path))
     assert_same_bytes(np.stack(ours[:100]), np.stack(whole[:100]))
     assert len(items) == len(ours) + 8
     assert re.search(rf"{name}: .*damaged at frame 10[01]\b", caplog.text)
+    assert list(loader.damaged) == [str(path)]
+    assert loader.damaged[str(path)] in caplog.text
 
 
 def test_a_broken_packet_ends_the_file_where_it_ends_yolov5s(tmp_path, device, caplog, check):
@@ -114,15 +117,26 @@ def test_a_header_that_claims_too_many_pixels(tmp_path, device, suffix):
     path = corpus.image(tmp_path / f"i.{suffix}")
     data = bytearray(path.read_bytes())
     if suffix == "png":
-        struct.pack_into(">II", data, 16, 30000, 30000)
+        struct.pack_into(">II", data, 16, 33000, 33000)
         struct.pack_into(">I", data, 29, zlib.crc32(data[12:29]))
     elif suffix == "jpg":
-        struct.pack_into(">HH", data, data.index(b"\xff\xc0") + 5, 30000, 30000)
+        struct.pack_into(">HH", data, data.index(b"\xff\xc0") + 5, 33000, 33000)
     elif suffix == "bmp":
-        struct.pack_into("<ii", data, 18, 30000, -30000)
-    path.write_bytes(data.replace(b"131 97", b"30000 30000"))
-    with pytest.raises(AssertionError, match="claims 30000x30000 pixels, and the limit is 268,435,456"):
+        struct.pack_into("<ii", data, 18, 33000, -33000)
+    path.write_bytes(data.replace(b"131 97", b"33000 33000"))
+    with pytest.raises(AssertionError, match="claims more than OpenCV's limit of 1,073,741,824 pixels"):
         next(LoadImages(path, device=device))
+
+
+@pytest.mark.parametrize("settings", [(), (cv2.IMWRITE_JPEG_PROGRESSIVE, 1)], ids=["baseline", "progressive"])
+def test_a_cut_off_jpeg_is_listed_as_damaged(tmp_path, device, settings):
+    thumbnail = corpus.image(tmp_path / "whole.jpg", settings=settings).read_bytes()
+    data = corpus.with_app1(corpus.image(tmp_path / "cut.jpg", settings=settings), thumbnail).read_bytes()
+    (tmp_path / "cut.jpg").write_bytes(data[:-500])
+    (tmp_path / "trailer.jpg").write_bytes(data + b"\xff\xda a phone's own notes")
+    loader = LoadImages(tmp_path, device=device)
+    assert len(list(loader)) == 3
+    assert list(loader.damaged) == [str(tmp_path / "cut.jpg")]
 
 
 def fail_from_call(monkeypatch, owner, name, first_failure, error=None):
@@ -156,16 +170,15 @@ def test_no_room_for_the_originals_is_a_fallback_too(long_clip, check, card, mon
     assert check(long_clip, "opencv", img_size=64).decoders[str(long_clip)].reason == "no room"
 
 
-@pytest.mark.parametrize("error", [AttributeError("ours"), RuntimeError("ours")], ids=["attribute", "runtime"])
+@pytest.mark.parametrize("error", [AttributeError("ours"), RuntimeError("ours"), SystemExit("ours")], ids=repr)
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_mistake_of_ours_is_raised_after_the_earlier_frames(long_clip, card, tmp_path, monkeypatch, stage, error):
     fail_from_call(monkeypatch, *STAGES[stage], 0, error)
-    # Closed, since the error outlives the test, and its traceback holds the loader.
-    with LoadImages([corpus.video(tmp_path / "a.avi", codec="mpeg4"), shutil.copy(long_clip, tmp_path)], 64) as loader:
-        items = iter(loader)
-        assert len(list(itertools.islice(items, 8))) == 8
-        with pytest.raises(type(error), match=r"^ours$"):
-            next(items)
+    items = iter(LoadImages([corpus.video(tmp_path / "a.avi", codec="mpeg4"), shutil.copy(long_clip, tmp_path)], 64))
+    assert len(list(itertools.islice(items, 8))) == 8
+    with pytest.raises(type(error), match=r"^ours$"):
+        next(items)
+    assert not our_threads()
 
 
 @pytest.mark.gpu

@@ -158,7 +158,7 @@ class LoadImages(Loader):
         self._require_batchable(dtype)
         cropping = None if crops is None else Cropping(crops, self._fit)
         own = self._start(batched=True, originals=bool(originals), cropping=cropping)
-        return self._batches(own, Gathering(size, dtype, own.placement.card), cropping)
+        return own.closed_at_error(self._batches(own, Gathering(size, dtype, own.placement.card), cropping))
 
     def close(self) -> None:
         """Stops reading and frees threads, files and GPU memory. Iterating again starts afresh."""

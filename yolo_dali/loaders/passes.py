@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from yolo_dali.events import Decoder, Event, Rendered, Routed
 from yolo_dali.forks import Origin, leak_at_fork
@@ -17,6 +18,8 @@ from yolo_dali.render.placement import Placement
 
 TAKEN = "the caller has moved or changed `cap`"
 CACHE_WORTH_RELEASING_BYTES = 256 * 2**20
+
+T = TypeVar("T")
 
 
 class Pass:
@@ -41,6 +44,16 @@ class Pass:
             raise RuntimeError("this iterator is spent: its loader has started afresh, for another one")
 
     def next_event(self) -> Event | None:
+        """An error ends the pass, and releases all that it holds. After a Ctrl-C it can go on."""
+        try:
+            return self._next_event()
+        except KeyboardInterrupt:
+            raise
+        except BaseException:
+            self.close()
+            raise
+
+    def _next_event(self) -> Event | None:
         with self._busy:
             if self.is_over:
                 return None
@@ -53,6 +66,16 @@ class Pass:
                 self.is_over = True
                 self._reading.stop()
             return event
+
+    def closed_at_error(self, items: Iterator[T]) -> Iterator[T]:
+        """For a generator, which no error leaves able to go on."""
+        try:
+            yield from items
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self.close()
+            raise
 
     def follow(self, capture: Capture, last_seconds: float | None) -> None:
         """From now on, the rest of the capture's file comes from it."""

@@ -12,9 +12,10 @@ import torch
 
 from yolo_dali.device.pinned import PinnedBlocks
 from yolo_dali.errors import NotExact
-from yolo_dali.events import START, Decoded, Decoder, Event, Problem, Rendered, Routed
+from yolo_dali.events import START, Decoded, Decoder, Event, Rendered, Routed
 from yolo_dali.image import jpeg, jpeg_decoder
 from yolo_dali.image.opencv import read_image_file
+from yolo_dali.limits import usable_cores
 from yolo_dali.memory import Source
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
@@ -22,7 +23,6 @@ from yolo_dali.pipeline.ordered import Events, Job
 from yolo_dali.pipeline.renderer import HOST_RUN_BYTES
 from yolo_dali.render.pictures import Layout, Pictures, PixelFormat
 from yolo_dali.render.placement import Placement
-from yolo_dali.threads import usable_cores
 from yolo_dali.video.spare import SpareFrames
 
 CARD_THREADS = 4
@@ -31,7 +31,7 @@ MAX_IMAGES_PER_JOB, OPENCV_IMAGES_PER_JOB = 256, 4
 RARE_SHARE = 0.02  # OpenCV gets all cores for a larger share of the files.
 # A batch costs some 4 ms that no other can overlap, so it must be large.
 MAX_JOB_BYTES, STAGING_BYTES, STAGING_BYTES_PER_FILE = 960 * 2**20, 64 * 2**20, 4 * 2**20
-MAX_ARRAY_SAMPLES = 48 * 2**20  # The BGR of three runs must fit in pinned memory.
+MAX_ARRAY_SAMPLES = 48 * 2**20  # The BGR of two runs is on the host at once.
 BYTES_PER_SAMPLE = 3  # With its coefficient.
 JPEG, ARRAY = Decoder("nvjpeg"), Decoder("array")
 
@@ -110,7 +110,7 @@ class ImageJobs:
     def _decode(self, files: Sequence[str | bytes]) -> list[Pictures | NotExact]:
         card = self._placement.decoding_card()
         with card.working():
-            (blocks := card.keep(PinnedBlocks)).reclaim()
+            blocks = card.keep(PinnedBlocks)
             staged = jpeg.read(
                 files, blocks.array, min(STAGING_BYTES, STAGING_BYTES_PER_FILE * len(files)), self._batch_bytes
             )
@@ -136,10 +136,8 @@ class ImageJobs:
         held: list[Event] = []
         try:
             for image, refusal in refused:
-                outcome = read_image_file(*image, self._spare)
-                held += (
-                    [outcome] if isinstance(outcome, Problem) else [*fallback.announcement(image[0], refusal), outcome]
-                )
+                events = read_image_file(*image, self._spare)
+                held += fallback.announcement(image[0], refusal) + events if isinstance(events[-1], Decoded) else events
                 if sum(event.pictures.nbytes for event in held if isinstance(event, Decoded)) > self._host_bytes:
                     yield from self._drained(held)
         except Exception:

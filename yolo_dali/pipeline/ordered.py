@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from yolo_dali.events import Event, Failed, Rendered
-from yolo_dali.threads import Crew
+from yolo_dali.threads import Crew, Stopped
 
 MAX_PLACES = 96  # Each may hold an open file.
 MAX_RESULT_BYTES = 2**30
@@ -57,11 +57,12 @@ class OrderedQueue:
             job.file, job._replace(result_bytes=min(job.result_bytes, self.budget_bytes // 2, MAX_RESULT_BYTES))
         )
         with self.crew.lock:
+            needs_worker = self._workers < min(job.concurrency, self._running + len(self._unstarted) + 1)
+        if needs_worker:  # First, so that one that cannot start leaves no job to be waited for.
+            self.crew.serve(self._serve)
+            self._workers += 1
+        with self.crew.lock:
             self._add(place, lambda: len(self._unstarted) < job.concurrency)
-            needs_worker = self._workers < min(job.concurrency, self._running + len(self._unstarted))
-            self._workers += needs_worker
-        if needs_worker:
-            self.crew.spawn(self._serve)
 
         def wait() -> None:
             # Even after a stop: the job may be using what the caller is about to close.
@@ -75,7 +76,7 @@ class OrderedQueue:
         with self.crew.lock:
             self._add(_Place(first.file, events=deque([first, *others]), is_complete=True), lambda: True)
 
-    def complete(self, error: Exception | None = None) -> None:
+    def complete(self, error: BaseException | None = None) -> None:
         """Nothing more will be submitted. An error takes its turn like any event."""
         with self.crew.lock:
             if error:
@@ -95,7 +96,7 @@ class OrderedQueue:
             self._places.appendleft(place := _Place(job.file, job))
             self._start(place, job)
             self._room.notify_all()
-        self.crew.spawn(self._run, place, job)
+        self.crew.serve(self._run, place, job)
 
     def take(self, wait: bool = True) -> Event | None:
         """Returns None at the end, or if nothing is ready and it may not wait."""
@@ -182,7 +183,9 @@ class OrderedQueue:
             with contextlib.closing(job.work()) as events:
                 while (event := next(events, None)) and self._put(place, event):
                     del event  # Its frames are not ours to keep while the next are decoded.
-        except Exception as error:
+        except Stopped:
+            raise
+        except BaseException as error:
             self._put(place, Failed(job.file, error))
         finally:
             with self.crew.lock:

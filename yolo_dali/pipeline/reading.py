@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-import psutil
-
+from yolo_dali.device import captures
 from yolo_dali.device.card import Card
 from yolo_dali.events import Event, Failed, Rendered
+from yolo_dali.limits import available_bytes
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.images import Image, ImageJobs
@@ -38,7 +39,7 @@ class Reading:
         self._ahead: deque[Event] = deque()
         self._last_frame = (-1, -1)  # Its file and its number.
         self._crew.stop_with(self)
-        self._crew.spawn(_route, ImageJobs(placement, finisher, budget_bytes), self._videos, items)
+        self._crew.serve(_route, ImageJobs(placement, finisher, budget_bytes), self._videos, items)
 
     @property
     def total_bytes(self) -> int:
@@ -52,10 +53,9 @@ class Reading:
             event = self._ahead.popleft()
             if isinstance(event, Rendered) and event.arrays:
                 self._finisher.wait_for_arrays()
-                # The next run comes down while the caller works through this one.
-                while self._fetch(wait=False) and not isinstance(self._ahead[-1], Rendered):
-                    pass
+                self._prefetch()
         except Stopped:
+            self._crew.raise_failure()
             return None
         if isinstance(event, Failed):
             raise event.error
@@ -67,6 +67,14 @@ class Reading:
     def close(self) -> None:
         self._crew.close()
         self._ahead.clear()
+
+    def _prefetch(self) -> None:
+        """The next run comes down while the caller works through this one. An error waits for its turn."""
+        try:
+            while self._fetch(wait=False) and not isinstance(self._ahead[-1], Rendered):
+                pass
+        except Exception as error:
+            self._ahead.append(Failed(-1, error))
 
     def _fetch(self, wait: bool) -> bool:
         while isinstance(event := self._queue.take(wait), fallback.Refused):
@@ -111,19 +119,21 @@ def start_reading(
 
 
 def default_budget(card: Card | None) -> int:
-    return int(min(psutil.virtual_memory().available, card.free_bytes() if card else math.inf)) // 4
+    return int(min(available_bytes(), card.free_bytes() if card else math.inf)) // 4
 
 
 def _route(image_jobs: ImageJobs, video_jobs: VideoJobs, items: Sequence[Any]) -> None:
-    queue = video_jobs.queue
+    queue, watch = video_jobs.queue, contextlib.ExitStack()
     try:
         try:
             for kind, alike in itertools.groupby(items, type):
-                if kind is Video:
-                    video_jobs.submit(list(alike))
-                else:
+                if kind is not Video:
                     for job in image_jobs.jobs(list(alike)):
                         queue.submit(job)
+                    continue
+                if video_jobs.placement.card:
+                    watch.enter_context(captures.watching())
+                video_jobs.submit(list(alike))
         except Exception as error:
             queue.complete(error)
         else:
@@ -131,5 +141,6 @@ def _route(image_jobs: ImageJobs, video_jobs: VideoJobs, items: Sequence[Any]) -
         queue.crew.sleep(None)
     finally:
         # Here, since a reading that is dropped is never closed.
+        watch.close()
         queue.discard()
         video_jobs.spare = SpareFrames()

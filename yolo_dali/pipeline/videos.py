@@ -16,6 +16,7 @@ import cv2
 from yolo_dali import switching
 from yolo_dali.errors import NotExact
 from yolo_dali.events import Decoded, Decoder, Event, Opened, Routed
+from yolo_dali.limits import usable_cores
 from yolo_dali.memory import Source
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
@@ -23,7 +24,6 @@ from yolo_dali.pipeline.ordered import Events, Job, OrderedQueue
 from yolo_dali.pipeline.renderer import HOST_RUN_BYTES, MAX_HOST_RUN_FRAMES
 from yolo_dali.render.pictures import Layout, PixelFormat
 from yolo_dali.render.placement import Placement
-from yolo_dali.threads import usable_cores
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.file import VideoFile
 from yolo_dali.video.nvdec import video_limits
@@ -39,7 +39,7 @@ MAX_PIECE_BYTES = 64 * 2**20
 
 # A longer run costs less Python for each frame, and more memory, unless its pictures are kept anyway.
 RUN_BYTES, KEPT_RUN_BYTES = 40 * 2**20, 192 * 2**20
-DOWNLOADED_RUN_BYTES = 96 * 2**20  # Three must fit in pinned memory.
+DOWNLOADED_RUN_BYTES = 96 * 2**20  # The BGR of two is on the host at once.
 MIN_RUN_FRAMES, MAX_RUN_FRAMES = 8, 128
 
 CORES_PER_OPENCV_VIDEO, MAX_OPENCV_THREADS = 4, 16
@@ -95,9 +95,7 @@ class VideoJobs:
             self.queue.submit(self._opencv_job(file, fallback.announcement(file.index, on_card), 0))
         else:
             self.queue.post(Routed(file.index, Decoder("nvdec")))
-            with switching.promptly():
-                failure = fallback.attempt(self._submit_pieces, file, on_card)
-            if failure:
+            if failure := fallback.attempt(self._submit_pieces, file, on_card):
                 self.queue.post(fallback.Refused(file.index, file, failure))
 
     def _submit_pieces(self, file: VideoFile, video: CardVideo) -> None:
@@ -108,15 +106,18 @@ class VideoJobs:
             DOWNLOADED_RUN_BYTES if wants.arrays else KEPT_RUN_BYTES if wants.originals else RUN_BYTES
         )
         run_frames = min(max(run_bytes // max(pixels.nbytes, letterbox_bytes), MIN_RUN_FRAMES), MAX_RUN_FRAMES)
-        working_bytes = decoder_bytes(pixels) + run_frames * pixels.nbytes
+        part_bytes = max(run_bytes, self._run_bytes(MIN_RUN_FRAMES * letterbox_bytes))
+        drawn_bytes = max(min(run_frames * letterbox_bytes, part_bytes), letterbox_bytes)
+        working_bytes = decoder_bytes(pixels) + run_frames * pixels.nbytes + drawn_bytes
         concurrency = video_limits(video.card, file.codec).decoders
 
         def decode(first: Stretch, rest: Iterable[Packet]) -> Events:
             runs = decode_piece(video.card, file.index, first, rest, run_frames)
-            with switching.promptly(), contextlib.closing(runs):
-                yield from fallback.until_refused(file, map(self._finished, runs))
+            with contextlib.closing(runs):
+                yield from switching.made_promptly(fallback.until_refused(file, self._finished(runs, part_bytes)))
 
-        stretches = cut(video.packets, max(MIN_PIECE_PACKETS, run_frames * 3 // 4), min(budget // 64, MAX_PIECE_BYTES))
+        piece_packets, piece_bytes = max(MIN_PIECE_PACKETS, run_frames * 3 // 4), min(budget // 64, MAX_PIECE_BYTES)
+        stretches = switching.made_promptly(cut(video.packets, piece_packets, piece_bytes))
         for stretch in stretches:
             self.queue.crew.check()
             # Where the job of a piece that was too large has failed, the rest of that piece follows.
@@ -140,7 +141,7 @@ class VideoJobs:
             yield from news
             events = read_video(file, first_number, run_frames, self.spare, lambda: not self.queue.crew.stopped)
             with contextlib.closing(events), contextlib.closing(self.queue.crew.one_ahead(events)) as ahead:
-                yield from map(self._finished, ahead)
+                yield from self._finished(ahead, self._run_bytes(KEPT_RUN_BYTES))
 
         working_bytes = pixels.nbytes * min(cores, MAX_OPENCV_THREADS)
         result_bytes = min(MAX_HOST_FRAMES_AHEAD * self.finisher.kept_bytes(pixels), HOST_AHEAD_BYTES)
@@ -149,8 +150,11 @@ class VideoJobs:
     def _run_bytes(self, most: int) -> int:
         return min(most, self.queue.budget_bytes // 24)
 
-    def _finished(self, event: Event) -> Event:
-        return self.finisher.finish([event])[0] if isinstance(event, Decoded) else event
+    def _finished(self, events: Iterable[Event], part_bytes: int) -> Iterator[Event]:
+        def finished(event: Event) -> Iterable[Event]:
+            return self.finisher.in_parts(event, part_bytes) if isinstance(event, Decoded) else [event]
+
+        return itertools.chain.from_iterable(map(finished, events))
 
 
 def _rest_of_piece(stretches: Iterator[Stretch]) -> Iterator[Packet]:

@@ -24,9 +24,14 @@ class Cropping:
     def __init__(self, crops: Crops, fit: Fit) -> None:
         fixed = [] if callable(crops) else _checked(crops)
         self._choose: Callable[[tuple[int, int]], Any] = crops if callable(crops) else lambda _: fixed
-        self._fit, self.most = fit, max(len(fixed), 1)
-        self._outcomes: dict[tuple[int, int], list[Geometry] | Exception] = {}
+        self._fit, self._most = fit, len(fixed)
+        self._outcomes: dict[tuple[int, int], list[Geometry] | BaseException] = {}
         self._choosing = threading.Lock()
+
+    @property
+    def most(self) -> int:
+        """How many crops to make room for."""
+        return self._most or MAX_CROPS
 
     def of(self, size_hw: tuple[int, int]) -> list[Geometry]:
         """None where they are bad. `require` tells the caller why, once it has had the frames before."""
@@ -34,18 +39,18 @@ class Cropping:
         return outcome if isinstance(outcome, list) else []
 
     def require(self, size_hw: tuple[int, int], name: str) -> None:
-        if isinstance(outcome := self._outcome(size_hw), Exception):
+        if isinstance(outcome := self._outcome(size_hw), BaseException):
             outcome.add_note(f"The picture is {name}")
             raise outcome
 
-    def _outcome(self, size_hw: tuple[int, int]) -> list[Geometry] | Exception:
+    def _outcome(self, size_hw: tuple[int, int]) -> list[Geometry] | BaseException:
         with self._choosing:
             if size_hw not in self._outcomes:
                 try:
                     boxes = _checked(self._choose(size_hw))
                     self._outcomes[size_hw] = [self._placed(box, size_hw) for box in boxes]
-                    self.most = max(self.most, len(boxes))
-                except Exception as error:
+                    self._most = max(self._most, len(boxes))
+                except BaseException as error:
                     self._outcomes[size_hw] = error
             return self._outcomes[size_hw]
 

@@ -15,7 +15,7 @@ def decoded(packets: Iterable[av.Packet]) -> Iterator[av.VideoFrame]:
     """Passes over the packets that cannot be decoded."""
     for packet in packets:
         with contextlib.suppress(av.FFmpegError):
-            yield from packet.decode()  # type: ignore[misc]
+            yield from packet.decode()
 
 
 def as_later_opencv_shows(frame: av.VideoFrame, shown_hw: tuple[int, ...], orientation: Orientation) -> Pixels:

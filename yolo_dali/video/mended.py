@@ -45,7 +45,7 @@ class MendedCapture:
         is_retrieved, image = self._real.retrieve(*arguments, **settings)
         if is_retrieved and self._may_be_stale and image.ndim == 3:
             last, self._last_sample = self._last_sample, _sample(image)
-            is_suspect = last is None or np.array_equal(last, self._last_sample)
+            is_suspect = last is None or np.array_equal(last, image[SAMPLED])
             if is_suspect and (frame := self._by_ffmpeg()) and frame.interlaced_frame:
                 orientation = probes.orientation_for(int(self._real.get(cv2.CAP_PROP_ORIENTATION_META)) % 360)
                 image[:] = interlaced.as_later_opencv_shows(frame, image.shape[:2], orientation)
