@@ -7,9 +7,10 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from yolo_dali.live.address import Address, Kind, without_secrets
+from yolo_dali.live.address import Address, Kind
 from yolo_dali.live.camera import Camera
 from yolo_dali.live.mailbox import Mailbox, Slot, View
+from yolo_dali.redaction import without_secrets
 from yolo_dali.render.placement import Placement
 from yolo_dali.threads import Crew, Stopped
 
