@@ -1,10 +1,16 @@
 import os
+import re
+import traceback
+import tracemalloc
+from pathlib import Path
 
 import av
 import pytest
 
 from parity import corpus
 from tests.support import run_cleanly
+from yolo_dali import LoadImages, LoadStreams
+from yolo_dali.live.address import parse_sources
 from yolo_dali.sources import find_files
 
 
@@ -125,3 +131,67 @@ def test_errors_have_yolov5s_types(tree):
         find_files(tree / "sub")
     with pytest.raises(TypeError, match="got 0"):
         find_files(0)
+
+
+@pytest.mark.parametrize("collect", [iter, set])
+def test_a_walk_gives_each_file_once(tree, collect):
+    (tree / "sub/link.jpg").symlink_to(tree.parent / f"{tree.name}.jpg")
+    (tree.parent / f"{tree.name}.jpg").touch()
+    found = [os.path.relpath(path, tree) for path in LoadImages(collect(tree.rglob("*"))).files]
+    images = [".hidden.jpg", "B.png", "a.JPG", "cam[1]/c.jpg", f"../{tree.name}.jpg"]
+    assert found == [*images, "b.mp4", "sub/x/d.mkv", "w.webm"]
+
+
+def test_other_iterables(tree):
+    assert LoadImages(tree.rglob("*.mkv")).files == [str(tree / "sub/x/d.mkv")]
+    assert LoadImages(tree.glob("cam*")).files == [str(tree / "cam[1]/c.jpg")]
+    assert [address.shown for address in parse_sources(tree.glob("*.mp4"))] == [str(tree / "b.mp4")]
+    with pytest.raises(AssertionError, match=r"No images or videos found in \[\]"):
+        LoadImages(tree.rglob("*.avi"))
+
+
+def test_a_folder_of_folders_points_to_a_pattern_that_works(tree):
+    with pytest.raises(AssertionError) as raised:
+        find_files(tree / "sub")
+    (pattern,) = re.findall(r"give '(.*\*\*)'", str(raised.value))
+    assert names(pattern, tree) == [[], ["sub/x/d.mkv"]]
+
+
+def test_other_photos_in_a_folder_are_not_lost_in_silence(tmp_path, caplog):
+    for name in ("a.jpg", "b.HEIC", "c.avif", "d.jfif", "e.xmp"):
+        (tmp_path / name).touch()
+    assert names(tmp_path, tmp_path) == [["a.jpg"], []]
+    assert [line.replace(f"{tmp_path}/", "") for line in caplog.messages] == [
+        "Passing over b.HEIC: a kind of photo that YOLOv5 does not read; convert it to JPEG or PNG",
+        "Passing over c.avif, d.jfif: not one of YOLOv5's suffixes; name the file, or its suffix in a pattern",
+    ]
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "rtsp://admin:SECRET@127.0.0.1/cam", "http://admin:SECRET*@127.0.0.1/cam", "http://127.0.0.1/a.txt?pwd=SECRET",
+        "http://admin:SECRET@127.0.0.1/list.txt", "admin:SECRET@127.0.0.1/cam", "rtmp://127.0.0.1/live/SECRET",
+        "gate rtmp://127.0.0.1/live/SECRET",
+    ],
+)  # fmt: skip
+def test_load_images_sends_urls_elsewhere_without_their_secrets(tree, url, caplog):
+    (tree / "list.txt").write_text(f"{tree}/a.JPG\n{url}\n")
+    for source in (url, Path(url), [tree / "a.JPG", url], iter([url]), [b"", url], tree / "list.txt"):
+        with pytest.raises(FileNotFoundError, match=r"127\.0\.0\.1.*cameras go in a \.streams list") as raised:
+            LoadImages(source)
+        assert "SECRET" not in "".join(traceback.format_exception(raised.value)) + caplog.text
+
+
+@pytest.mark.parametrize("loader", [LoadImages, LoadStreams])
+@pytest.mark.parametrize("start", [b"\0", b"\xfe", b"x", b"time,speed\n"], ids=["zeros", "binary", "a line", "table"])
+def test_a_huge_file_that_is_no_list_is_not_read(tmp_path, loader, start):
+    (path := tmp_path / "huge.txt").write_bytes(start * 2**17)
+    os.truncate(path, 2**28)
+    tracemalloc.start()
+    try:
+        with pytest.raises((ValueError, FileNotFoundError), match=r"huge\.txt|time,speed does not exist"):
+            loader(path, device="cpu")
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()

@@ -2,41 +2,71 @@
 
 from __future__ import annotations
 
+import mmap
+import os
 from typing import Literal
 
 import av
 import cv2
 
 from yolo_dali.memory import AsFile, InMemory
+from yolo_dali.signatures import JPEG_START, boxed_photo_format, is_animated
 
 Kind = Literal["image", "video"]
 
 TEXT_ART = ("adf", "bin", "idf", "tty", "xbin")  # FFmpeg would draw a label file as a video of its text.
 # These hold all their data themselves. Playlists and the like would have FFmpeg open other files and addresses.
-SELF_CONTAINED = "asf,avi,dhav,flv,gif,h264,hevc,ivf,m4v,matroska,mov,mpeg,mpegts,mpegvideo,mxf,nut,ogg,yuv4mpegpipe"
-JPEG_START = b"\xff\xd8\xff"
+SELF_CONTAINED = (
+    "apng,asf,av1,avi,dhav,flv,gif,h263,h264,hevc,ivf,jpeg_pipe,m4v,matroska,mjpeg,mov,mpeg,mpegts,mpegvideo,mpjpeg,"
+    "mxf,nut,obu,ogg,rm,swf,wtv,yuv4mpegpipe"
+)
+CONVERT = "convert it to JPEG or PNG"
 
 
 def kind_by_content(path: str, **limits: str) -> Kind | None:
     """Raises `OSError` if the file cannot be read. `limits` are FFmpeg's options."""
-    with open(path, "rb") as file:
-        may_be_animated = file.read(4) == b"GIF8"
-        # OpenCV crashes on a name that is not valid UTF-8.
-        if not may_be_animated and cv2.haveImageReader(f"/dev/fd/{file.fileno()}"):
-            return "image"
+    if boxed_photo_format(path):
+        return "image"
+    if _is_animated(path) and _holds_video(path, limits):
+        return "video"
+    if _has_image_reader(path):
+        return "image"
     return "video" if _holds_video(path, limits) else None
 
 
+def why_photo_is_unreadable(path: str) -> str:
+    """Names a format that the installed OpenCV lacks, or says nothing."""
+    if (name := boxed_photo_format(path)) and not _has_image_reader(path):
+        return f"it is a photo in the {name} format, which OpenCV {cv2.__version__} does not read; {CONVERT}"
+    return ""
+
+
 def examine(source: InMemory) -> Kind:
-    """What is neither gets a `problem`, and counts as an unreadable image."""
-    if isinstance(source.content, bytes) and not source.content.startswith(JPEG_START):
-        file = AsFile(source)
-        if kind := kind_by_content(file.path, format_whitelist=SELF_CONTAINED):
-            return kind
+    """What cannot be read gets a `problem`, and counts as an unreadable image."""
+    content = source.content
+    if not isinstance(content, bytes) or (content.startswith(JPEG_START) and not is_animated(content)):
+        return "image"
+    file = AsFile(source)
+    if kind := kind_by_content(file.path, format_whitelist=SELF_CONTAINED):
+        source.problem = why_photo_is_unreadable(file.path)
+    elif content:
         source.problem = "it is neither an image nor a self-contained video"
-        if not source.content:
-            source.problem = "it is empty; a file object is read from its current position"
-    return "image"
+    else:
+        source.problem = "it is empty; a file object is read from its current position"
+    return kind or "image"
+
+
+def _is_animated(path: str) -> bool:
+    with open(path, "rb") as file:
+        if not os.fstat(file.fileno()).st_size:
+            return False
+        with mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ) as data:
+            return is_animated(data)
+
+
+def _has_image_reader(path: str) -> bool:
+    with open(path, "rb") as file:  # OpenCV crashes on a name that is not valid UTF-8.
+        return cv2.haveImageReader(f"/dev/fd/{file.fileno()}")
 
 
 def _holds_video(path: str, limits: dict[str, str]) -> bool:

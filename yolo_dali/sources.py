@@ -6,14 +6,15 @@ import functools
 import glob
 import logging
 import os
+import re
 import stat
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeGuard
 
-from yolo_dali.content import Kind, examine, kind_by_content
-from yolo_dali.memory import Content, Source, is_content, snapshot
+from yolo_dali.content import CONVERT, Kind, examine, kind_by_content, why_photo_is_unreadable
+from yolo_dali.memory import Content, InMemory, Source, is_content, snapshot
+from yolo_dali.redaction import without_secrets
 
 IMG_FORMATS = ("bmp", "dng", "jpeg", "jpg", "mpo", "png", "tif", "tiff", "webp", "pfm")
 VID_FORMATS = ("asf", "avi", "gif", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ts", "wmv")
@@ -22,11 +23,25 @@ VID_FORMATS_WHEN_NAMED = (
     "264", "265", "3gp", "apng", "dav", "flv", "h264", "h265", "hevc", "m2ts", "mjpeg", "mjpg", "mts", "mxf", "ogv",
     "vob", "webm", "y4m",
 )  # fmt: skip
+IMG_FORMATS_WHEN_NAMED = ("avif", "hdr", "j2k", "jfif", "jp2", "jpe", "pam", "pbm", "pgm", "pnm", "ppm")
+IMG_FORMATS_TO_CONVERT = (
+    "arw", "cr2", "cr3", "exr", "heic", "heif", "hif", "jxl", "nef", "orf", "psd", "qoi", "raf", "rw2", "tga",
+)  # fmt: skip
+WHY_UNNAMED_ARE_PASSED_OVER = {
+    **dict.fromkeys(
+        VID_FORMATS_WHEN_NAMED + IMG_FORMATS_WHEN_NAMED,
+        "not one of YOLOv5's suffixes; name the file, or its suffix in a pattern",
+    ),
+    **dict.fromkeys(IMG_FORMATS_TO_CONVERT, f"a kind of photo that YOLOv5 does not read; {CONVERT}"),
+}
+# `Path` leaves one slash of a URL's two, and people leave out the scheme before a login.
+ADDRESS = re.compile(r"\w\w:/|^[^/]*:.*@")
 MAX_NAMES_LOGGED = 3
 MAX_PATH_CHARACTERS = 4096
+MAX_LINE_CHARACTERS = 2**16  # A signed URL may be longer than any path.
 
 PathLike = str | os.PathLike[str]
-Inputs = PathLike | Content | Sequence[PathLike | Content]
+Inputs = PathLike | Content | Iterable[PathLike | Content]
 
 log = logging.getLogger("yolo_dali")
 
@@ -42,62 +57,88 @@ def kind_of(path: str) -> Kind | None:
     return "video" if suffix_of(path) in VID_FORMATS + VID_FORMATS_WHEN_NAMED else kind_by_content(path)
 
 
-def read_list(path: PathLike) -> list[str]:
-    """The lines of a list file, without blank ones, or surrounding spaces and quotes."""
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise ValueError(f"{os.fspath(path)} is not UTF-8 text; save the list with the encoding UTF-8")
-    # A name's bytes are UTF-8 on the disk too, whatever the locale says.
-    lines = (os.fsdecode(line.strip().encode()) for line in text.split("\n"))
-    return [line[1:-1] if len(line) > 2 and line[0] == line[-1] == '"' else line for line in lines if line]
+def read_list(path: PathLike) -> Iterator[str]:
+    """The lines of a list file, without blank ones, or surrounding spaces and quotes.
+
+    They are read one by one, so that a huge file of another kind is refused at its start.
+    """
+    not_text = f"{os.fspath(path)} is not UTF-8 text; save the list with the encoding UTF-8"
+    with open(path, encoding="utf-8-sig") as file:
+        try:
+            while line := file.readline(MAX_LINE_CHARACTERS):
+                if "\0" in line:
+                    raise ValueError(not_text)
+                if len(line) == MAX_LINE_CHARACTERS:
+                    raise ValueError(f"{os.fspath(path)} has a line too long for a list; put one source on each line")
+                # A name's bytes are UTF-8 on the disk too, whatever the locale says.
+                if entry := os.fsdecode(line.strip().encode()):
+                    yield entry[1:-1] if len(entry) > 2 and entry[0] == entry[-1] == '"' else entry
+        except UnicodeDecodeError:
+            raise ValueError(not_text) from None
+
+
+def is_collection(value: object) -> TypeGuard[Iterable[Any]]:
+    """Whether it holds sources. A text, a file object and an array can be iterated too, but are one source."""
+    return isinstance(value, Iterable) and not isinstance(value, (str, os.PathLike, Mapping)) and not is_content(value)
 
 
 def find_sources(inputs: Inputs) -> list[tuple[Source, Kind]]:
     """In YOLOv5's order, unless anything is in memory: that has no name to sort by, so the list's order holds."""
-    items = list(inputs) if isinstance(inputs, (list, tuple)) else [inputs]
-    if not any(map(is_content, items)):
-        return _with_kinds(*find_files(inputs))
+    # Each is copied at once, since a generator may reuse its array or close its file.
+    items = [
+        snapshot(f"memory-{place}", item) if is_content(item) else item
+        for place, item in enumerate(inputs if is_collection(inputs) else [inputs])
+    ]
+    if not any(isinstance(item, InMemory) for item in items):
+        # A walk names folders and also their files. A list keeps such repeats, as in YOLOv5.
+        may_be_walk = not isinstance(inputs, (list, tuple))
+        return _with_kinds(*(find_files(items, may_be_walk) if is_collection(inputs) else find_files(inputs)))
     sources: list[tuple[Source, Kind]] = []
-    for place, item in enumerate(items):
-        if is_content(item):
-            source = snapshot(f"memory-{place}", item)
-            sources.append((source, examine(source)))
-        else:
-            sources += _with_kinds(*_files_of(_entries([item])))
+    for item in items:
+        sources += [(item, examine(item))] if isinstance(item, InMemory) else _with_kinds(*_files_of(_entries([item])))
     return sources
 
 
-def find_files(source: Any) -> tuple[list[str], list[str]]:
+def find_files(source: Any, may_be_walk: bool = False) -> tuple[list[str], list[str]]:
     """Returns the images and the videos, as absolute paths in YOLOv5's order."""
-    images, videos = _files_of(_entries(source))
+    images, videos = _files_of(entries := _entries(source), may_be_walk)
     if not images and not videos:
+        shown = f"[{_some_of(list(map(os.fspath, entries)))}]" if isinstance(source, (list, tuple)) else source
+        parent = next((os.fspath(entry) for entry in entries if _holds_folders(entry)), None)
+        hint = f" To search the folders within, give {os.path.join(parent, '**')!r}." if parent else ""
         raise AssertionError(
-            f"No images or videos found in {source}. Supported formats are:\n"
+            f"No images or videos found in {shown}.{hint} Supported formats are:\n"
             f"images: {IMG_FORMATS}\nvideos: {VID_FORMATS}"
         )
     return images, videos
 
 
 def _with_kinds(images: list[str], videos: list[str]) -> list[tuple[Source, Kind]]:
-    return [*((path, "image") for path in images), *((path, "video") for path in videos)]
+    return [*((_image_source(path), "image") for path in images), *((path, "video") for path in videos)]
 
 
-def _files_of(entries: Sequence[PathLike]) -> tuple[list[str], list[str]]:
+def _image_source(path: str) -> Source:
+    """A photo that OpenCV cannot read is never opened, and is refused at its place with the cause."""
+    problem = suffix_of(path) not in IMG_FORMATS and why_photo_is_unreadable(path)
+    return InMemory(path, b"", problem) if problem else path
+
+
+def _files_of(entries: Sequence[PathLike], may_be_walk: bool = False) -> tuple[list[str], list[str]]:
     """Those that YOLOv5 does not read come last in their kind, since a video's place decides a stride's frames."""
     found: dict[Kind, list[str]] = {"image": [], "video": []}
     named, unnamed = [], []
     real_folder = functools.cache(os.path.realpath)  # Resolving each file from the root would slow a long list.
+    walked = {_in_real_folder(entry, real_folder) for entry in entries} if may_be_walk else set()
     for entry in entries:
         for path, is_named in _expand(entry, real_folder):
+            if not is_named and path in walked:
+                continue
             suffix = suffix_of(path)
             if suffix in IMG_FORMATS or suffix in VID_FORMATS:
                 found["image" if suffix in IMG_FORMATS else "video"].append(path)
             elif is_named:
                 named.append(path)
-            elif suffix in VID_FORMATS_WHEN_NAMED:
+            elif suffix in WHY_UNNAMED_ARE_PASSED_OVER:
                 unnamed.append(path)
     passed_over: dict[str, list[str]] = defaultdict(list)
     for path in named:
@@ -111,31 +152,54 @@ def _files_of(entries: Sequence[PathLike]) -> tuple[list[str], list[str]]:
         # FFmpeg would wait on a pipe for ever, and nothing could interrupt it.
         (passed_over["not a regular file"] if _is_pipe_or_device(path) else videos).append(path)
     for path in sorted(set(unnamed).difference(named)):
-        passed_over["not one of YOLOv5's suffixes; name the file, or its suffix in a pattern"].append(path)
+        passed_over[WHY_UNNAMED_ARE_PASSED_OVER[suffix_of(path)]].append(path)
     for reason, paths in passed_over.items():
-        more = f" and {len(paths) - MAX_NAMES_LOGGED} more" if len(paths) > MAX_NAMES_LOGGED else ""
-        log.warning("Passing over %s%s: %s", ", ".join(paths[:MAX_NAMES_LOGGED]), more, reason)
+        log.warning("Passing over %s: %s", _some_of(paths), reason)
     return images, videos
 
 
+def _some_of(paths: Sequence[str]) -> str:
+    more = f" and {len(paths) - MAX_NAMES_LOGGED} more" if len(paths) > MAX_NAMES_LOGGED else ""
+    return ", ".join(paths[:MAX_NAMES_LOGGED]) + more
+
+
 def _entries(source: Any) -> list[Any]:
+    given: Iterable[Any] = source if isinstance(source, (list, tuple)) else [source]
+    entries = []
     if isinstance(source, (str, os.PathLike)) and suffix_of(source) == "txt" and not os.path.isdir(source):
-        source = read_list(source)
-    entries = list(source) if isinstance(source, (list, tuple)) else [source]
-    for entry in entries:
+        _refuse_address(os.fspath(source))
+        given = map(_present, read_list(source))
+    for entry in given:
         if not isinstance(entry, (str, os.PathLike)):
             shown = entry if isinstance(entry, int | None) else type(entry).__name__  # It may hold a picture.
             raise TypeError(f"path must be a path, bytes, a binary file, an array, or a list of those; got {shown}")
         if len(os.fspath(entry)) > MAX_PATH_CHARACTERS:
             raise FileNotFoundError(f"a path has over {MAX_PATH_CHARACTERS} characters; give a file's content as bytes")
+        _refuse_address(os.fspath(entry))
+        entries.append(entry)
     return sorted(entries) if len(set(map(type, entries))) == 1 else sorted(entries, key=os.fspath)
+
+
+def _present(line: str) -> str:
+    """Stops at the first line that names nothing, so that a huge text of another kind is not read to its end."""
+    if "*" not in line and not os.path.lexists(line) and not os.path.exists(path := os.path.realpath(line)):
+        _refuse_address(line)
+        raise FileNotFoundError(f"{path[:MAX_PATH_CHARACTERS]} does not exist")
+    return line
+
+
+def _refuse_address(entry: str) -> None:
+    if ":" in entry and ADDRESS.search(entry) and not os.path.exists(entry) and not glob.glob(entry, recursive=True):
+        raise FileNotFoundError(
+            f"{without_secrets(entry)} does not exist as a file, and LoadImages opens no URL; "
+            "cameras go in a .streams list, or to LoadStreams"
+        )
 
 
 def _expand(entry: PathLike, real_folder: Callable[[str], str]) -> Iterator[tuple[str, bool]]:
     """Yields each file, and whether the entry asked for its kind by name."""
     if _is_plain_file(entry):
-        folder, name = os.path.split(entry)
-        yield os.path.join(real_folder(folder), name), True
+        yield _in_real_folder(entry, real_folder), True
         return
     path = os.path.realpath(entry)
     if os.path.isfile(path):
@@ -151,6 +215,15 @@ def _expand(entry: PathLike, real_folder: Callable[[str], str]) -> Iterator[tupl
             yield file, suffix_of(file) == suffix_of(path)
     else:
         raise FileNotFoundError(f"{path} is not a regular file" if os.path.exists(path) else f"{path} does not exist")
+
+
+def _in_real_folder(entry: PathLike, real_folder: Callable[[str], str]) -> str:
+    folder, name = os.path.split(entry)
+    return os.path.join(real_folder(folder), name)
+
+
+def _holds_folders(path: PathLike) -> bool:
+    return any(name[0] != "." for name in next(os.walk(path), ("", [], []))[1])
 
 
 def _is_pipe_or_device(path: str) -> bool:

@@ -5,16 +5,29 @@ from __future__ import annotations
 import enum
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
+from yolo_dali.content import why_photo_is_unreadable
+from yolo_dali.memory import is_content
 from yolo_dali.redaction import SCHEME, without_secrets
-from yolo_dali.sources import VID_FORMATS, VID_FORMATS_WHEN_NAMED, PathLike, kind_of, read_list, suffix_of
+from yolo_dali.signatures import boxed_photo_format
+from yolo_dali.sources import (
+    VID_FORMATS,
+    VID_FORMATS_WHEN_NAMED,
+    PathLike,
+    is_collection,
+    kind_of,
+    read_list,
+    suffix_of,
+)
 
 YOUTUBE_HOSTS = ("youtube.com", "www.youtube.com", "m.youtube.com", "youtu.be")
+BOXED_PHOTO_SUFFIXES = ("avif", "heic", "heif", "hif")
+MAX_LIST_BYTES = 2**22  # Tens of thousands of cameras.
 
-StreamSources = PathLike | int | Sequence[PathLike | int]
+StreamSources = PathLike | int | Iterable[PathLike | int]
 
 
 class Kind(enum.Enum):
@@ -36,13 +49,15 @@ class Address:
 
 
 def parse_sources(sources: StreamSources) -> list[Address]:
-    if isinstance(sources, (list, tuple)):
-        entries = list(sources)
-    elif isinstance(sources, (str, os.PathLike)) and _is_list(sources):
-        if not (entries := list(read_list(sources))):
+    if isinstance(sources, (str, os.PathLike)) and _is_list(sources):
+        if os.path.getsize(sources) > MAX_LIST_BYTES:
+            raise ValueError(f"{sources} is not a video, and is too large for a list of sources")
+        if not (addresses := [_address(line.strip()) for line in read_list(sources)]):
             raise ValueError(f"no sources are listed in {sources}")
-    else:
-        entries = [sources]
+        return addresses
+    entries = list(sources) if is_collection(sources) else [sources]
+    if any(map(is_content, entries)):
+        raise TypeError("sources must be URLs, paths or camera numbers; LoadImages reads bytes, files and arrays")
     return [_address(str(entry).strip()) for entry in entries]
 
 
@@ -64,20 +79,33 @@ def _is_list(path: PathLike) -> bool:
 
 
 def _is_video(path: str) -> bool:
+    """Raises for a photo, which is no list either."""
+    if suffix_of(path) in VID_FORMATS + VID_FORMATS_WHEN_NAMED:
+        return True
     with open(path, "rb") as file:
         is_text = b"\0" not in file.read(4096)  # FFmpeg would follow a list that looks like a playlist.
-    return suffix_of(path) in VID_FORMATS + VID_FORMATS_WHEN_NAMED or (not is_text and kind_of(path) == "video")
+    if (kind := None if is_text else kind_of(path)) == "image":
+        raise _photo_error(path, why_photo_is_unreadable(path))
+    return kind == "video"
+
+
+def _photo_error(shown: str, problem: str = "") -> ValueError:
+    return ValueError(f"{shown} is not a video: {problem or 'it is a photo; give the file to LoadImages'}")
 
 
 def _address(entry: str) -> Address:
     if entry.isdecimal():
         return Address(Kind.DEVICE, entry, entry)
+    if os.path.isfile(entry) and os.access(entry, os.R_OK) and boxed_photo_format(entry):
+        raise _photo_error(entry, why_photo_is_unreadable(entry))  # FFmpeg would play its first tile.
     if os.path.exists(entry):
         kind = Kind.URL if suffix_of(entry) == "sdp" else Kind.FILE  # An SDP file describes a live stream.
         return Address(kind if os.path.isfile(entry) else Kind.DEVICE, entry, os.path.abspath(entry))
     shown = without_secrets(entry)
     if not SCHEME.match(entry):
         raise FileNotFoundError(f"{shown or repr(shown)} does not exist, and is not a URL or a camera number")
+    if suffix_of(entry.partition("?")[0]) in BOXED_PHOTO_SUFFIXES:
+        raise _photo_error(shown)
     return Address(Kind.YOUTUBE if urlsplit(shown).hostname in YOUTUBE_HOSTS else Kind.URL, shown, entry)
 
 
