@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import logging
 import platform
+import tempfile
 from collections.abc import Iterator
 from importlib import util
+from pathlib import Path
 
 import av
 import cv2
@@ -13,12 +17,14 @@ import nvidia.dali
 import torch
 
 from yolo_dali import __version__, arguments
-from yolo_dali.cli import torch_build
+from yolo_dali.cli import samples, torch_build
+from yolo_dali.cli.comparison import Settings, compare
 from yolo_dali.cli.table import print_table
 from yolo_dali.device import kernel
 from yolo_dali.device.card import Card, card_of
 from yolo_dali.errors import NotExact
 from yolo_dali.image.jpeg_decoder import require_exact_jpeg
+from yolo_dali.loaders.base import fallback_log
 from yolo_dali.pipeline.fallback import attempt
 from yolo_dali.render.draw import RESIZE_MISMATCH, require_exact_resize
 from yolo_dali.render.pictures import Siting
@@ -34,7 +40,9 @@ TRIAL_TAGS = {
     "full range": ColourTags("h264", "yuvj420p", 6, 2, 2, 2),
     "10-bit": ColourTags("hevc", "yuv420p10le", 1, 1, 1, 1, Siting(1, 0)),
 }
+CLIP_HW, CLIP_FRAMES, CLIP_IMG_SIZE = (160, 208), 8, 128  # Above the smallest that NVDEC takes in any codec.
 EXTRAS = {"screen": "mss", "youtube": "yt_dlp"}
+DIFFERS = "differs from OpenCV"
 OTHER_OPENCV = "the x86-64 wheels of opencv-python, from 4.13 for 10 bits, are known to work"
 
 Row = tuple[str, str]
@@ -48,7 +56,7 @@ def execute(options: argparse.Namespace) -> int:
     rows = [*versions().items(), *_opencv_rows()]
     for extra, module in EXTRAS.items():
         rows.append((f"{extra} extra", "installed" if util.find_spec(module) else f'missing: pip install ".[{extra}]"'))
-    driver = torch_build.installed_driver()
+    driver = torch_build.installed_driver(_card_asked_for(options.device))
     rows.append(("Driver", str(driver or "none found")))
     misfit = torch_build.misfit(torch.version.cuda, driver) if driver else ""
     # Asking for a GPU that the driver hides from torch must still get the diagnosis.
@@ -56,17 +64,25 @@ def execute(options: argparse.Namespace) -> int:
     try:
         if card := card_of(device):
             rows.extend(_card_rows(card))  # Keeps the rows that came before a failure.
-            usable = not attempt(require_exact_resize, card) and bool(
-                card.keep(probes.conversion_for, TRIAL_TAGS["untagged"])
-            )
+            usable, finding = _try_a_clip(device)
+            rows.append(("Trial clip", finding))
         else:
-            rows.append(("GPU", f"none: {misfit or _why_no_gpu(driver)}"))
-    except NotExact as failure:
-        rows.append(("GPU decoding", f"not usable: {failure}"))
-    if driver and misfit and not usable:
+            rows.append(("GPU", f"none: {_why_no_gpu(driver, misfit)}"))
+    except (NotExact, RuntimeError) as failure:  # torch raises the second on a card that it has no kernels for.
+        rows.append(("GPU decoding", "not usable: " + str(failure).partition("\n")[0]))
+    if driver and misfit:
+        if torch.cuda.is_available():  # Otherwise the GPU's row has said it.
+            rows.append(("torch's build", misfit))
         rows.append(("Remedy", torch_build.remedy(driver)))
     print_table(rows)
-    print("\nVideo is decoded on the GPU." if usable else "\nOpenCV decodes everything: exact, but no faster.")
+    if usable:
+        print("\nVideo is decoded on the GPU.")
+    elif dict(rows).get("Trial clip", "").startswith(DIFFERS):
+        print('\nThis GPU does not give OpenCV\'s frames. Pass device="cpu", and please report the rows above.')
+    elif "Trial clip" in dict(rows):
+        print("\nOpenCV decodes the video: exact, but no faster.")
+    else:
+        print("\nOpenCV decodes everything: exact, but no faster.")
     return 0 if usable else 1
 
 
@@ -81,11 +97,35 @@ def versions() -> dict[str, str]:
     }
 
 
-def _why_no_gpu(driver: torch_build.Driver | None) -> str:
+def _card_asked_for(device: str | None) -> int | None:
+    """Its number among the visible cards. torch counts those even where the driver is too old for it."""
+    with contextlib.suppress(ValueError):
+        return None if arguments.leaves_device_open(device) else arguments.device(device, may_start_cuda=False).index
+    return None
+
+
+def _try_a_clip(device: torch.device) -> tuple[bool, str]:
+    """Whether a loader gives OpenCV's bytes from NVDEC, and what it found."""
+    if not (codec := next((codec for codec in PROFILES if not probes.missing_encoder(codec)), None)):
+        return False, "PyAV has no encoder to make one with"
+    fallback_log.setLevel(logging.ERROR)  # The row has the reason.
+    with tempfile.TemporaryDirectory() as folder:
+        frames, options = samples.scene(CLIP_HW, CLIP_FRAMES), probes.ENCODERS[codec][1]
+        clip = samples.write_video(Path(folder, "clip.mkv"), frames, codec, options=dict(options))
+        (verdict,) = compare(str(clip), Settings(CLIP_IMG_SIZE, device=str(device)), Path(folder))
+    if verdict.is_proved:
+        return True, f"{verdict.frames} frames of {codec} from NVDEC, equal to OpenCV's"
+    if verdict.matches:
+        return False, f"not decoded on the GPU, because {verdict.reason}"
+    counts = f"{verdict.frames} frames for {verdict.opencv_frames}"
+    return False, f"{DIFFERS}: {verdict.first_difference or counts}"
+
+
+def _why_no_gpu(driver: torch_build.Driver | None, misfit: str) -> str:
     if torch.cuda.is_available():
         return "the CPU was asked for"
     if driver:
-        return "the driver shows torch no card; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+        return misfit or "the driver shows torch no card; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
     also = "" if torch.version.cuda else ", and a CUDA build of torch in place of this CPU build"
     return f"install NVIDIA's driver (in a container, start it with `--gpus all`){also}"
 
