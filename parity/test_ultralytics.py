@@ -5,10 +5,12 @@ import copy
 import functools
 import gc
 import logging
+import os
 import pickle
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -17,11 +19,13 @@ import torch
 
 from parity import corpus
 from parity import ultralytics_oracle as oracle
+from parity.yolov5_oracle import REPOSITORY, Yolov5
 from yolo_dali.loaders.frame import Frame
 
 MODELS = {"detect": "yolo11n", "segment": "yolo11n-seg", "pose": "yolo11n-pose", "obb": "yolo11n-obb"}
 SIZE = 128
 COMMON = {"imgsz": SIZE, "device": 0 if torch.cuda.is_available() else "cpu", "verbose": False}
+OLD_VERSION = Path(os.environ.get("YOLO_DALI_OLD_ULTRALYTICS") or REPOSITORY / ".ci/cache/old-ultralytics").resolve()
 SAVE_ALL = {"save": True, "save_txt": True, "save_conf": True, "save_crop": True}
 
 
@@ -295,15 +299,41 @@ def test_other_models_go_to_ultralytics(predictor, new_model, folder, caplog):
         predictor("yolo11n.pt")
 
 
-def test_another_version_keeps_its_own_postprocessing(predictor, new_model, monkeypatch, caplog):
-    from yolo_dali.ultralytics import predictors
+def test_only_compared_versions_are_served(predictor, new_model, monkeypatch, caplog):
+    from ultralytics.models.yolo.detect import DetectionPredictor
+
+    from yolo_dali.ultralytics import choice, predictors
 
     model = new_model()
-    assert issubclass(predictor(model), predictors.BatchedDetection)
-    monkeypatch.setattr(predictors, "installed_version", "9.0.0")
-    monkeypatch.setattr(predictors, "_with_our_loader", predictors._with_our_loader.__wrapped__)
-    assert not issubclass(predictor(model), predictors.BatchedDetection)
-    assert "not 9.0.0" in caplog.text
+    assert predictor(model).__bases__ == (predictors.OurLoader, predictors.BatchedDetection)
+    monkeypatch.setattr(choice, "installed_version", "8.4.175")
+    assert predictor(model).__bases__ == (predictors.OurLoader, DetectionPredictor)
+    assert not caplog.messages
+    for version in ("8.4.19", "8.4.174", "8.4.191", "8.5.0rc1"):
+        caplog.clear()
+        monkeypatch.setattr(choice, "installed_version", version)
+        assert predictor(model) is predictor(model) is DetectionPredictor
+        (line,) = caplog.messages
+        assert f"this is {version}; for decoding on the GPU, pip install ultralytics==8.4.190" in line
+
+
+@pytest.mark.skipif(not OLD_VERSION.is_dir(), reason="needs an old Ultralytics: run .ci/install")
+def test_a_real_old_version_predicts_with_its_own_loader(yolov5, folder, tmp_path):
+    code = f"""if True:
+        import sys
+        sys.path.insert(0, {str(OLD_VERSION)!r})
+        import ultralytics
+        from yolo_dali.ultralytics import predictor
+        assert ultralytics.__file__.startswith(sys.path[0])
+        model = ultralytics.YOLO("yolo11n.yaml")
+        for _ in range(2):
+            results = model.predict(sys.argv[1], predictor=predictor(model), imgsz=32, device="cpu", verbose=False)
+        print(len(results), "results from", type(model.predictor).__module__)
+    """
+    # Another version rewrites the settings, so it gets a folder of its own.
+    output = Yolov5(yolov5.root, tmp_path).run("-c", code, folder / "a.mp4")
+    assert "11 results from ultralytics.models.yolo.detect.predict" in output
+    assert output.count("Ultralytics' own loader is used") == 1
 
 
 def test_ultralytics_is_optional():

@@ -7,7 +7,6 @@ import os
 from typing import Any
 
 import torch
-from ultralytics import __version__ as installed_version
 from ultralytics.data.loaders import LoadImagesAndVideos
 from ultralytics.engine.predictor import BasePredictor
 from ultralytics.models.yolo import detect, obb, pose, segment
@@ -15,39 +14,20 @@ from ultralytics.models.yolo import detect, obb, pose, segment
 from yolo_dali.loaders.base import fallback_log
 from yolo_dali.loaders.batch import scaled
 from yolo_dali.sources import suffix_of
+from yolo_dali.ultralytics.choice import OWN_LOADER
 from yolo_dali.ultralytics.dataset import Dataset, Originals
 from yolo_dali.ultralytics.detection import BatchedDetection
 from yolo_dali.ultralytics.reader import Reader
 from yolo_dali.ultralytics.results import Unfetched, made_lazy
 
-TESTED_VERSION = "8.4.190"
 SERVED = (detect.DetectionPredictor, segment.SegmentationPredictor, pose.PosePredictor, obb.OBBPredictor)
 # Ultralytics has its own ways with TIFF, AVIF and HEIF.
 IMAGES_READ_ALIKE = ("bmp", "jp2", "jpeg", "jpg", "mpo", "png", "webp")
-OWN_LOADER = "Ultralytics' own loader is used, because %s"
-
-
-def predictor(model: Any) -> type:
-    """The `predictor=` argument for this model's `predict` and `track`."""
-    try:
-        theirs = model.task_map[model.task]["predictor"]
-    except (AttributeError, KeyError):
-        raise TypeError(
-            f"model must be an Ultralytics model that can predict, such as YOLO('yolo11n.pt'); got {type(model)}"
-        ) from None
-    if theirs in SERVED:
-        return _with_our_loader(theirs)
-    fallback_log.warning(OWN_LOADER, f"{theirs.__name__} prepares its pictures in its own way")
-    return theirs
 
 
 @functools.cache  # Given another class, a model would drop its predictor, and its trackers with it.
-def _with_our_loader(theirs: type) -> type:
-    base = theirs
-    if installed_version != TESTED_VERSION:
-        fallback_log.warning("Equal results are tested with Ultralytics %s, not %s", TESTED_VERSION, installed_version)
-    elif theirs is detect.DetectionPredictor:
-        base = BatchedDetection
+def with_our_loader(theirs: type, batches_detection: bool) -> type:
+    base = BatchedDetection if batches_detection and theirs is detect.DetectionPredictor else theirs
     return type(theirs.__name__, (OurLoader, base), {"__module__": __name__})
 
 
