@@ -38,12 +38,28 @@ def placement(where):
 
 
 @pytest.mark.gpu
-def test_after_the_video_reader(folder):
-    pipeline = recipes["videos"](folder, batch_size=6, num_threads=2, device_id=0)
-    clips, boxed = map(samples, pipeline.run())
-    assert len({clip.shape for clip in clips}) == 3
-    for clip, actual in zip(clips, boxed, strict=True):
-        assert_same_bytes(actual, np.stack([expected(frame) for frame in clip]))
+def test_after_the_video_reader(folder, tmp_path):
+    """No size is a multiple of 16 both ways, so each video is coded larger than it is shown."""
+
+    def batches(source, size, count):
+        pipeline = recipes["videos"](source, batch_size=size, num_threads=2, device_id=0)
+        for _ in range(count):
+            yield list(map(samples, pipeline.run()))
+
+    alone = []  # Each file holds two sequences.
+    for video in sorted(folder.glob("*.mp4")):
+        (own_folder := tmp_path / video.stem).mkdir()
+        shutil.copy(video, own_folder)
+        ((clips, _),) = batches(own_folder, 2, 1)
+        alone += [(clip, np.stack([expected(frame) for frame in clip])) for clip in clips]
+    assert [clip.shape[:3] for clip, _ in alone[::2]] == [(4, 360, 640), (4, 400, 226), (4, 180, 500)]
+    assert len({clip.tobytes() for clip, _ in alone}) == 6
+
+    for size in (6, 5, 4):  # With the last two, a place in the batch changes its size from run to run.
+        pairs = (pair for batch in batches(folder, size, 20) for pair in zip(*batch, strict=True))
+        for place, (clip, boxed) in zip(range(20 * size), pairs, strict=True):
+            assert_same_bytes(clip, alone[place % 6][0])
+            assert_same_bytes(boxed, alone[place % 6][1])
 
 
 @on_each_device

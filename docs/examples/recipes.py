@@ -9,11 +9,11 @@ from nvidia.dali import fn, pipeline_def, types
 import yolo_dali
 
 
-@pipeline_def(prefetch_queue_depth=1)  # See "Videos of mixed sizes" in dali-recipes.md.
+@pipeline_def
 def videos(folder):
-    """Sequences from videos of mixed aspect ratios. DALI's reader needs a GPU."""
+    """Sequences from videos of mixed aspect ratios. DALI decodes H.264 only on a GPU."""
     files = sorted(map(str, Path(folder).glob("*.mp4")))
-    frames = fn.readers.video(device="gpu", filenames=files, sequence_length=4, initial_fill=1)
+    frames = fn.experimental.readers.video(device="gpu", filenames=files, sequence_length=4, initial_fill=1)
     return frames, yolo_dali.fn.letterbox(frames)
 
 
