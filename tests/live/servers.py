@@ -98,20 +98,25 @@ class FileServer(WebServer):
     """Serves a folder. `cuts` are the shares of the file at which the next replies break off.
 
     `/moved/NAME` redirects to `/NAME` if that is a playlist. A `login` is required of every request.
+    `faults` maps a path to functions of the handler and the file's bytes, each of which gives one reply instead.
     """
 
     def __init__(self, folder, certificate=None, tells_size=True, cuts=(), login=None):
-        self.requests, cuts = [], list(cuts)
+        self.requests, self.headers, self.faults, cuts = [], [], {}, list(cuts)
         server = self
 
         class Handler(QuietHandler):
             def do_GET(self):
                 server.requests.append(self.path)
+                server.headers.append(self.headers)
                 if login and self.headers["Authorization"] != f"Basic {base64.b64encode(login.encode()).decode()}":
                     return self.reply(401, {"WWW-Authenticate": 'Basic realm="camera"'})
                 if self.path.startswith("/moved/") and self.path.endswith(".m3u8"):
                     return self.reply(302, {"Location": self.path.removeprefix("/moved")})
-                if not (path := folder / self.path[1:]).is_file():
+                path = folder / self.path[1:].partition("?")[0]
+                if fault := next(server.faults.get(self.path, iter([])), None):
+                    return fault(self, path.read_bytes() if path.is_file() else b"")
+                if not path.is_file():
                     return self.reply(404)
                 data = path.read_bytes()
                 if tells_size and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")):

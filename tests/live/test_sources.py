@@ -103,7 +103,7 @@ def test_a_forbidden_fallback(card, tmp_path, no_threads_left):
 def test_hls_behind_a_login_and_a_redirection(streams, keep, wide, tmp_path, monkeypatch, muxing):
     monkeypatch.chdir(tmp_path)
     corpus.remux(wide.path, "index.m3u8", muxing={"hls_time": "1", "hls_list_size": "0", **muxing})
-    server = keep(servers.FileServer(tmp_path, login="me:secret" * ("hls_enc" not in muxing)))
+    server = keep(servers.FileServer(tmp_path, login="me:secret"))
     url = f"{server.root}/moved/index.m3u8".replace("//", "//me:secret@")
     assert numbers(streams(url, buffer=True), wide) == [*range(90)]
 

@@ -4,6 +4,8 @@ import time
 from parity import reference
 from parity.compare import assert_same_bytes
 
+BY_OPENCV = "probesize;5000000"  # A capture option that changes no frame, but has OpenCV open the source.
+
 
 def numbers(loader, footage, count=None):
     """The numbers of the first camera's next frames. Each must be exact."""

@@ -9,7 +9,7 @@ import math
 import random
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import av
 import cv2
@@ -20,10 +20,12 @@ from yolo_dali.live import tls
 from yolo_dali.live.address import Address, Kind, is_hls
 from yolo_dali.live.connection import Connection
 from yolo_dali.live.feed import Feed
+from yolo_dali.live.gateway import address_for_opencv
 from yolo_dali.live.mailbox import Slot
 from yolo_dali.live.nvdec_feed import play_with_nvdec
 from yolo_dali.live.opencv_feed import play_directly
 from yolo_dali.live.relay import can_relay, play_relayed
+from yolo_dali.live.web import is_web
 from yolo_dali.pipeline.fallback import attempt
 from yolo_dali.render.placement import Placement
 from yolo_dali.video.capture_options import capture_options, why_opencv_must_read
@@ -43,6 +45,7 @@ class Camera:
     timeout_seconds: float
     may_start_late: bool
     _stopped_short_at: int = -1
+    _failed_segments: dict[tuple[str, range | None], bool] = field(default_factory=dict, repr=False)
 
     def run(self) -> None:
         try:
@@ -83,7 +86,7 @@ class Camera:
         Only the cause leaves here: the libraries' exceptions quote the address, password and all.
         """
         try:
-            self._play(Feed(self.slot.crew, self.slot, self.vid_stride, self.timeout_seconds))
+            self._play(Feed(self.slot.crew, self.slot, self.vid_stride, self.timeout_seconds, self._failed_segments))
         except av.FFmpegError as error:
             return str(error.strerror)
         except cv2.error as error:
@@ -95,15 +98,16 @@ class Camera:
     def _play(self, feed: Feed) -> None:
         kind, target = self.address.kind, self.address.resolve()
         reason = "OpenCV reads local cameras" if kind is Kind.DEVICE else why_opencv_must_read(kind is not Kind.FILE)
-        if not reason:
-            reason = self._play_connection(feed, target)
-        elif target.lower().startswith(tls.SCHEMES) and tls.Trust.of(capture_options()).is_asked_for:
-            Connection(feed, target, is_file=False).close()  # Not every OpenCV checks every certificate.
+        # OpenCV may not check a certificate, and the gateway stands in only for web servers.
+        if not reason or (tls.is_checked(target, capture_options()) and not is_web(target)):
+            reason = self._play_connection(feed, target, reason)
         if not reason:
             return
         self._fall_back(reason)
         feed.frames, feed.paced = 0, is_hls(target)
-        if play_directly(feed, kind, target):
+        with address_for_opencv(feed, target) as address:
+            is_short = play_directly(feed, kind, address)
+        if is_short:
             self._retry_or_end(feed, "it stopped short of its duration")
 
     def _retry_or_end(self, feed: Feed, shortfall: str) -> None:
@@ -113,7 +117,7 @@ class Camera:
             raise ConnectionError(shortfall)
         self._warn_of_early_end(shortfall)
 
-    def _play_connection(self, feed: Feed, target: str) -> str:
+    def _play_connection(self, feed: Feed, target: str, why_not_nvdec: str) -> str:
         """Plays the source out, or returns why OpenCV has to open it itself."""
         is_file = self.address.kind is Kind.FILE
         with contextlib.closing(Connection(feed, target, is_file)) as connection:
@@ -127,16 +131,13 @@ class Camera:
             if is_recording and (reason := why_opencv_must_read(live=False)):
                 return reason
             unplayed: list[av.Packet] = []
-            reason = self._try_nvdec(feed, connection, unplayed)
+            reason = why_not_nvdec or self._try_nvdec(feed, connection, unplayed)
             if reason and is_recording and (is_file or feed.frames):
                 feed.played = self.slot.decoded
                 return reason
             if reason and not self._try_relay(feed, connection, unplayed, reason):
                 return reason
-            if connection.shortfall and connection.is_hls:  # FFmpeg passes over segments that fail.
-                self._retry_or_end(feed, connection.shortfall)
-            else:
-                self._warn_of_early_end(connection.shortfall)
+            self._warn_of_early_end(connection.shortfall)
             return ""
 
     def _try_nvdec(self, feed: Feed, connection: Connection, unplayed: list[av.Packet]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import math
 import time
 from collections import defaultdict
@@ -13,12 +14,16 @@ import av
 from yolo_dali.live import hls, tls
 from yolo_dali.live.address import is_hls
 from yolo_dali.live.feed import Feed, duration_slack
-from yolo_dali.live.interrupt import interrupted_when
+from yolo_dali.live.interrupt import clock_lent, interrupted_when
+from yolo_dali.live.playlist import Playlist
+from yolo_dali.live.web import WebClient, is_web, without_login
 from yolo_dali.video.capture import open_container, open_with_pyav
-from yolo_dali.video.capture_options import transport_options
+from yolo_dali.video.capture_options import capture_options, transport_options
 
 MAX_PROBE_SECONDS = 5.0
 MAX_PACKET_GAP_SECONDS = 10.0  # A longer step is a jump of the clock.
+# FFmpeg would fetch what these refer to without our checks.
+ALL_BUT_PLAYLISTS = ",".join(sorted(av.formats_available - {"hls", "dash"}))
 
 
 class Connection:
@@ -30,10 +35,13 @@ class Connection:
         self.shortfall = ""  # Set if a recording ends without an error, but sooner than it says.
         self._played_seconds: defaultdict[int, float] = defaultdict(float)
         self._last_seconds: dict[int, float] = {}
-        self.container = open_container(target) if is_file else self._open(target)
-        if not self.container.streams.video:
-            self.container.close()
-            raise ConnectionError("it holds no video stream")
+        self._fetcher: hls.Fetcher | None = None
+        with contextlib.ExitStack() as self._resources:
+            self.container = open_container(target) if is_file else self._open(target)
+            if not self.container.streams.video:
+                self.container.close()
+                raise ConnectionError("it holds no video stream")
+            self._resources = self._resources.pop_all()
         self.stream = self.container.streams.video[0]
         self.is_hls = self.container.format.name == "hls"
         self.seconds = (self.container.duration or 0) / av.time_base
@@ -56,49 +64,59 @@ class Connection:
     def close(self) -> None:
         self.packets.close()
         del self._demuxed
-        with contextlib.suppress(av.FFmpegError):  # A broken connection cannot take its leave.
+        with self._resources, contextlib.suppress(av.FFmpegError):  # A broken connection cannot take its leave.
             self.container.close()
 
+    @property
+    def _outage(self) -> str:
+        return self._fetcher.outage if self._fetcher else ""
+
     def _wants_out(self) -> bool:
-        return self._feed.crew.stopped or self._is_abandoned or time.monotonic() > self._give_up_at
+        is_late = time.monotonic() > self._give_up_at
+        return self._feed.crew.stopped or self._is_abandoned or is_late or bool(self._outage)
 
     def _open(self, url: str) -> av.container.InputContainer:
-        timeout, options = self._feed.timeout_seconds, transport_options(live=True)
-        fetcher, start = None, time.monotonic()
+        timeout, options = self._feed.timeout_seconds, capture_options() or transport_options(live=True)
+        start = time.monotonic()
+        self._resources.enter_context(clock_lent())
         try:
             with interrupted_when(self._wants_out):
-                if container := self._open_unless_hls(url, options):
-                    return container
-                fetcher = hls.Fetcher(options, timeout, self._wants_out)
-                return fetcher.open(url)
+                return self._open_on_web(url, options) if is_web(url) else self._open_with_ffmpeg(url, options)
         except av.FFmpegError as error:
+            if self._fetcher and (failure := self._outage or self._fetcher.last_failure):
+                raise ConnectionError(failure) from None
             if time.monotonic() - start >= timeout:  # RTSP reports a timeout as invalid data.
                 raise ConnectionError(f"no answer within {timeout:g} s") from None
-            if fetcher:
-                raise ConnectionError(fetcher.failure or error.strerror) from None
-            is_vague = isinstance(error, av.InvalidDataError) or error.strerror == "Input/output error"
-            if is_vague and url.lower().startswith(tls.SCHEMES) and tls.Trust.of(options).verify:
+            is_vague = isinstance(error, av.InvalidDataError) or error.errno == errno.EIO
+            if is_vague and not self._fetcher and tls.is_checked(url, options):
                 raise ConnectionError(f"{error.strerror}; its certificate may not be trusted") from None
             raise
 
-    def _open_unless_hls(self, url: str, options: dict[str, str]) -> av.container.InputContainer | None:
-        is_web, trust = url.startswith(("http:", "https:")), tls.Trust.of(options)
-        if is_web and is_hls(url):
-            return None
+    def _open_on_web(self, url: str, options: dict[str, str]) -> av.container.InputContainer:
+        """A name is only a hint at whether it is a playlist."""
+        refusal = None
+        if not is_hls(url):
+            try:
+                return self._open_with_ffmpeg(url, options)
+            except av.FFmpegError as error:
+                if error.errno != errno.EINVAL and not isinstance(error, av.InvalidDataError):
+                    raise
+                refusal = error
+        client = WebClient(url, options, self._feed.timeout_seconds)
+        self._resources.callback(client.close)
+        self._fetcher = hls.Fetcher(self._feed, client, self._wants_out)
+        if isinstance(found := self._fetcher.begin(without_login(url)), Playlist):
+            return self._fetcher.open(without_login(url), found)
+        found.response.close()
+        if refusal:
+            raise refusal
+        return self._open_with_ffmpeg(*client.for_ffmpeg(found.response.url))
+
+    def _open_with_ffmpeg(self, url: str, options: dict[str, str]) -> av.container.InputContainer:
         probe_microseconds = int(1e6 * min(self._feed.timeout_seconds / 2, MAX_PROBE_SECONDS))
-        ours = {"analyzeduration": str(probe_microseconds), "allowed_media_types": "video"}
-        try:
-            container = open_with_pyav(
-                url, container_options=ours | options | trust.for_ffmpeg(), timeout=self._feed.timeout_seconds
-            )
-        except av.InvalidDataError:
-            if url.startswith("https:"):  # Perhaps a playlist by another name, whose segments FFmpeg did not trust.
-                return None
-            raise
-        if is_web and container.format.name == "hls" and trust.verify:
-            container.close()
-            return None
-        return container
+        defaults = {"analyzeduration": str(probe_microseconds), "allowed_media_types": "video"}
+        rules = tls.Trust.of(options).for_ffmpeg() | ({"format_whitelist": ALL_BUT_PLAYLISTS} if is_web(url) else {})
+        return open_with_pyav(url, container_options=defaults | options | rules, timeout=self._feed.timeout_seconds)
 
     def _video(self) -> Iterator[av.Packet]:
         while packet := self._next_video_packet():
@@ -109,18 +127,23 @@ class Connection:
         """Sound and data do not count as a sign of life."""
         timeout = self._feed.timeout_seconds
         self._give_up_at = math.inf if self._is_file else time.monotonic() + timeout
-        with contextlib.suppress(av.error.ExitError), interrupted_when(self._wants_out):
-            for packet in self._demuxed:
-                if self._wants_out():
-                    break
-                if packet.size:
-                    self._clock(packet)
-                    if packet.stream_index == self.stream.index:
-                        return packet
-            else:
-                return None
+        try:
+            with interrupted_when(self._wants_out):
+                for packet in self._demuxed:
+                    if self._wants_out():
+                        break
+                    if packet.size:
+                        self._clock(packet)
+                        if packet.stream_index == self.stream.index:
+                            return packet
+                else:
+                    if not self._outage:
+                        return None
+        except av.FFmpegError as error:
+            if not isinstance(error, av.error.ExitError) and not self._outage:
+                raise
         self._feed.crew.check()
-        raise ConnectionError(f"no video for {timeout:g} s")
+        raise ConnectionError(self._outage or f"no video for {timeout:g} s")
 
     def _clock(self, packet: av.Packet) -> None:
         if not self.seconds or (seconds := _seconds_of(packet)) is None:

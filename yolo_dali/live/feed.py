@@ -27,6 +27,8 @@ class Feed:
     slot: Slot
     vid_stride: int
     timeout_seconds: float
+    # HLS segments that failed on this or an earlier connection, and whether each is given up.
+    failed_segments: dict[tuple[str, range | None], bool] = field(default_factory=dict)
     paced: bool = False
     frames: int = 0
     played: int = 0

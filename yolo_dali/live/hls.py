@@ -1,93 +1,153 @@
-"""Fetches HLS playlists and segments for FFmpeg, which would not apply its TLS options to them."""
+"""Fetches all of an HLS stream for FFmpeg, which would not check each certificate, nor tell of a lost segment."""
 
 from __future__ import annotations
 
-import http.client
 import io
-import re
-import urllib.error
+import logging
+import tempfile
+import time
 import urllib.request
 from collections.abc import Callable
-from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import av
 
-from yolo_dali.live.tls import Trust
+from yolo_dali.live import download
+from yolo_dali.live.feed import Feed
+from yolo_dali.live.playlist import Playlist
+from yolo_dali.live.web import Hopeless, Refused, WebClient
 from yolo_dali.video.capture import open_with_pyav
 
-CHUNK_BYTES = 1 << 18
-HEADER_OPTIONS = {"user_agent": "User-Agent", "user-agent": "User-Agent", "referer": "Referer"}
-REFERENCE = re.compile(r'^[^#\s].*?(?=\s*$)|(?<=URI=")[^"]+', re.MULTILINE)
+RETRY_PAUSES_SECONDS = (0.0, 0.2, 0.8)
+GONE_STATUSES = (404, 410)
+DEMUXER_OPTIONS = {
+    "http_persistent": "0",  # This and the next need FFmpeg's own connections.
+    "http_multiple": "0",
+    "extension_picky": "0",  # This and the next guard local files, which we never open.
+    "allowed_extensions": "ALL",
+}
+
+log = logging.getLogger("yolo_dali")
 
 
 class Fetcher:
-    """`failure` says why the last fetch failed. FFmpeg only sees an empty file, and goes on as it can."""
+    """Once `outage` is set, nothing more is fetched, and the caller has to raise it."""
 
-    def __init__(self, options: dict[str, str], timeout_seconds: float, wants_out: Callable[[], bool]) -> None:
-        self.failure = ""
-        self._options, self._timeout_seconds, self._wants_out = options, timeout_seconds, wants_out
-        self._headers = {"User-Agent": "Lavf{}.{}.{}".format(*av.library_versions["libavformat"]), "Accept": "*/*"}
-        self._headers |= {header: options[key] for key, header in HEADER_OPTIONS.items() if key in options}
-        if "cookies" in options:
-            self._headers["Cookie"] = "; ".join(line.partition(";")[0] for line in options["cookies"].splitlines())
-        self._headers |= dict(re.findall(r"([^:\s]+):[ \t]*([^\r\n]*)", options.get("headers", "")))
-        self._logins = urllib.request.HTTPPasswordMgrWithDefaultRealm()
-        self._trust, proxy = Trust.of(options), options.get("http_proxy")
+    def __init__(self, feed: Feed, client: WebClient, wants_out: Callable[[], bool]) -> None:
+        self.outage = self.last_failure = ""
+        self._feed, self._client, self._wants_out = feed, client, wants_out
+        self._playlists: dict[str, Playlist] = {}
+        self._next_numbers: dict[str, int] = {}  # By playlist.
+        self._unread: Playlist | None = None
+
+    def begin(self, url: str, byte_range: str | None = None) -> Playlist | download.Reply:
+        """Asks for the source, which may turn out not to be a playlist."""
+
+        def work() -> Playlist | download.Reply:
+            reply = download.begin(self._client, url, byte_range)
+            return Playlist(download.finish(reply), reply.response.url) if reply.is_playlist else reply
+
+        found = download.in_time(self._client, work, self._feed.timeout_seconds, self._wants_out)
+        return self._note(url, found) if isinstance(found, Playlist) else found
+
+    def open(self, url: str, playlist: Playlist) -> av.container.InputContainer:
+        self._unread = playlist
+        settings = {"container_options": DEMUXER_OPTIONS, "timeout": self._feed.timeout_seconds}
+        return open_with_pyav(url, format="hls", io_open=self._open_for_pyav, **settings)
+
+    def fetch(self, url: str, span: range | None) -> bytes | Playlist:
+        """Returns no bytes for what is lost."""
+        if self.outage or self._feed.failed_segments.get((url, span)):
+            return b""
+        if any(url in playlist.keys for playlist in self._playlists.values()):
+            span = None  # FFmpeg asks for a key with the range of its segment.
+        for name, playlist in self._playlists.items():
+            if url in playlist.numbers:
+                self._next_numbers[name] = playlist.numbers[url] + 1
         try:
-            context = self._trust.for_python()
-        except OSError:
-            raise ConnectionError("a certificate file cannot be read") from None
-        self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({"http": proxy, "https": proxy} if proxy else None),
-            urllib.request.HTTPSHandler(context=context),
-            urllib.request.HTTPCookieProcessor(),
-            urllib.request.HTTPBasicAuthHandler(self._logins),
-            urllib.request.HTTPDigestAuthHandler(self._logins),
-        )
+            fetched = self._with_retries(url, span)
+        except ConnectionError as error:
+            self._give_up(url, span, error)
+            return b""
+        return self._note(url, fetched) if isinstance(fetched, Playlist) else fetched
 
-    def open(self, url: str) -> av.container.InputContainer:
-        options = {"http_persistent": "0", "http_multiple": "0"}  # Both need FFmpeg's own connections.
-        return open_with_pyav(
-            url, format="hls", container_options=options, timeout=self._timeout_seconds, io_open=self._fetch
-        )
+    def _note(self, url: str, playlist: Playlist) -> Playlist:
+        """Takes a playlist as the current one of that URL."""
+        if (missed := playlist.first_number - self._next_numbers.get(url, playlist.first_number)) > 0:
+            self._warn_of_loss(f"{missed} left the playlist before their turn")
+            self._next_numbers[url] = playlist.first_number
+        self._playlists = self._playlists | {url: playlist}
+        return playlist
 
-    def _fetch(self, url: str, flags: int, request: dict[str, str]) -> io.BytesIO:
-        try:
-            data = self._decrypted(url, request) if url.startswith("crypto+http") else self._download(url, request)
-        except av.FFmpegError as error:
-            self.failure = str(error.strerror)
-        except urllib.error.HTTPError as error:
-            self.failure = f"Server returned {error.code}"
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = error.reason if isinstance(error, urllib.error.URLError) else error
-            self.failure = getattr(cause, "strerror", None) or type(cause).__name__  # The message may quote the URL.
+    def _with_retries(self, url: str, span: range | None) -> bytes | Playlist:
+        for pause_seconds in RETRY_PAUSES_SECONDS:
+            try:
+                return self._once(url, span)
+            except Hopeless:
+                raise
+            except ConnectionError:
+                retry_at = time.monotonic() + pause_seconds
+                while time.monotonic() < retry_at and not self._wants_out():
+                    time.sleep(download.POLL_SECONDS)
+                if self._wants_out():
+                    raise
+        return self._once(url, span)
+
+    def _once(self, url: str, span: range | None) -> bytes | Playlist:
+        if url.startswith("data:"):
+            return _inline(url)
+
+        def work() -> bytes | Playlist:
+            reply = download.begin(self._client, url, f"bytes={span.start}-{span.stop - 1}" if span else None)
+            data = download.finish(reply, span)
+            return Playlist(data, reply.response.url) if reply.is_playlist else data
+
+        return download.in_time(self._client, work, self._feed.timeout_seconds, self._wants_out)
+
+    def _give_up(self, url: str, span: range | None, error: ConnectionError) -> None:
+        """A recording can be resumed, so its segment gets another connection's chance, unless it is plainly gone."""
+        self.last_failure, failed = str(error), self._feed.failed_segments
+        owner = next((playlist for playlist in self._playlists.values() if url in playlist.numbers), None)
+        is_needed = url in self._playlists or any(url in each.keys | each.headers for each in self._playlists.values())
+        is_gone = isinstance(error, Refused) and error.status in GONE_STATUSES
+        if is_needed or self._feed.crew.stopped:
+            may_skip = False
+        elif owner and owner.is_finished:
+            may_skip = failed[url, span] = is_gone or (self._feed.slot.has_started and (url, span) in failed)
         else:
-            self.failure = ""
-            return io.BytesIO(data)
-        return io.BytesIO()
+            may_skip = not isinstance(error, Hopeless)
+        if may_skip:
+            self._warn_of_loss(f"number {owner.numbers[url]}: {error}" if owner else f"a whole variant: {error}")
+        else:
+            self.outage = str(error)
 
-    def _decrypted(self, url: str, request: dict[str, str]) -> bytes:
-        options = self._options | self._trust.for_ffmpeg() | request | {"fflags": "-nobuffer"}
-        with open_with_pyav(url, format="data", container_options=options, timeout=self._timeout_seconds) as segment:
+    def _warn_of_loss(self, cause: str) -> None:
+        log.warning("%s lost segments, and goes on without their frames (%s)", self._feed.slot.shown_address, cause)
+
+    def _open_for_pyav(self, url: str, flags: int, request: dict[str, str]) -> io.BytesIO:
+        """It must not raise: PyAV would print the exception, and FFmpeg would go on."""
+        span = range(int(request["offset"]), int(request["end_offset"])) if "end_offset" in request else None
+        fetched, self._unread = self._unread or self.fetch(url.removeprefix("crypto+"), span), None
+        if isinstance(fetched, Playlist):
+            return io.BytesIO(fetched.rewritten())
+        try:
+            return io.BytesIO(_decrypted(fetched, request) if fetched and url.startswith("crypto+") else fetched)
+        except (av.FFmpegError, OSError, KeyError):
+            self.outage = "a segment cannot be decrypted"
+            return io.BytesIO()
+
+
+def _inline(url: str) -> bytes:
+    try:
+        with urllib.request.urlopen(url) as data:
+            return bytes(data.read())
+    except (OSError, ValueError):
+        raise Hopeless("its playlist holds a malformed key") from None
+
+
+def _decrypted(data: bytes, request: dict[str, str]) -> bytes:
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(data)
+        file.flush()
+        options = {"key": request["key"], "iv": request["iv"]}
+        with open_with_pyav(f"crypto:{file.name}", format="data", container_options=options) as segment:
             return b"".join(map(bytes, segment.demux()))
-
-    def _download(self, url: str, request: dict[str, str]) -> bytes:
-        parts, headers = urlsplit(url), dict(self._headers)
-        if parts.scheme not in ("http", "https", "data"):
-            raise ConnectionError(0, "its playlist points outside the web")
-        place = parts._replace(netloc=parts.netloc.rpartition("@")[2])
-        if parts.username:
-            self._logins.add_password(None, place.netloc, unquote(parts.username), unquote(parts.password or ""))
-        if "end_offset" in request:
-            headers["Range"] = f"bytes={request['offset']}-{int(request['end_offset']) - 1}"
-        address, data = quote(place.geturl(), safe="%/:=&?~#+!$,;'@()*[]|"), bytearray()
-        with self._opener.open(
-            urllib.request.Request(address, headers=headers), timeout=self._timeout_seconds
-        ) as reply:
-            while not self._wants_out() and (chunk := reply.read(CHUNK_BYTES)):
-                data += chunk
-            if self._wants_out() or getattr(reply, "length", None):
-                raise ConnectionError(0, "a download stopped short")
-        if data.startswith(b"#EXTM3U") and reply.url != address:  # FFmpeg has not seen the redirection.
-            return REFERENCE.sub(lambda found: urljoin(reply.url, found[0]), data.decode()).encode()
-        return bytes(data)

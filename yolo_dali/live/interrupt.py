@@ -1,13 +1,15 @@
 """Ends a call into PyAV on our own condition.
 
-PyAV's `timeout` starts anew with each packet, even those of a stream that began late, which never
-reach Python. Its only other input is its clock. So for a thread that wants out, the clock leaps.
+PyAV's `timeout` starts anew with each packet, even those of a stream that began late, which never reach Python.
+Its only other input is its clock. So while a camera is connected, PyAV has a clock that leaps for a thread of ours
+that wants out, and tells every other thread the true time.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -24,7 +26,24 @@ class _Clock(threading.local):
         return getattr(time, name)
 
 
-_clock = vars(av.container.core)["time"] = _Clock()
+_clock, _pyav = _Clock(), vars(av.container.core)
+_borrowers: set[object] = set()
+_lending = threading.Lock()
+
+
+@contextlib.contextmanager
+def clock_lent() -> Iterator[None]:
+    """`interrupted_when` works within this. The last to leave gives PyAV its own clock back."""
+    with _lending:
+        _borrowers.add(borrower := object())
+        _pyav["time"] = _clock
+    try:
+        yield
+    finally:
+        with _lending:
+            _borrowers.discard(borrower)
+            if not _borrowers:
+                _pyav["time"] = time
 
 
 @contextlib.contextmanager
@@ -36,3 +55,15 @@ def interrupted_when(wants_out: Callable[[], bool]) -> Iterator[None]:
         yield
     finally:
         _clock.monotonic = time.monotonic
+
+
+def _forget_borrowers() -> None:
+    """A forked child has no cameras."""
+    global _lending
+    _lending = threading.Lock()
+    if _borrowers:
+        _borrowers.clear()
+        _pyav["time"] = time
+
+
+os.register_at_fork(after_in_child=_forget_borrowers)
