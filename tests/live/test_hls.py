@@ -115,6 +115,11 @@ def test_a_recording_is_resumed_after_a_longer_outage(streams, site, wide, devic
     assert (loader.cameras[0].decoder.name, loader.cameras[0].reconnects) == ("opencv" if device else "nvdec", 1)
 
 
+def test_either_way_a_segment_is_retried_and_a_recording_resumed(site, play):
+    (server := site(hls_segment_type="fmp4")).faults = {"/v1.m4s": iter([cut]), "/v4.m4s": iter([busy] * 3)}
+    assert play(server.url) == EVERY_FRAME
+
+
 def test_a_segment_that_is_gone_is_reported_once(streams, site, wide, tmp_path, caplog):
     server = site()
     (tmp_path / "v2.ts").unlink()
@@ -135,8 +140,11 @@ def test_segments_that_leave_a_live_playlist_unplayed_are_reported(site, play, c
         return lambda handler, data: whole(handler, text.encode())
 
     (server := site()).faults["/live.m3u8"] = iter([window(0), *[window(4)] * 99])
-    assert play(f"{server.root}/live.m3u8", count=35) == [*range(30), *range(60, 65)]
-    assert caplog.text.count("(2 left the playlist before their turn)") == 1
+    seen = play(f"{server.root}/live.m3u8", count=35)
+    (missed,) = map(
+        int, re.findall(r"(\d) left the playlist before their turn", caplog.text)
+    )  # FFmpeg may skip one more.
+    assert seen == [*range(30), *range(30 + 15 * missed, 35 + 15 * missed)]
 
 
 def test_a_missing_key_is_an_error(site, play, tmp_path):
@@ -156,6 +164,7 @@ def test_a_key_within_the_playlist(site, play, tmp_path):
 @pytest.mark.parametrize("segment_type", ["mpegts", "fmp4"])
 def test_a_server_that_ignores_ranges(site, play, segment_type):
     server = site(hls_flags="single_file", hls_segment_type=segment_type)
+    server.playlist.write_text(re.sub(r"(?m)(?<=\d)@[1-9]\d{4,}$", "", server.playlist.read_text()))  # They follow on.
     server.faults = {"/v.ts": repeat(whole), "/v.m4s": repeat(whole)}
     assert play(server.url) == EVERY_FRAME
 

@@ -45,7 +45,7 @@ class Camera:
     timeout_seconds: float
     may_start_late: bool
     _stopped_short_at: int = -1
-    _failed_segments: dict[tuple[str, range | None], bool] = field(default_factory=dict, repr=False)
+    _failed_segments: dict[str, bool] = field(default_factory=dict, repr=False)
 
     def run(self) -> None:
         try:
@@ -105,6 +105,8 @@ class Camera:
             return
         self._fall_back(reason)
         feed.frames, feed.paced = 0, is_hls(target)
+        if feed.paced and self.slot.is_finite:  # A finished playlist starts over.
+            feed.played = self.slot.decoded
         with address_for_opencv(feed, target) as address:
             is_short = play_directly(feed, kind, address)
         if is_short:

@@ -28,7 +28,7 @@ class Feed:
     vid_stride: int
     timeout_seconds: float
     # HLS segments that failed on this or an earlier connection, and whether each is given up.
-    failed_segments: dict[tuple[str, range | None], bool] = field(default_factory=dict)
+    failed_segments: dict[str, bool] = field(default_factory=dict)
     paced: bool = False
     frames: int = 0
     played: int = 0

@@ -141,17 +141,14 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.writelines(reply.chunks())
 
     def _send_part(self, url: str) -> None:
-        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
-        first = int(asked[1]) if asked else 0
-        span = range(first, int(asked[2]) + 1) if asked and asked[2] else None
-        fetched = self.server.fetcher.fetch(url, span)
+        fetched = self.server.fetcher.fetch(url)
         if isinstance(fetched, Playlist):
-            return self._send_playlist(url, fetched)
-        if not (data := fetched if span else fetched[first:]):
-            return self.send_error(404)
-        end = first + len(data)
-        self._begin(206, {"Content-Length": str(len(data)), "Content-Range": f"bytes {first}-{end - 1}/{end}"})
-        self.wfile.write(data)
+            self._send_playlist(url, fetched)
+        elif fetched:
+            self._begin(200, {"Content-Length": str(len(fetched))})
+            self.wfile.write(fetched)
+        else:
+            self.send_error(404)
 
     def _send_playlist(self, url: str, playlist: Playlist) -> None:
         text = self.server.rewritten(url, playlist)
@@ -166,4 +163,4 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _suffix(url: str) -> str:
-    return suffix_of(url.partition("?")[0])
+    return suffix_of(re.split("[?#]", url)[0])

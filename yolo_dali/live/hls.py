@@ -13,7 +13,7 @@ import av
 
 from yolo_dali.live import download
 from yolo_dali.live.feed import Feed
-from yolo_dali.live.playlist import Playlist
+from yolo_dali.live.playlist import Playlist, span_of
 from yolo_dali.live.web import Hopeless, Refused, WebClient
 from yolo_dali.video.capture import open_with_pyav
 
@@ -54,34 +54,33 @@ class Fetcher:
         settings = {"container_options": DEMUXER_OPTIONS, "timeout": self._feed.timeout_seconds}
         return open_with_pyav(url, format="hls", io_open=self._open_for_pyav, **settings)
 
-    def fetch(self, url: str, span: range | None) -> bytes | Playlist:
+    def fetch(self, url: str) -> bytes | Playlist:
         """Returns no bytes for what is lost."""
-        if self.outage or self._feed.failed_segments.get((url, span)):
+        self._count(url)
+        if self.outage or self._feed.failed_segments.get(url):
             return b""
-        if any(url in playlist.keys for playlist in self._playlists.values()):
-            span = None  # FFmpeg asks for a key with the range of its segment.
-        for name, playlist in self._playlists.items():
-            if url in playlist.numbers:
-                self._next_numbers[name] = playlist.numbers[url] + 1
         try:
-            fetched = self._with_retries(url, span)
+            fetched = self._with_retries(url)
         except ConnectionError as error:
-            self._give_up(url, span, error)
+            self._give_up(url, error)
             return b""
         return self._note(url, fetched) if isinstance(fetched, Playlist) else fetched
 
     def _note(self, url: str, playlist: Playlist) -> Playlist:
-        """Takes a playlist as the current one of that URL."""
-        if (missed := playlist.first_number - self._next_numbers.get(url, playlist.first_number)) > 0:
-            self._warn_of_loss(f"{missed} left the playlist before their turn")
-            self._next_numbers[url] = playlist.first_number
         self._playlists = self._playlists | {url: playlist}
         return playlist
 
-    def _with_retries(self, url: str, span: range | None) -> bytes | Playlist:
+    def _count(self, url: str) -> None:
+        for name, playlist in self._playlists.items():
+            if not playlist.is_finished and (number := playlist.numbers.get(url)) is not None:
+                if (missed := number - self._next_numbers.get(name, number)) > 0:
+                    self._warn_of_loss(f"{missed} left the playlist before their turn")
+                self._next_numbers[name] = number + 1
+
+    def _with_retries(self, url: str) -> bytes | Playlist:
         for pause_seconds in RETRY_PAUSES_SECONDS:
             try:
-                return self._once(url, span)
+                return self._once(url)
             except Hopeless:
                 raise
             except ConnectionError:
@@ -90,29 +89,30 @@ class Fetcher:
                     time.sleep(download.POLL_SECONDS)
                 if self._wants_out():
                     raise
-        return self._once(url, span)
+        return self._once(url)
 
-    def _once(self, url: str, span: range | None) -> bytes | Playlist:
+    def _once(self, url: str) -> bytes | Playlist:
         if url.startswith("data:"):
             return _inline(url)
 
         def work() -> bytes | Playlist:
+            span = span_of(url)
             reply = download.begin(self._client, url, f"bytes={span.start}-{span.stop - 1}" if span else None)
             data = download.finish(reply, span)
             return Playlist(data, reply.response.url) if reply.is_playlist else data
 
         return download.in_time(self._client, work, self._feed.timeout_seconds, self._wants_out)
 
-    def _give_up(self, url: str, span: range | None, error: ConnectionError) -> None:
+    def _give_up(self, url: str, error: ConnectionError) -> None:
         """A recording can be resumed, so its segment gets another connection's chance, unless it is plainly gone."""
         self.last_failure, failed = str(error), self._feed.failed_segments
         owner = next((playlist for playlist in self._playlists.values() if url in playlist.numbers), None)
-        is_needed = url in self._playlists or any(url in each.keys | each.headers for each in self._playlists.values())
+        is_needed = url in self._playlists or any(url in each.keys_and_headers for each in self._playlists.values())
         is_gone = isinstance(error, Refused) and error.status in GONE_STATUSES
         if is_needed or self._feed.crew.stopped:
             may_skip = False
         elif owner and owner.is_finished:
-            may_skip = failed[url, span] = is_gone or (self._feed.slot.has_started and (url, span) in failed)
+            may_skip = failed[url] = is_gone or (self._feed.slot.has_started and url in failed)
         else:
             may_skip = not isinstance(error, Hopeless)
         if may_skip:
@@ -125,8 +125,7 @@ class Fetcher:
 
     def _open_for_pyav(self, url: str, flags: int, request: dict[str, str]) -> io.BytesIO:
         """It must not raise: PyAV would print the exception, and FFmpeg would go on."""
-        span = range(int(request["offset"]), int(request["end_offset"])) if "end_offset" in request else None
-        fetched, self._unread = self._unread or self.fetch(url.removeprefix("crypto+"), span), None
+        fetched, self._unread = self._unread or self.fetch(url.removeprefix("crypto+")), None
         if isinstance(fetched, Playlist):
             return io.BytesIO(fetched.rewritten())
         try:
