@@ -271,3 +271,30 @@ def test_a_digest_login(site, play):
 
     (server := site()).faults = {"/v.m3u8": repeat(guarded), "/v2.ts": repeat(guarded)}
     assert play(server.url.replace("//", "//me:p%40ss@")) == EVERY_FRAME
+
+
+def test_one_kept_connection_with_chunked_replies(site, play):
+    ports = set()
+
+    def chunked(handler, data):
+        ports.add(handler.client_address[1])
+        handler.protocol_version = "HTTP/1.1"
+        handler.reply(200, {"Transfer-Encoding": "chunked", "Connection": "keep-alive"})
+        handler.wfile.write(b"%x\r\n%s\r\n0\r\n\r\n" % (len(data), data))
+
+    (server := site()).faults = {f"/v{number}.ts": repeat(chunked) for number in range(6)}
+    assert play(server.url) == EVERY_FRAME
+    assert len(ports) == 1
+
+
+def test_a_proxy_gets_every_request(site, play, keep, tmp_path, monkeypatch):
+    def forward(handler, data):
+        whole(handler, (tmp_path / handler.path.rpartition("/")[2]).read_bytes())
+
+    server, proxy = site(), keep(FileServer(tmp_path))
+    root = server.root.replace("127.0.0.1", "localhost")
+    proxy.faults = {f"{root}/{path.name}": repeat(forward) for path in tmp_path.iterdir()}
+    monkeypatch.setenv("http_proxy", proxy.root)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    assert play(f"{root}/v.m3u8") == EVERY_FRAME
+    assert (len(proxy.requests), server.requests) == (7, [])
