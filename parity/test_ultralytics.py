@@ -5,12 +5,10 @@ import copy
 import functools
 import gc
 import logging
-import os
 import pickle
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -25,7 +23,7 @@ from yolo_dali.loaders.frame import Frame
 MODELS = {"detect": "yolo11n", "segment": "yolo11n-seg", "pose": "yolo11n-pose", "obb": "yolo11n-obb"}
 SIZE = 128
 COMMON = {"imgsz": SIZE, "device": 0 if torch.cuda.is_available() else "cpu", "verbose": False}
-OLD_VERSION = Path(os.environ.get("YOLO_DALI_OLD_ULTRALYTICS") or REPOSITORY / ".ci/cache/old-ultralytics").resolve()
+OLD_VERSION = REPOSITORY / ".ci/cache/old-ultralytics"
 SAVE_ALL = {"save": True, "save_txt": True, "save_conf": True, "save_crop": True}
 
 

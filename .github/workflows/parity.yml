@@ -36,6 +36,7 @@ jobs:
           python-version: "3.12"
       - run: pip install --no-cache-dir -e ".[test]" -r .ci/yolov5-requirements.txt
       - run: pip install --no-deps yolov5==7.0.14 ultralytics-opencv-headless==8.4.190 ultralytics-thop==2.2.3
+      - run: pip install --no-deps --target .ci/cache/old-ultralytics ultralytics==8.3.253
       - if: github.job == 'gpu'
         run: yolo-dali doctor # Fails without NVDEC, where the suite would emulate it.
       - run: python -m parity --no-skips -n 2

@@ -14,13 +14,15 @@ from dataclasses import dataclass, field
 import av
 import cv2
 
-from yolo_dali.errors import Damaged, Interrupted, NotExact
+from yolo_dali.device import captures
+from yolo_dali.errors import Damaged, Interrupted, NotExact, Retouched
 from yolo_dali.events import Decoder
 from yolo_dali.live import tls
 from yolo_dali.live.address import Address, Kind, is_hls
 from yolo_dali.live.connection import Connection
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.gateway import address_for_opencv
+from yolo_dali.live.interlaced_feed import play_interlaced, while_progressive, would_be_garbled
 from yolo_dali.live.mailbox import Slot
 from yolo_dali.live.nvdec_feed import play_with_nvdec
 from yolo_dali.live.opencv_feed import play_directly
@@ -28,6 +30,8 @@ from yolo_dali.live.relay import can_relay, play_relayed
 from yolo_dali.live.web import is_web
 from yolo_dali.pipeline.fallback import attempt
 from yolo_dali.render.placement import Placement
+from yolo_dali.video import probes
+from yolo_dali.video.bitstream import INTERLACED
 from yolo_dali.video.capture_options import capture_options, why_opencv_must_read
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.25, 5.0
@@ -49,7 +53,8 @@ class Camera:
 
     def run(self) -> None:
         try:
-            self._stay_connected()
+            with captures.watching() if self.placement.card else contextlib.nullcontext():
+                self._stay_connected()
         except Exception as error:
             self.slot.disconnect(ended=True, failure=error)
 
@@ -99,7 +104,8 @@ class Camera:
         kind, target = self.address.kind, self.address.resolve()
         reason = "OpenCV reads local cameras" if kind is Kind.DEVICE else why_opencv_must_read(kind is not Kind.FILE)
         # OpenCV may not check a certificate, and the gateway stands in only for web servers.
-        if not reason or (tls.is_checked(target, capture_options()) and not is_web(target)):
+        is_unchecked = tls.is_checked(target, capture_options()) and not is_web(target)
+        if not reason or is_unchecked or self._is_interlaced(feed, target):
             reason = self._play_connection(feed, target, reason)
         if not reason:
             return
@@ -111,6 +117,15 @@ class Camera:
             is_short = play_directly(feed, kind, address)
         if is_short:
             self._retry_or_end(feed, "it stopped short of its duration")
+
+    def _is_interlaced(self, feed: Feed, target: str) -> bool:
+        """OpenCV does not tell, so this takes a connection of its own."""
+        is_remote = self.address.kind not in (Kind.DEVICE, Kind.FILE)
+        if is_remote and probes.garbles_interlaced() and not self.slot.is_interlaced:
+            with contextlib.closing(Connection(feed, target, is_file=False)) as connection:
+                key_packet = next(connection.from_key_frame(), None)
+                self.slot.is_interlaced = key_packet is not None and would_be_garbled(connection.stream, key_packet)
+        return self.slot.is_interlaced
 
     def _retry_or_end(self, feed: Feed, shortfall: str) -> None:
         """Where errors are hidden from us, only a second try tells an outage from an overstated duration."""
@@ -130,10 +145,16 @@ class Camera:
             feed.describe(fps, count if is_file or connection.seconds else None)
             is_recording = connection.is_recording and self.slot.is_finite
             feed.played = self.slot.decoded if is_recording else 0
-            if is_recording and (reason := why_opencv_must_read(live=False)):
+            if is_recording and not self.slot.is_interlaced and (reason := why_opencv_must_read(live=False)):
                 return reason
             unplayed: list[av.Packet] = []
-            reason = why_not_nvdec or self._try_nvdec(feed, connection, unplayed)
+            reason = (
+                INTERLACED if self.slot.is_interlaced else why_not_nvdec or self._try_nvdec(feed, connection, unplayed)
+            )
+            if reason == INTERLACED and not is_file and probes.garbles_interlaced() and not self.slot.is_interlaced:
+                self.slot.is_interlaced = True
+                if is_recording and feed.frames:
+                    raise ConnectionError("it has become interlaced")
             if reason and is_recording and (is_file or feed.frames):
                 feed.played = self.slot.decoded
                 return reason
@@ -157,7 +178,7 @@ class Camera:
             may_pass = gave_frames or (isinstance(refusal, (Damaged, Interrupted)) and now < give_up_at)
             is_stutter = isinstance(refusal, Interrupted) and feed.frames - frames_before < STUTTER_FRAMES
             stutters = stutters + 1 if is_stutter else 0
-            if connection.is_recording or not may_pass or stutters == MAX_STUTTERS:
+            if connection.is_recording or isinstance(refusal, Retouched) or not may_pass or stutters == MAX_STUTTERS:
                 return str(refusal)
             unplayed.clear()
 
@@ -165,9 +186,13 @@ class Camera:
         self._fall_back(reason)
         packets = itertools.chain(unplayed, connection.packets) if unplayed else connection.from_key_frame()
         if key_packet := next(packets, None):
-            if not can_relay(connection.stream, key_packet):
+            stream = connection.stream
+            if self.slot.is_interlaced or would_be_garbled(stream, key_packet):
+                play_interlaced(feed, stream, itertools.chain([key_packet], packets))
+            elif can_relay(stream, key_packet):
+                play_relayed(feed, connection, key_packet, while_progressive(feed, stream, packets))
+            else:
                 return False
-            play_relayed(feed, connection, key_packet, packets)
         return True
 
     def _fall_back(self, reason: str) -> None:

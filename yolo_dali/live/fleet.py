@@ -42,7 +42,7 @@ class Fleet:
         slots = [camera.slot for camera in cameras]
         try:
             for camera in cameras:
-                camera.slot.crew.spawn(camera.run)
+                camera.slot.crew.serve(camera.run)
             self.mailbox.wait_for_first_try([camera.slot for camera in cameras if not camera.may_start_late])
             self.mailbox.wait_for_first_try(slots, patience_seconds)
             _check(slots, vet)
@@ -51,6 +51,7 @@ class Fleet:
             for slot in slots:
                 self._dismiss(slot)
             if isinstance(error, Stopped):
+                self.crew.raise_failure()
                 raise RuntimeError(CLOSED) from None
             raise
         return [slot.name for slot in slots]

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 
 import av.container.core
+
+from yolo_dali.lending import WhileNeeded
 
 LEAP_SECONDS = 1e9
 
@@ -27,23 +28,14 @@ class _Clock(threading.local):
 
 
 _clock, _pyav = _Clock(), vars(av.container.core)
-_borrowers: set[object] = set()
-_lending = threading.Lock()
 
 
-@contextlib.contextmanager
+@WhileNeeded
 def clock_lent() -> Iterator[None]:
-    """`interrupted_when` works within this. The last to leave gives PyAV its own clock back."""
-    with _lending:
-        _borrowers.add(borrower := object())
-        _pyav["time"] = _clock
-    try:
-        yield
-    finally:
-        with _lending:
-            _borrowers.discard(borrower)
-            if not _borrowers:
-                _pyav["time"] = time
+    """`interrupted_when` works within this."""
+    _pyav["time"] = _clock
+    yield
+    _pyav["time"] = time
 
 
 @contextlib.contextmanager
@@ -55,15 +47,3 @@ def interrupted_when(wants_out: Callable[[], bool]) -> Iterator[None]:
         yield
     finally:
         _clock.monotonic = time.monotonic
-
-
-def _forget_borrowers() -> None:
-    """A forked child has no cameras."""
-    global _lending
-    _lending = threading.Lock()
-    if _borrowers:
-        _borrowers.clear()
-        _pyav["time"] = time
-
-
-os.register_at_fork(after_in_child=_forget_borrowers)

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from typing import cast
 
 import cv2
 
@@ -14,17 +15,21 @@ from yolo_dali.live.address import Kind
 from yolo_dali.live.feed import Feed, duration_slack
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.threads import Crew
-from yolo_dali.video.capture import open_capture
+from yolo_dali.video.mended import MendedCapture
 
 DECODER_THREADS = 2  # Each further thread delays every frame by one more.
 OPENCV_TIMEOUT_SECONDS = 30.0  # Its default. One read may have to last until the next key frame.
 MAX_REORDERED_FRAMES = 2
+MAX_PAUSED_READS = 1000  # A day of sound.
 
 # OpenCV opens one stream at a time. Queueing here instead lets a thread give up when it is stopped.
 _opening = threading.Lock()
 
 
-def open_stream(crew: Crew, url: str, timeout_seconds: float) -> contextlib.AbstractContextManager[cv2.VideoCapture]:
+Capture = cv2.VideoCapture | MendedCapture
+
+
+def open_stream(crew: Crew, url: str, timeout_seconds: float) -> contextlib.AbstractContextManager[Capture]:
     """A timeout of zero is none."""
     milliseconds = int(1000 * timeout_seconds)
     settings = {
@@ -44,11 +49,11 @@ def open_stream(crew: Crew, url: str, timeout_seconds: float) -> contextlib.Abst
 def play_directly(feed: Feed, kind: Kind, target: str) -> bool:
     """Has OpenCV open the source itself. Returns whether it stopped short of a duration that it declares."""
     timeout_seconds = max(feed.timeout_seconds, OPENCV_TIMEOUT_SECONDS)
-    opened: contextlib.AbstractContextManager[cv2.VideoCapture]
+    opened: contextlib.AbstractContextManager[Capture]
     if kind is Kind.DEVICE:
         opened = _released(cv2.VideoCapture(int(target) if target.isdecimal() else target))
     elif kind is Kind.FILE:
-        opened = _released(open_capture(target))
+        opened = _released(MendedCapture(target))
     else:
         opened = open_stream(feed.crew, target, timeout_seconds)
     with opened as capture:
@@ -57,8 +62,12 @@ def play_directly(feed: Feed, kind: Kind, target: str) -> bool:
         fps, count = capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT)
         is_remote = kind not in (Kind.FILE, Kind.DEVICE)
         feed.describe(fps, count if kind is Kind.FILE or (is_remote and count > 0) else None)
+        if is_remote and feed.slot.is_finite:
+            return _play_remote(
+                feed, MendedCapture(target, cast(cv2.VideoCapture, capture)), timeout_seconds, count / fps
+            )
         if is_remote:
-            return _play_remote(feed, capture, timeout_seconds, count / fps if feed.slot.is_finite else None)
+            return _play_remote(feed, capture, timeout_seconds, None)
         while capture.grab():
             feed.crew.check()
             feed.pace(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
@@ -67,7 +76,7 @@ def play_directly(feed: Feed, kind: Kind, target: str) -> bool:
     return False
 
 
-def _play_remote(feed: Feed, capture: cv2.VideoCapture, timeout_seconds: float, duration: float | None) -> bool:
+def _play_remote(feed: Feed, capture: Capture, timeout_seconds: float, duration: float | None) -> bool:
     """When a connection breaks, OpenCV flushes out a half-received frame as if it were whole.
 
     So the last frames are held back, until later ones or a proper end vouch for them.
@@ -77,7 +86,7 @@ def _play_remote(feed: Feed, capture: cv2.VideoCapture, timeout_seconds: float, 
     # FFmpeg's H.264 decoder waits for a key frame by itself.
     has_started = bool(duration) or capture.get(cv2.CAP_PROP_FOURCC) == cv2.VideoWriter.fourcc(*"h264")
     grabbed_at = time.monotonic()
-    while capture.grab():
+    while capture.grab() or (duration and _reads_on(feed, capture, grabbed_at + timeout_seconds)):
         feed.crew.check()
         if time.monotonic() - grabbed_at >= timeout_seconds:
             break  # The read timed out, and this frame is what was left in the decoder.
@@ -100,7 +109,17 @@ def _play_remote(feed: Feed, capture: cv2.VideoCapture, timeout_seconds: float, 
     return False
 
 
-def retrieved(feed: Feed, capture: cv2.VideoCapture) -> tuple[Pictures | None, float, bool]:
+def _reads_on(feed: Feed, capture: Capture, deadline: float) -> bool:
+    """A read also fails where a recording's picture pauses and its sound goes on. At the end, each fails at once."""
+    for _ in range(MAX_PAUSED_READS):
+        if feed.crew.stopped or time.monotonic() > deadline:
+            break
+        if capture.grab():
+            return True
+    return False
+
+
+def retrieved(feed: Feed, capture: Capture) -> tuple[Pictures | None, float, bool]:
     """Counts the frame that was grabbed, and converts it if anyone will see it."""
     at, is_due, picture = time.monotonic(), feed.next_is_due(), None
     if is_due and feed.slot.will_be_seen():
@@ -110,7 +129,7 @@ def retrieved(feed: Feed, capture: cv2.VideoCapture) -> tuple[Pictures | None, f
 
 
 @contextlib.contextmanager
-def _released(capture: cv2.VideoCapture) -> Iterator[cv2.VideoCapture]:
+def _released(capture: Capture) -> Iterator[Capture]:
     try:
         yield capture
     finally:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -178,13 +177,19 @@ class LoadStreams(Loader):
 
     def _collect(self) -> list[View]:
         """Waits for something new. When the iteration is over, closes and returns nothing."""
-        with contextlib.suppress(Stopped):
+        try:
             while not self._quit_pressed():
                 if views := self._fleet.collect(KEY_POLL_SECONDS, self._own_up_for):
                     self.count += 1
                     self._shape_for(views)
                     return views
+        except Stopped:
+            pass
+        except Exception:
+            self.close()
+            raise
         self.close()
+        self._fleet.crew.raise_failure()
         return []
 
     def _shape_for(self, views: list[View]) -> None:

@@ -15,6 +15,7 @@ from yolo_dali.errors import Damaged, Interrupted, NotExact, Retouched
 from yolo_dali.video.packet import Packet, Role
 
 ROLES = tuple(Role)
+INTERLACED = "the video is interlaced"
 
 # In the order of stream.h.
 REFUSALS = (
@@ -26,7 +27,7 @@ REFUSALS = (
     (NotExact, "the video does not start at a self-contained key frame"),
     (NotExact, "a picture comes without its parameters"),
     (NotExact, "the stream's parameters change between key frames"),
-    (Retouched, "the video is interlaced"),
+    (Retouched, INTERLACED),
     (NotExact, "the video uses a rare feature of its codec"),
     (NotExact, "the video is spliced at an open GOP"),
     (Interrupted, "a picture refers to one that is not there, as after a cut or a loss"),

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 import av
 
 from yolo_dali.device.card import Card
-from yolo_dali.errors import Damaged, NotExact
+from yolo_dali.errors import Damaged, NotExact, Retouched
 from yolo_dali.render.pictures import PixelFormat
 from yolo_dali.video import probes
-from yolo_dali.video.bitstream import framer_for
+from yolo_dali.video.bitstream import INTERLACED, framer_for
 from yolo_dali.video.nvdec import video_limits
 from yolo_dali.video.packet import NO_FORMAT, Packet, Role, VideoFormat
 from yolo_dali.video.tags import LAYOUTS, ColourTags, decode_alone
@@ -75,7 +75,7 @@ def _pixel_format(card: Card, stream: av.VideoStream, key_packet: av.Packet) -> 
     if not (layout := LAYOUTS.get(frame.format.name)):
         raise NotExact(f"the pixel format is {frame.format.name}, not 4:2:0 with 8 or 10 bits")
     if frame.interlaced_frame or is_interlaced(stream):
-        raise NotExact("the video is interlaced")
+        raise Retouched(INTERLACED)
     if stream.codec_context.profile not in PROFILES[codec]:
         raise NotExact(f"the {codec} profile is {stream.codec_context.profile}")
     if frame.height % 2 or frame.width % 2:

@@ -22,8 +22,9 @@ SAMPLED = np.s_[::15, ::15]  # Odd, so as to meet both fields.
 class MendedCapture:
     """It reads on over a pause in the picture, and has FFmpeg convert the interlaced frames that OpenCV cannot."""
 
-    def __init__(self, source: Source) -> None:
-        self._source, self._real = source, open_capture(source)
+    def __init__(self, source: Source, remote: cv2.VideoCapture | None = None) -> None:
+        """A `remote` capture is of a URL whose first frame is progressive. It is not searched for pauses."""
+        self._source, self._real, self._is_remote = source, remote or open_capture(source), remote is not None
         self._may_be_stale = bool(probes.garbles_interlaced())
         self._last_sample: Pixels | None = None
         self._second_opinion: Generator[av.VideoFrame, None, None] | None = None
@@ -34,9 +35,9 @@ class MendedCapture:
         return getattr(self._real, name)
 
     def grab(self) -> bool:
-        is_grabbed = self._real.grab() or (
-            self._real.isOpened() and any(self._real.grab() for _ in range(self._pauses.failures_after(self._count)))
-        )
+        is_grabbed = self._real.grab()
+        if not is_grabbed and self._real.isOpened() and not self._is_remote:
+            is_grabbed = any(self._real.grab() for _ in range(self._pauses.failures_after(self._count)))
         if is_grabbed and self._may_be_stale and self._last_sample is None and self._count > 1:
             self._last_sample = _sample(self._real.retrieve()[1])  # Or FFmpeg would have to follow to a late start.
         return is_grabbed
@@ -45,7 +46,7 @@ class MendedCapture:
         is_retrieved, image = self._real.retrieve(*arguments, **settings)
         if is_retrieved and self._may_be_stale and image.ndim == 3:
             last, self._last_sample = self._last_sample, _sample(image)
-            is_suspect = last is None or np.array_equal(last, image[SAMPLED])
+            is_suspect = not self._is_remote if last is None else np.array_equal(last, image[SAMPLED])
             if is_suspect and (frame := self._by_ffmpeg()) and frame.interlaced_frame:
                 orientation = probes.orientation_for(int(self._real.get(cv2.CAP_PROP_ORIENTATION_META)) % 360)
                 image[:] = interlaced.as_later_opencv_shows(frame, image.shape[:2], orientation)

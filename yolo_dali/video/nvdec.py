@@ -12,6 +12,7 @@ from yolo_dali.device import core
 from yolo_dali.device.card import Card
 from yolo_dali.errors import CardFailure, Damaged, NotExact
 from yolo_dali.render.pictures import Pictures
+from yolo_dali.video.bitstream import INTERLACED
 from yolo_dali.video.packet import NO_FORMAT, UNWANTED, Packet, VideoFormat
 
 CODECS = {"h264": 4, "hevc": 8, "vp8": 9, "vp9": 10}
@@ -21,7 +22,7 @@ CUDA_OUT_OF_MEMORY = 2
 
 # In the order of nvdec.c, after a failed call.
 FAILURES = (
-    (NotExact, "the video is interlaced"),
+    (NotExact, INTERLACED),
     (NotExact, "the bit depth or the chroma format changes"),
     (NotExact, "the picture changes size, or is cropped at the top or left"),
     (NotExact, "the stream's parameters change within a run of packets"),
