@@ -57,3 +57,11 @@ def test_a_camera_with_film_grain_on_some_frames_leaves_the_card(card, keep, wid
     )
     loader = keep(LoadStreams(camera.url, 64))
     assert "film grain" in eventually(lambda: loader.cameras[0].decoder.reason)
+
+
+@pytest.mark.colour
+def test_a_still_scene_is_not_taken_for_interlaced(keep, tmp_path, monkeypatch):
+    path = corpus.video(tmp_path / "v.mp4", images=[np.full((160, 208, 3), 90, np.uint8)] * 8, options={"bf": "0"})
+    monkeypatch.setenv(VARIABLE, "flags;low_delay")
+    loader = keep(LoadStreams(keep(servers.FileServer(tmp_path)).root + "/v.mp4", 64, device="cpu", buffer=True))
+    assert_same_bytes(played(loader), np.stack(reference.frames(path)))

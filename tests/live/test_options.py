@@ -7,7 +7,7 @@ import av
 import psutil
 import pytest
 
-from parity import corpus, reference
+from parity import corpus
 from tests.live import servers
 from tests.live.publish import play
 from tests.live.servers import HttpCamera
@@ -40,7 +40,7 @@ def test_any_other_option_has_opencv_connect_once(streams, keep, wide, monkeypat
     loader = streams(camera.url, buffer=True)
     assert numbers(loader, wide, 3) == [0, 15, 30]
     assert (len(camera.requests), loader.cameras[0].decoder.reason) == (
-        1 + reference.GARBLES,
+        1,
         f"{VARIABLE} sets avdiscard",
     )
     assert numbers(streams(wide.path, buffer=True), wide) == [*range(0, 90, 15)]

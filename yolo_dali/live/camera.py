@@ -25,7 +25,7 @@ from yolo_dali.live.gateway import address_for_opencv
 from yolo_dali.live.interlaced_feed import play_interlaced, while_progressive, would_be_garbled
 from yolo_dali.live.mailbox import Slot
 from yolo_dali.live.nvdec_feed import play_with_nvdec
-from yolo_dali.live.opencv_feed import play_directly
+from yolo_dali.live.opencv_feed import MayBeGarbled, play_directly
 from yolo_dali.live.relay import can_relay, play_relayed
 from yolo_dali.live.web import is_web
 from yolo_dali.pipeline.fallback import attempt
@@ -105,7 +105,7 @@ class Camera:
         reason = "OpenCV reads local cameras" if kind is Kind.DEVICE else why_opencv_must_read(kind is not Kind.FILE)
         # OpenCV may not check a certificate, and the gateway stands in only for web servers.
         is_unchecked = tls.is_checked(target, capture_options()) and not is_web(target)
-        if not reason or is_unchecked or self._is_interlaced(feed, target):
+        if not reason or is_unchecked or self.slot.is_interlaced:
             reason = self._play_connection(feed, target, reason)
         if not reason:
             return
@@ -113,19 +113,14 @@ class Camera:
         feed.frames, feed.paced = 0, is_hls(target)
         if feed.paced and self.slot.is_finite:  # A finished playlist starts over.
             feed.played = self.slot.decoded
-        with address_for_opencv(feed, target) as address:
-            is_short = play_directly(feed, kind, address)
+        try:
+            with address_for_opencv(feed, target) as address:
+                is_short = play_directly(feed, kind, address)
+        except MayBeGarbled:
+            self.slot.is_interlaced = _is_interlaced(feed, target)
+            return self._play(feed)
         if is_short:
             self._retry_or_end(feed, "it stopped short of its duration")
-
-    def _is_interlaced(self, feed: Feed, target: str) -> bool:
-        """OpenCV does not tell, so this takes a connection of its own."""
-        is_remote = self.address.kind not in (Kind.DEVICE, Kind.FILE)
-        if is_remote and probes.garbles_interlaced() and not self.slot.is_interlaced:
-            with contextlib.closing(Connection(feed, target, is_file=False)) as connection:
-                key_packet = next(connection.from_key_frame(), None)
-                self.slot.is_interlaced = key_packet is not None and would_be_garbled(connection.stream, key_packet)
-        return self.slot.is_interlaced
 
     def _retry_or_end(self, feed: Feed, shortfall: str) -> None:
         """Where errors are hidden from us, only a second try tells an outage from an overstated duration."""
@@ -197,6 +192,12 @@ class Camera:
 
     def _fall_back(self, reason: str) -> None:
         self.slot.decoder = Decoder("opencv", reason, self.slot.decoded if self.slot.is_finite else 0)
+
+
+def _is_interlaced(feed: Feed, target: str) -> bool:
+    with contextlib.closing(Connection(feed, target, is_file=False)) as connection:
+        key_packet = next(connection.from_key_frame(), None)
+        return key_packet is not None and would_be_garbled(connection.stream, key_packet)
 
 
 def _kept(packets: Iterable[av.Packet], unplayed: list[av.Packet], feed: Feed) -> Iterator[av.Packet]:

@@ -66,7 +66,7 @@ class Slot:
         self.frames = float("inf")
         self.has_started = self.connected = self.fresh = self.behind = self.ended = self.is_awaited = False
         self.decoded = self.dropped = self.reconnects = 0
-        self.is_interlaced = False  # And the installed OpenCV cannot convert that.
+        self.is_interlaced: bool | None = None  # Found out only where the installed OpenCV cannot convert that.
         self.error = ""  # Why it is down.
         self.failure: Exception | None = None
 

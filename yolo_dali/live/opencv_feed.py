@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from typing import cast
 
 import cv2
+import numpy as np
 
 from yolo_dali.live.address import Kind
 from yolo_dali.live.feed import Feed, duration_slack
-from yolo_dali.render.pictures import Pictures
+from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.threads import Crew
+from yolo_dali.video import probes
 from yolo_dali.video.mended import MendedCapture
 
 DECODER_THREADS = 2  # Each further thread delays every frame by one more.
@@ -27,6 +29,10 @@ _opening = threading.Lock()
 
 
 Capture = cv2.VideoCapture | MendedCapture
+
+
+class MayBeGarbled(Exception):
+    """The first two pictures are the same: a still scene, or interlaced frames that OpenCV has failed to convert."""
 
 
 def open_stream(crew: Crew, url: str, timeout_seconds: float) -> contextlib.AbstractContextManager[Capture]:
@@ -62,12 +68,9 @@ def play_directly(feed: Feed, kind: Kind, target: str) -> bool:
         fps, count = capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT)
         is_remote = kind not in (Kind.FILE, Kind.DEVICE)
         feed.describe(fps, count if kind is Kind.FILE or (is_remote and count > 0) else None)
-        if is_remote and feed.slot.is_finite:
-            return _play_remote(
-                feed, MendedCapture(target, cast(cv2.VideoCapture, capture)), timeout_seconds, count / fps
-            )
         if is_remote:
-            return _play_remote(feed, capture, timeout_seconds, None)
+            duration = count / fps if feed.slot.is_finite else None
+            return _play_remote(feed, cast(cv2.VideoCapture, capture), target, timeout_seconds, duration)
         while capture.grab():
             feed.crew.check()
             feed.pace(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
@@ -76,12 +79,16 @@ def play_directly(feed: Feed, kind: Kind, target: str) -> bool:
     return False
 
 
-def _play_remote(feed: Feed, capture: Capture, timeout_seconds: float, duration: float | None) -> bool:
+def _play_remote(feed: Feed, real: cv2.VideoCapture, url: str, timeout_seconds: float, duration: float | None) -> bool:
     """When a connection breaks, OpenCV flushes out a half-received frame as if it were whole.
 
     So the last frames are held back, until later ones or a proper end vouch for them.
     """
     held: deque[tuple[Pictures | None, float, bool]] = deque()
+    capture: Capture = MendedCapture(url, real) if duration else real
+    first_pictures: list[Pixels] | None = (
+        [] if feed.slot.is_interlaced is None and probes.garbles_interlaced() else None
+    )
     held_frames, seconds, longest_step = 1, 0.0, 0.0
     # FFmpeg's H.264 decoder waits for a key frame by itself.
     has_started = bool(duration) or capture.get(cv2.CAP_PROP_FOURCC) == cv2.VideoWriter.fourcc(*"h264")
@@ -97,6 +104,10 @@ def _play_remote(feed: Feed, capture: Capture, timeout_seconds: float, duration:
         if not (has_started := has_started or frame_type == "I"):
             feed.expect_pictures()
         elif not feed.next_was_played():
+            if first_pictures is not None and len(first_pictures) < 2:
+                first_pictures.append(real.retrieve()[1])
+                if len(first_pictures) == 2 and np.array_equal(first_pictures[0], first_pictures[1]):
+                    raise MayBeGarbled
             feed.pace(now)
             held.append(retrieved(feed, capture))
             if len(held) > held_frames:
