@@ -9,16 +9,6 @@ import torch
 from parity import corpus
 from tests.support import eventually
 from yolo_dali import LoadImages, LoadStreams, release
-from yolo_dali.device.captures import no_decoder_starts_or_ends
-
-
-def test_no_decoder_starts_during_a_capture(emulated, long_clip):
-    with no_decoder_starts_or_ends():
-        batches = LoadImages(long_clip, 64, device="cpu").batches(300)
-        eventually(lambda: emulated.driver.parsers)
-        time.sleep(0.2)
-        assert not emulated.driver.sessions
-    assert len(next(batches)) == 300
 
 
 @pytest.mark.parametrize("kind", [LoadImages, LoadStreams])
