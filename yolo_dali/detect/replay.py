@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import logging
 import threading
 from collections.abc import Hashable
@@ -11,12 +12,14 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from yolo_dali import arguments
 from yolo_dali.detect.graph import WIDTH, Graph, joined
 from yolo_dali.device.card import Card, card_of
 from yolo_dali.errors import NotExact
 
 MAX_GRAPHS = 32
 MISSES_TO_DISPLACE = 8  # Otherwise more shapes than graphs, in turn, would be slower than no graphs.
+LONE_FRAMES_TO_CAPTURE = 3  # A capture costs about as much as they do.
 MAX_FAILURES = 3  # In a row. Another thread that waits for the whole card breaks a capture too.
 MIN_WIDE_FRAMES = 3  # Fewer are faster one after another than padded.
 
@@ -29,10 +32,11 @@ class Replay:
     `reason` says why it calls the model frame by frame, where it does. Other attributes are the model's.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, *, width: int = WIDTH) -> None:
+        """`width` passes run side by side, and each needs memory of its own."""
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"Replay takes a PyTorch model, got {type(model).__name__}")
-        self._model, self.reason = model, ""
+        self._model, self._full_width, self.reason = model, arguments.whole("width", width, 1, WIDTH), ""
         self._graphs: dict[Hashable, Graph] = {}  # The one that was used last is last.
         self._misses: collections.Counter[Hashable] = collections.Counter()
         self._refusal = "" if getattr(model, "pt", True) else "it is an exported model"
@@ -44,7 +48,7 @@ class Replay:
         return getattr(object.__getattribute__(self, "_model"), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Replay, (self._model,)
+        return functools.partial(Replay, width=self._full_width), (self._model,)
 
     def __call__(self, images: torch.Tensor, **options: Any) -> Any:
         if not isinstance(images, torch.Tensor) or images.ndim != 4 or not len(images):
@@ -60,7 +64,7 @@ class Replay:
                 stream = torch.cuda.current_stream()
                 if self._done:  # The last call may have been on another stream.
                     stream.wait_event(self._done)
-                parts = [p for wide in images.split(WIDTH) for p in wide.split(_width(wide))]
+                parts = [p for wide in images.split(self._full_width) for p in wide.split(self._width(wide))]
                 results = joined([self._replayed(card, part) for part in parts])
                 self._done = stream.record_event()
             return results
@@ -73,13 +77,16 @@ class Replay:
         return self._refusal or next((f"`{name}` is set" for name, value in options.items() if value), "")
 
     def _replayed(self, card: Card, images: torch.Tensor) -> Any:
-        key = (_width(images), images.shape[1:], images.dtype)
+        key = (self._width(images), images.shape[1:], images.dtype)
         if graph := self._graphs.pop(key, None):
             self._graphs[key] = graph
             return graph(images)
         results = self._singly(images)
         self._misses[key] += 1
-        if not self._refusal and (len(self._graphs) < MAX_GRAPHS or self._misses[key] >= MISSES_TO_DISPLACE):
+        repays = len(images) > 1 or self._misses[key] >= LONE_FRAMES_TO_CAPTURE
+        if not self._refusal and (
+            (repays and len(self._graphs) < MAX_GRAPHS) or self._misses[key] >= MISSES_TO_DISPLACE
+        ):
             del self._misses[key]
             self._capture(card, images, results, key)
         return results
@@ -88,7 +95,7 @@ class Replay:
         try:
             if not self._graphs:
                 self._pool = torch.cuda.graph_pool_handle()
-            graph = Graph(self._model, images, _width(images), card, self._pool)
+            graph = Graph(self._model, images, self._width(images), card, self._pool)
             graph.check(images, expected)
         except (NotExact, RuntimeError) as error:
             self._failures += 1
@@ -112,6 +119,5 @@ class Replay:
             self.reason = reason
             log.warning("The model is called frame by frame, because %s", reason)
 
-
-def _width(images: torch.Tensor) -> int:
-    return WIDTH if len(images) >= MIN_WIDE_FRAMES else 1
+    def _width(self, images: torch.Tensor) -> int:
+        return self._full_width if len(images) >= min(MIN_WIDE_FRAMES, self._full_width) else 1

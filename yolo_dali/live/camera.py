@@ -49,6 +49,7 @@ class Camera:
     timeout_seconds: float
     may_start_late: bool
     _stopped_short_at: int = -1
+    _early_end: str = ""
     _failed_segments: dict[str, bool] = field(default_factory=dict, repr=False)
 
     def run(self) -> None:
@@ -67,11 +68,15 @@ class Camera:
             if not slot.has_started:
                 if not self.may_start_late:
                     raise AssertionError(f"Failed to open {self.address.shown}: {error}")
+                if self.address.kind is Kind.FILE:
+                    log.warning("%s is skipped: %s", self.address.shown, error)
+                    slot.disconnect(error, ended=True)
+                    return
                 if not slot.error:
                     log.warning("%s is down (%s); retrying", self.address.shown, error)
             elif self.address.kind is Kind.FILE or (slot.is_finite and not cause):
                 self._warn_of_early_end(cause)
-                slot.disconnect(ended=True)
+                slot.disconnect(self._early_end, ended=True)
                 return
             elif slot.connected:
                 log.warning("%s is lost (%s); reconnecting", self.address.shown, error)
@@ -83,6 +88,7 @@ class Camera:
 
     def _warn_of_early_end(self, cause: str) -> None:
         if cause:
+            self._early_end = cause
             log.warning("%s stopped at frame %d: %s", self.address.shown, self.slot.decoded, cause)
 
     def _play_once(self) -> str:

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from yolo_dali.live.address import Address, Kind
 from yolo_dali.live.camera import Camera
@@ -17,6 +18,7 @@ from yolo_dali.threads import Crew, Stopped
 UNFIT_FOR_FILE_NAMES = re.compile("[|@#!¡·$€%&()=?¿^*;:,¨´><+]")  # noqa: RUF001
 CLOSED = "this LoadStreams is closed, so its cameras cannot change; make a new one"
 
+OnError = Literal["raise", "retry", "skip"]
 Vet = Callable[[Slot], None]  # Looks at a camera that has started, and may raise.
 
 log = logging.getLogger("yolo_dali")
@@ -25,10 +27,12 @@ log = logging.getLogger("yolo_dali")
 class Fleet:
     """Any thread may add and remove. One at a time collects."""
 
-    def __init__(self, placement: Placement, vid_stride: int, timeout: float, buffered: bool, retries: bool) -> None:
-        self._settings, self._retries = (placement, vid_stride, timeout), retries
+    def __init__(
+        self, placement: Placement, vid_stride: int, timeout: float, buffered: bool, on_error: OnError
+    ) -> None:
+        self._settings, self._on_error = (placement, vid_stride, timeout), on_error
         self.crew = Crew()
-        self.mailbox = Mailbox(self.crew, buffered)
+        self.mailbox = Mailbox(self.crew, buffered, outlasts=on_error == "skip")
         self._named: set[Slot] = set()  # Also those that are still opening.
         self._was_empty = False
 
@@ -86,7 +90,8 @@ class Fleet:
                 copy += 1
                 name = f"{stem}_{copy}{suffix}"
             self._named.add(slot := Slot(self.mailbox, name, address.shown))
-        return Camera(address, slot, *self._settings, may_start_late=self._retries and address.kind is not Kind.FILE)
+        may_start_late = self._on_error == "skip" or (self._on_error == "retry" and address.kind is not Kind.FILE)
+        return Camera(address, slot, *self._settings, may_start_late)
 
     def _dismiss(self, slot: Slot) -> None:
         self.mailbox.dismiss(slot)

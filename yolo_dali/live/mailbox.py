@@ -139,8 +139,9 @@ class Slot:
 
 
 class Mailbox:
-    def __init__(self, crew: Crew, buffered: bool) -> None:
-        self.crew, self.buffered = crew, buffered
+    def __init__(self, crew: Crew, buffered: bool, outlasts: bool = False) -> None:
+        """One that `outlasts` the first source to end goes on for as long as any that has started does."""
+        self.crew, self.buffered, self._outlasts = crew, buffered, outlasts
         self._news, self._collected, self._tried = crew.condition(), crew.condition(), crew.condition()
         self.catch_up_turn = Turn()
         self.slots: list[Slot] = []  # Replaced and never changed, so it is read without the lock.
@@ -210,7 +211,12 @@ class Mailbox:
         return views if any(view.fresh for view in views) else []  # The one with news may have been dismissed.
 
     def is_over(self) -> bool:
-        return any(slot.ended and not slot.unread for slot in self.slots)
+        spent = [slot.ended and not slot.unread for slot in self.slots]
+        if not (self._outlasts and any(spent)):
+            return any(spent)
+        return all(
+            is_spent or (slot.error and not slot.has_started) for is_spent, slot in zip(spent, self.slots, strict=False)
+        )
 
     def discard(self) -> None:
         for slot in self.slots:

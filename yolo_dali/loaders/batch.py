@@ -27,6 +27,7 @@ class Batch:
     geometries: list[Geometry]
     originals: list[Frame]
     fps: list[float] = field(default_factory=list)
+    indices: list[int] = field(default_factory=list)  # Each image's place in an ordered pass over files.
 
     def __len__(self) -> int:
         return len(self.paths)

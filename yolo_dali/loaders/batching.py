@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -40,31 +41,56 @@ class Slice(NamedTuple):
         return [Slice(crop, at, at + 1, [path], self.fps) for at, path in frames for crop in self.run.crops] or [self]
 
 
+@dataclass
+class _Group:
+    """Frames of one shape, and how many bytes had come before the first."""
+
+    since_bytes: int
+    slices: list[Slice] = field(default_factory=list)
+    indices: list[int] = field(default_factory=list)
+
+
 class Gathering:
-    """The batch that is being filled. It takes no slice with more frames than it is `missing`."""
+    """The batches that are being filled. A still image waits for its like while `patience_bytes` of others come.
 
-    def __init__(self, size: int, dtype: torch.dtype, card: Card | None) -> None:
-        self._size, self._dtype, self._card = size, dtype, card
-        self._held: list[Slice] = []
-        self.missing = size
+    That bounds memory, since a waiting image holds the buffers of those that were decoded with it.
+    """
 
-    def is_of_another_shape(self, run: Rendered) -> bool:
-        return bool(self._held) and run.geometry.output_hw != self._held[0].run.geometry.output_hw
+    def __init__(self, size: int, dtype: torch.dtype, card: Card | None, patience_bytes: int = 0) -> None:
+        self._size, self._dtype, self._card, self._patience_bytes = size, dtype, card, patience_bytes
+        self._groups: dict[tuple[int, int], _Group] = {}  # The oldest is first.
+        self._count = self._nbytes = 0
 
-    def add(self, part: Slice) -> Iterator[Batch]:
-        if self.is_of_another_shape(part.run):
-            yield from self.flush()
-        self._held.append(part)
-        self.missing -= len(part.paths)
-        if not self.missing:
-            yield from self.flush()
+    def missing(self, run: Rendered) -> int:
+        """No slice of the run may have more frames."""
+        group = self._groups.get(run.geometry.output_hw)
+        return self._size - len(group.indices) if group else self._size
+
+    def overdue(self, run: Rendered, is_still: bool) -> Batch | None:
+        """A short batch that has to come before the run is added."""
+        for shape, group in self._groups.items():
+            if shape != run.geometry.output_hw:
+                may_wait = is_still and self._nbytes - group.since_bytes < self._patience_bytes
+                return None if may_wait else self._assemble(shape)
+        return None
+
+    def add(self, part: Slice, is_still: bool) -> Iterator[Batch]:
+        while batch := self.overdue(part.run, is_still):
+            yield batch
+        group = self._groups.setdefault(shape := part.run.geometry.output_hw, _Group(self._nbytes))
+        group.slices.append(part)
+        group.indices += range(self._count, self._count + len(part.paths))
+        self._count += len(part.paths)
+        self._nbytes += part.run.nbytes * len(part.paths) // len(part.run.positions)
+        if len(group.indices) == self._size:
+            yield self._assemble(shape)
 
     def flush(self) -> Iterator[Batch]:
-        if self._held:
-            yield self._assemble()
+        return map(self._assemble, list(self._groups))
 
-    def _assemble(self) -> Batch:
-        slices, self._held, self.missing = self._held, [], self._size
+    def _assemble(self, shape: tuple[int, int]) -> Batch:
+        group = self._groups.pop(shape)
+        slices = group.slices
         images = stack([part.images for part in slices], self._card)
         positions = [position for part in slices for position in part.positions]
         frames = [(part.run, index) for part in slices for index in range(part.start, part.stop)]
@@ -77,4 +103,5 @@ class Gathering:
             [run.geometry for run, _ in frames],
             [original(run.pictures, self._card, index) for run, index in frames if run.pictures is not None],
             [part.fps for part in slices for _ in part.paths],
+            group.indices,
         )

@@ -6,7 +6,7 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import cv2
@@ -22,6 +22,7 @@ from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.passes import Pass
 from yolo_dali.memory import InMemory, Source
 from yolo_dali.pipeline.finish import Wants
+from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.pipeline.renderer import stack
 from yolo_dali.pipeline.videos import Video
 from yolo_dali.render.crops import Cropping, Crops
@@ -31,6 +32,7 @@ from yolo_dali.video.sampling import Sampling
 
 Item = tuple[str, Any, Any, cv2.VideoCapture | None, str]
 FROM_CAPTURE = ("cap", "frames", "orientation")
+MAX_PATIENCE_BYTES = 2**30
 
 log = logging.getLogger("yolo_dali")
 
@@ -146,19 +148,39 @@ class LoadImages(Loader):
         return total
 
     def batches(
-        self, size: int, dtype: torch.dtype = torch.uint8, *, originals: bool = True, crops: Crops | None = None
+        self,
+        size: int,
+        dtype: torch.dtype = torch.uint8,
+        *,
+        originals: bool = True,
+        crops: Crops | None = None,
+        in_order: bool = True,
     ) -> Iterator[Batch]:
         """Starts afresh, and yields the frames in batches. A batch ends early where the shape changes.
 
         With a float `dtype`, values are scaled to 0..1 exactly as detect.py scales them.
         With `originals=False`, no full-size frame is kept, and each batch's `originals` is empty.
         `crops` lists boxes (x1, y1, x2, y2), or is a function from (height, width) to such a list. Each is one image.
+        With `in_order=False`, still images wait for others of their shape, and `indices` tells where each belongs.
         """
         size = arguments.whole("size", size)
         self._require_batchable(dtype)
         cropping = None if crops is None else Cropping(crops, self._fit)
         own = self._start(batched=True, originals=bool(originals), cropping=cropping)
-        return own.closed_at_error(self._batches(own, Gathering(size, dtype, own.placement.card), cropping))
+        card = own.placement.card
+        patience_bytes = 0 if in_order else min((self._budget or default_budget(card)) // 2, MAX_PATIENCE_BYTES)
+        return own.closed_at_error(self._batches(own, Gathering(size, dtype, card, patience_bytes), cropping))
+
+    def omit(self, paths: Iterable[str]) -> None:
+        """Leaves some of `files` out, and starts afresh. A stride takes the same frames of the others as before."""
+        unwanted = set(paths)
+        kept = [index for index, path in enumerate(self.files) if path not in unwanted]
+        self.close()
+        self._late_video = kept.index(self._late_video) if self._late_video in kept else -1
+        self.files, self.video_flag = [self.files[i] for i in kept], [self.video_flag[i] for i in kept]
+        self.nf, self._pass = len(kept), None
+        vars(self).pop("total_frames", None)
+        self._rewind()
 
     def close(self) -> None:
         """Stops reading and frees threads, files and GPU memory. Iterating again starts afresh."""
@@ -210,12 +232,13 @@ class LoadImages(Loader):
             if run is None:
                 yield from gathering.flush()
                 return
-            if gathering.is_of_another_shape(run.crops[0] if run.crops else run):
-                yield from gathering.flush()
+            first, is_still = run.crops[0] if run.crops else run, self.mode == "image"
+            if batch := gathering.overdue(first, is_still):
+                yield batch
                 continue
-            for part in self._use(own, run, math.ceil(gathering.missing / (len(run.crops) or 1))).by_crop():
+            for part in self._use(own, run, math.ceil(gathering.missing(first) / (len(run.crops) or 1))).by_crop():
                 own.check()
-                yield from gathering.add(part)
+                yield from gathering.add(part, is_still)
 
     def _next_run(self, own: Pass) -> Rendered | None:
         """The run that holds the next frame. Reports what happened on the way there."""

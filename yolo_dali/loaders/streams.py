@@ -14,7 +14,7 @@ import torch
 from yolo_dali import arguments
 from yolo_dali.forks import leak_at_fork
 from yolo_dali.live.address import StreamSources, parse_source, parse_sources
-from yolo_dali.live.fleet import Fleet
+from yolo_dali.live.fleet import Fleet, OnError
 from yolo_dali.live.mailbox import CameraState, Slot, View
 from yolo_dali.loaders.base import Device, FallbackError, Loader, Output, Size, Transforms
 from yolo_dali.loaders.batch import Batch, scaled
@@ -66,11 +66,11 @@ class LoadStreams(Loader):
         fallback: bool = True,
         buffer: bool = False,
         timeout: float = 10.0,
-        on_error: Literal["raise", "retry"] = "raise",
+        on_error: OnError = "raise",
     ) -> None:
         self.vid_stride = arguments.whole("vid_stride", vid_stride)
         timeout = arguments.seconds("timeout", timeout)
-        retries = arguments.choice("on_error", on_error, "raise", "retry") == "retry"
+        arguments.choice("on_error", on_error, "raise", "retry", "skip")
         super().__init__(img_size, stride, auto, transforms, device, output, fallback)
         addresses = parse_sources(sources)
         self.count = -1
@@ -78,7 +78,7 @@ class LoadStreams(Loader):
         self._epoch = time.time() - time.monotonic()  # Fixed, so that timestamps never run backwards.
         self._stacker = Stacker(self._card, self._fit)
         self._busy = threading.RLock()  # Lets another thread call close().
-        self._fleet = Fleet(self._placed(), self.vid_stride, timeout, bool(buffer), retries)
+        self._fleet = Fleet(self._placed(), self.vid_stride, timeout, bool(buffer), on_error)
         self._fleet.crew.stop_with(self)
         leak_at_fork(self)
         torch.backends.cudnn.benchmark = True  # As in YOLOv5: the batch's shape changes only with the cameras.
@@ -133,7 +133,7 @@ class LoadStreams(Loader):
     def add(self, source: PathLike | int) -> str:
         """Starts one more camera, and returns its name. Any thread may call it.
 
-        Unless `on_error` is "retry", it waits for the first frame. If it raises, the loader is as it was.
+        Where `on_error` is "raise", it waits for the first frame. If it raises, the loader is as it was.
         """
         self._refuse_if_inherited()
         return self._fleet.add([parse_source(source)], self._refuse_fallback)[0]

@@ -7,11 +7,13 @@ changed or dropped the array.
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from yolo_dali import switching
@@ -43,7 +45,7 @@ class Download:
     """One thread at a time asks for arrays. They are complete after `wait`."""
 
     def __init__(self, card: Card) -> None:
-        self._card, self._blocks, self._crew = card, card.keep(PinnedBlocks), Crew()
+        self._card, self._crew = card, Crew()
         self._spare = {kind: SpareFrames() for kind in (torch.Tensor, Pictures)}
         self._copying: list[Future[None]] = []
         with card.working():
@@ -93,21 +95,31 @@ class Download:
 
     def _bring(self, thread: int, parts: Sequence[_Part]) -> None:
         with self._card.working():
-            lane = self._card.thread_lane()
-            for run, start, arrays in parts:
-                count, nbytes = len(arrays), arrays[0].nbytes
-                staging = self._blocks.array(count * nbytes)
-                if isinstance(run, Pictures):
-                    scratch, pixels = self._scratch(thread, staging.nbytes), run.format
-                    source, address = run.planes.data_ptr() + start * pixels.nbytes, scratch.data_ptr()
-                    job = DrawJob(source, address, pixels, unchanged(pixels.shown_hw), count)
-                    self._card.launch(launches([job]), lane.handle)
-                else:
-                    address = run.data_ptr() + start * nbytes
-                lane.copy(staging.ctypes.data, address, staging.nbytes)
-                lane.wait()
-                targets = (ctypes.c_void_p * count)(*(array.ctypes.data for array in arrays))
-                _scatter(targets, count, staging.ctypes.data, nbytes)
+            for part in parts:
+                _bring(self._card, part, functools.partial(self._scratch, thread))
+
+
+def original(card: Card, pictures: Pictures, index: int) -> Pixels:
+    """One picture's BGR. Any thread may ask, and it waits for none of the caller's work on the card."""
+    array = np.empty(_shape(pictures), np.uint8)
+    with card.working():
+        _bring(card, _Part(pictures, index, [array]), card.empty)
+    return array
+
+
+def _bring(card: Card, part: _Part, scratch_of: Callable[[int], torch.Tensor]) -> None:
+    (run, start, arrays), lane = part, card.thread_lane()
+    count, nbytes = len(arrays), arrays[0].nbytes
+    staging = card.keep(PinnedBlocks).array(count * nbytes)
+    if isinstance(run, Pictures):
+        scratch, pixels = scratch_of(staging.nbytes), run.format
+        source, address = run.planes.data_ptr() + start * pixels.nbytes, scratch.data_ptr()
+        card.launch(launches([DrawJob(source, address, pixels, unchanged(pixels.shown_hw), count)]), lane.handle)
+    else:
+        address = run.data_ptr() + start * nbytes
+    lane.copy(staging.ctypes.data, address, staging.nbytes)
+    lane.wait()
+    _scatter((ctypes.c_void_p * count)(*(array.ctypes.data for array in arrays)), count, staging.ctypes.data, nbytes)
 
 
 def _shape(run: Run) -> tuple[int, ...]:
