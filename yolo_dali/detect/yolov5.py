@@ -11,13 +11,16 @@ from types import SimpleNamespace
 from typing import Any
 
 PARTS = (
-    "Annotator", "DetectMultiBackend", "check_file", "check_img_size", "check_imshow", "colors", "increment_path",
-    "non_max_suppression", "run", "save_one_box", "select_device",
+    "Annotator", "DetectMultiBackend", "check_imshow", "colors", "increment_path", "non_max_suppression", "run",
+    "save_one_box",
 )  # fmt: skip
 
 
 def load(folder: Path | None) -> SimpleNamespace:
+    """Runs detect.py's imports anew each time, as its default paths are relative to the current folder."""
     root = _find(folder).resolve()
+    if not _is_package(root):
+        _refuse_namesakes(root)
     if str(root) not in sys.path:
         sys.path.insert(0, str(root))
     try:
@@ -29,19 +32,48 @@ def load(folder: Path | None) -> SimpleNamespace:
     return SimpleNamespace(**{part: names[part] for part in PARTS})
 
 
+def home_of(model: object) -> Path | None:
+    """The YOLOv5 that defines a model's class. Its methods know, even where torch.hub's modules were unloaded."""
+    methods = (method for kind in type(model).__mro__ for method in vars(kind).values() if inspect.isfunction(method))
+    return next(filter(_holds_yolov5, (Path(method.__code__.co_filename).parent.parent for method in methods)), None)
+
+
 def default(yolov5: SimpleNamespace, name: str) -> Any:
     """For the paths, which a checkout has beside itself and the package in the current folder."""
     return inspect.signature(yolov5.run).parameters[name].default
 
 
 def _find(folder: Path | None) -> Path:
-    def holds_yolov5(root: Path) -> bool:
-        return (root / "detect.py").is_file() and (root / "models/common.py").is_file()
-
-    if folder and not holds_yolov5(folder):
+    if folder and not _holds_yolov5(folder):
         raise ValueError(f"--yolov5: {folder} is not a YOLOv5 checkout: it lacks detect.py or models/common.py")
-    package = importlib.util.find_spec("yolov5")
-    for root in (folder, Path(), *map(Path, (package and package.submodule_search_locations) or ())):
-        if root and holds_yolov5(root):
+    for root in (folder, Path(), *_package_folders(), _imported_from("models")):
+        if root and _holds_yolov5(root):
             return root
     raise ValueError("YOLOv5 was not found: run this in its folder, give --yolov5 DIR, or `pip install yolov5`")
+
+
+def _holds_yolov5(root: Path) -> bool:
+    return (root / "detect.py").is_file() and (root / "models/common.py").is_file()
+
+
+def _package_folders() -> list[Path]:
+    package = importlib.util.find_spec("yolov5")
+    return [Path(folder) for folder in (package and package.submodule_search_locations) or ()]
+
+
+def _is_package(root: Path) -> bool:
+    return b"from yolov5.models" in (root / "detect.py").read_bytes()
+
+
+def _imported_from(name: str) -> Path | None:
+    file = getattr(sys.modules.get(name), "__file__", None)
+    if file is None:
+        return None
+    return Path(file).parents[Path(file).stem == "__init__"].resolve()
+
+
+def _refuse_namesakes(root: Path) -> None:
+    """Python would hand this checkout the other's modules, in silence."""
+    for name in ("models", "utils"):
+        if (other := _imported_from(name)) and (other / name).resolve() != (root / name).resolve():
+            raise ValueError(f"the YOLOv5 in {root} cannot be imported: this process has the `{name}` of {other}")

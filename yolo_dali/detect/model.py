@@ -1,0 +1,235 @@
+"""`Model`: any detector that YOLOv5 can load, checked against the job and called in one way."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from yolo_dali.detect import heads
+from yolo_dali.detect import yolov5 as installed
+from yolo_dali.detect.replay import Replay
+from yolo_dali.redaction import without_secrets
+
+MIN_STRIDE = 32
+
+log = logging.getLogger("yolo_dali")
+
+
+class ModelError(ValueError):
+    """The model does not load, does not suit the job, or fails. The message is one line."""
+
+
+class Network(torch.nn.Module):
+    """Drops the outputs that only training uses, which would double a CUDA graph's memory."""
+
+    def __init__(self, backend: torch.nn.Module) -> None:
+        super().__init__()
+        self.backend = backend
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return _predictions(self.backend(image))
+
+
+class Model:
+    """`auto` says that it takes any multiple of `stride` up to `size_hw`. `network` is what `Replay` can wrap."""
+
+    def __init__(self, backend: Any, label: str, yolov5: SimpleNamespace, img_size: Sequence[int], augment: bool):
+        self.yolov5, self._backend, self._label = yolov5, backend, label
+        self.auto = bool(getattr(backend, "pt", True))
+        self.network: torch.nn.Module | None = Network(backend) if self.auto and not augment else None
+        self._options = {"augment": True} if augment else {}
+        self._batch = 1
+        with self.blamed():
+            names = backend.names
+            self.names: dict[int, str] = dict(names if isinstance(names, dict) else enumerate(names))
+            self.stride = int(torch.as_tensor(backend.stride).max())
+            if self.auto:
+                self.stride = max(self.stride, MIN_STRIDE)
+                weight = next(backend.parameters())  # `to()` and `half()` leave the backend's attributes behind.
+                self.device, self.dtype = weight.device, weight.dtype
+            else:
+                self.device, self.dtype = _indexed(backend.device), torch.float16 if backend.fp16 else torch.float32
+            height, width = (-(-side // self.stride) * self.stride for side in img_size)
+            self.size_hw = height, width
+            if not self.auto:
+                self._fit_export()
+                self._try_export()
+        if self.size_hw != tuple(img_size):
+            cause = f"has a stride of {self.stride}" if self.size_hw == (height, width) else "has a fixed size"
+            log.warning("%s %s, so the image size is %dx%d, not %dx%d", label, cause, *self.size_hw, *img_size)
+
+    @torch.no_grad()
+    def predict(self, images: torch.Tensor) -> torch.Tensor:
+        """(N, 3, H, W) to (N, anchors, 5 + classes). One image at a time if it can be, as batches round otherwise."""
+        with self.blamed():
+            return torch.cat([self._padded_pass(part) for part in images.split(self._batch)])
+
+    def blamed(self) -> contextlib.AbstractContextManager[None]:
+        return _blamed(f"{self._label} failed")
+
+    def _padded_pass(self, images: torch.Tensor) -> torch.Tensor:
+        count = len(images)
+        if count < self._batch:
+            images = torch.cat([images, images.new_zeros(self._batch - count, *images.shape[1:])])
+        # TensorRT reads the input by its address, and returns the same buffer each time.
+        outputs = self._backend(images.contiguous(), **self._options)
+        return _predictions(outputs)[:count].to(self.device, copy=True)
+
+    def _fit_export(self) -> None:
+        shape, metadata = _described(self._backend)
+        if "task" in metadata:
+            raise ModelError(f"{self._label} {heads.ULTRALYTICS}")
+        if len(shape) == 4:
+            batch, _, height, width = (side if isinstance(side, int) and side > 0 else 0 for side in shape)
+            self._batch, self.size_hw = batch or 1, (height or self.size_hw[0], width or self.size_hw[1])
+
+    @torch.no_grad()
+    def _try_export(self) -> None:
+        backend = self._backend
+        blank = torch.zeros(self._batch, 3, *self.size_hw, dtype=self.dtype, device=self.device)
+        if backend.jit and self.device.type != "cpu":
+            backend(blank)  # TorchScript changes its kernels after two passes, which is why detect.py makes two.
+        outputs = backend(blank)
+        if backend.dnn and not backend.jit and len(names := backend.net.getUnconnectedOutLayersNames()) == 2:
+            outputs = backend.net.forward(names)  # YOLOv5 asks OpenCV for one output only.
+        outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
+        shapes = [output.shape for output in outputs if hasattr(output, "shape")]
+        if objection := heads.objection_to_outputs(shapes, self.size_hw):
+            raise ModelError(f"{self._label} {objection}")
+        if (classes := shapes[0][2] - 5) > len(self.names):
+            raise ModelError(
+                f"{self._label} has {classes} classes but {len(self.names)} names: give its dataset's YAML with --data"
+            )
+
+
+def load_model(
+    weights: Any,
+    *,
+    device: torch.device | None,
+    img_size: Sequence[int],
+    half: bool,
+    dnn: bool,
+    data: str | Path | None,
+    augment: bool,
+    yolov5: Path | None,
+) -> Model:
+    """`weights` is what detect.py takes, or a loaded model, which keeps its device and precision."""
+    if isinstance(weights, Replay):
+        weights = weights._model
+    if isinstance(weights, torch.nn.Module):
+        return _adopted(weights, device, img_size, half, augment, yolov5)
+    parts = installed.load(yolov5)
+    names = _names_of(installed.default(parts, "weights") if weights is None else weights)
+    label = _hidden(", ".join(names))
+    if any(heads.ULTRALYTICS_FILE.fullmatch(name) for name in names):  # No such file, and YOLOv5 cannot fetch it.
+        raise ModelError(f"{label} {heads.ULTRALYTICS}")
+    data = installed.default(parts, "data") if data is None else data
+    with _blamed(f"YOLOv5 cannot load {label}"):
+        try:
+            backend = parts.DetectMultiBackend(names, device or torch.device("cpu"), dnn=dnn, data=data, fp16=half)
+        except (ImportError, AttributeError) as error:  # Its classes are missing, or are not what YOLOv5 expects.
+            if any(map(_pickles_ultralytics, names)):
+                raise ModelError(f"{label} {heads.ULTRALYTICS}") from error
+            raise
+    if backend.pt and (objection := heads.objection_to_modules(backend)):
+        raise ModelError(f"{label} {objection}")
+    return Model(backend, label, parts, img_size, augment)
+
+
+def _adopted(
+    loaded: Any, device: torch.device | None, img_size: Sequence[int], half: bool, augment: bool, folder: Path | None
+) -> Model:
+    label = f"the {type(loaded).__name__}"
+    if objection := heads.objection_to_modules(loaded):
+        raise ModelError(f"{label} {objection}")
+    backend = loaded.model if any(kind.__name__ == "AutoShape" for kind in type(loaded).__mro__) else loaded
+    if not (hasattr(backend, "names") and hasattr(backend, "stride")):
+        raise ModelError(f"{label} is not a YOLOv5 detector: it lacks `names` or `stride`")
+    # DetectMultiBackend never clears its own flag, and pays it no heed.
+    if getattr(backend, "pt", True) and (backend.model if hasattr(backend, "pt") else backend).training:
+        raise ModelError(f"{label} is in training mode: call its `eval()` first")
+    model = Model(backend, label, installed.load(folder or installed.home_of(backend)), img_size, augment)
+    if device is not None and _indexed(device) != model.device:
+        raise ModelError(f"{label} is on {model.device}, not {device}: move it there, or leave `device` out")
+    if half and model.dtype != torch.float16:
+        raise ModelError(f"{label} is not in half precision: call its `half()`, or leave `half` out")
+    if model.dtype not in (torch.float16, torch.float32):
+        raise ModelError(f"{label} must be in float16 or float32, got {model.dtype}")
+    return model
+
+
+def _names_of(weights: Any) -> list[str]:
+    names = weights if isinstance(weights, list | tuple) else [weights]
+    if not names or not all(isinstance(name, str | os.PathLike) for name in names):
+        raise ModelError(f"weights must be a path, a list of paths or a YOLOv5 model, got {type(weights).__name__}")
+    # YOLOv5's package asks a server about any relative name, even that of a file.
+    return [os.path.abspath(name) if os.path.exists(name) else os.fspath(name) for name in names]
+
+
+def _pickles_ultralytics(name: str) -> bool:
+    with contextlib.suppress(OSError), open(name, "rb") as file:
+        return b"ultralytics.nn.tasks" in file.read(4096)  # The model's class is among the first things stored.
+    return False
+
+
+def _described(backend: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+    """An export's input as (N, 3, H, W), with anything but a positive int for a free side; and its metadata."""
+    if backend.jit:
+        config = json.loads(backend.extra_files["config.txt"] or "{}")
+        return (1, *config.get("shape", ())[1:]), config  # A trace fixes the grids, but not the batch.
+    if backend.dnn:
+        return _described_onnx(backend.w)
+    if backend.onnx:
+        return backend.session.get_inputs()[0].shape, backend.session.get_modelmeta().custom_metadata_map
+    if backend.engine and not backend.dynamic:
+        return backend.bindings["images"].shape, {}
+    if backend.xml:
+        sides = (getattr(backend, "ov_model", None) or backend.network).get_parameters()[0].get_partial_shape()
+        return [side.is_static and side.get_length() for side in sides], {}
+    if hasattr(backend, "input_details"):  # TFLite
+        return backend.input_details[0]["shape"][[0, 3, 1, 2]].tolist(), {}
+    return (), {}
+
+
+def _described_onnx(path: str) -> tuple[Sequence[Any], dict[str, Any]]:
+    try:
+        import onnx
+    except ImportError:  # --dnn works without it, at the size that the user gives.
+        return (), {}
+    model = onnx.load(path, load_external_data=False)
+    sides = model.graph.input[0].type.tensor_type.shape.dim
+    return [side.dim_value for side in sides], {entry.key: entry.value for entry in model.metadata_props}
+
+
+def _predictions(outputs: Any) -> torch.Tensor:
+    return outputs[0] if isinstance(outputs, list | tuple) else outputs
+
+
+def _indexed(device: torch.device | str) -> torch.device:
+    device = torch.device(device)
+    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if device.type == "cpu" else device
+
+
+@contextlib.contextmanager
+def _blamed(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (ModelError, torch.cuda.OutOfMemoryError):
+        raise
+    except Exception as error:  # Each backend has its own kinds.
+        raise ModelError(f"{what}: {_hidden(str(error)) or type(error).__name__}") from error
+
+
+def _hidden(text: str) -> str:
+    """On one line, and without the secrets of any address in it."""
+    return " ".join(without_secrets(word) if ":/" in word else word for word in text.split())
