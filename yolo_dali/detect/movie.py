@@ -1,46 +1,171 @@
-"""An annotated video. OpenCV's writer reports no failure, so this looks for them."""
+"""An annotated video: encoded in stretches, and written so that it plays wherever the writing stops."""
 
 from __future__ import annotations
 
-import errno
-import logging
-import os
-import shutil
+import contextlib
+import functools
+import itertools
+import threading
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path
+from typing import TypeAlias
 
-import cv2
+import av
 
+from yolo_dali.detect.encoder import DEFAULT_CODEC, NOMINAL_RATE, Encoder, require_encoder
 from yolo_dali.render.pictures import Pixels
-from yolo_dali.video.capture import open_capture
 
-INDEX_BYTES_PER_FRAME, BUFFERED_BYTES = 32, 2**19
+__all__ = ["DEFAULT_CODEC", "Encoded", "Movie", "require_encoder"]
 
-log = logging.getLogger("yolo_dali")
+Encoded: TypeAlias = Encoder | None  # Holds the packets that await writing. None if there were no pictures.
+
+# MP4 holds a frame's duration in 31 bits, so a camera's coarser clock lets an outage last 24 days.
+FILE_TICKS_PER_SECOND, LIVE_TICKS_PER_SECOND, LONGEST_FRAME_TICKS = 90_000, 1_000, 2**31 - 2
+# Fragments of a second, which closing turns into an ordinary MP4. A delayed header suits any encoder.
+MUXER_OPTIONS = {"movflags": "hybrid_fragmented+delay_moov", "frag_duration": "1000000", "flush_packets": "1"}
+WRITE_BYTES = 2**20
 
 
 class Movie:
-    def __init__(self, path: Path, fps: float, size_hw: tuple[int, ...]) -> None:
-        self.path, self._frames = path, 0
-        path.touch()  # Gives the system's reason where it cannot be written.
-        self._writer = cv2.VideoWriter(os.fsencode(path), cv2.VideoWriter.fourcc(*"mp4v"), fps, size_hw[::-1])  # type: ignore[call-overload]
+    """Call `stretch` in order, start what it returns in order on any threads, and `write` the results in order."""
 
-    def write(self, picture: Pixels) -> None:
-        """Stops while there is still room for the index, without which nothing plays."""
-        disk = shutil.disk_usage(self.path.parent)
-        if disk.total and disk.free < picture.nbytes + BUFFERED_BYTES + INDEX_BYTES_PER_FRAME * self._frames:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.path))
-        self._writer.write(picture)
-        self._frames += 1
+    def __init__(self, path: Path, codec: str, period_seconds: float, is_live: bool) -> None:
+        self.path = path
+        self._new_encoder = functools.partial(Encoder, codec, is_live=is_live)
+        self._timeline = _Timeline(period_seconds, LIVE_TICKS_PER_SECOND if is_live else FILE_TICKS_PER_SECOND)
+        self._is_stitched = codec == DEFAULT_CODEC and not is_live
+        self._size_hw: tuple[int, ...] = ()
+        self._sole_encoder: Encoder | None = None
+        self._sole_encoder_lock = threading.Lock()  # After a failure, `close` can come while a stretch runs.
+        self._next_turn = threading.Event()
+        self._next_turn.set()
+        self._file: _File | None = None
+        self._is_closed = False
+
+    def stretch(self, seconds: Sequence[float], pictures: Iterable[Pixels]) -> Callable[[], Encoded]:
+        """Returns the work of encoding these BGR pictures, which it takes one by one."""
+        numbers = [self._timeline.add(second) for second in seconds]
+        turn, self._next_turn = self._next_turn, threading.Event()
+        return functools.partial(self._encode, numbers, pictures, turn, self._next_turn)
+
+    def write(self, encoded: Encoded) -> None:
+        if encoded is None or self._is_closed:
+            return
+        try:
+            with self._naming_the_file():
+                self._file = self._file or _File(self.path, encoded.stream, self._timeline.time_base)
+                while encoded.packets:
+                    self._file.write(self._timeline.timed(encoded.packets.popleft()))
+        except BaseException:
+            self._is_closed = True
+            if self._file:
+                with contextlib.suppress(OSError, av.FFmpegError):  # The same failure again.
+                    self._file.close()
+            raise
 
     def close(self) -> None:
-        was_open = self._writer.isOpened()
-        self._writer.release()
-        if not self._frames:
-            return
-        held = max(int(open_capture(str(self.path), threads=1).get(cv2.CAP_PROP_FRAME_COUNT)), 0) if was_open else 0
-        if was_open and not held:
-            raise OSError(f"{self.path} could not be finished; the disk or your quota may be full")
-        if held != self._frames:
-            log.warning(
-                "%s holds %d of its %d frames: OpenCV refused their size or rate", self.path, held, self._frames
-            )
+        try:
+            if self._file and self._sole_encoder and not self._is_closed:
+                with self._sole_encoder_lock:
+                    self._sole_encoder.flush()
+                self.write(self._sole_encoder)
+        finally:
+            was_closed, self._is_closed = self._is_closed, True
+            file, self._file, self._sole_encoder = self._file, None, None
+            if file and not was_closed:
+                with self._naming_the_file():
+                    file.close()
+
+    def _encode(
+        self, numbers: list[int], pictures: Iterable[Pixels], turn: threading.Event, next_turn: threading.Event
+    ) -> Encoded:
+        frames = zip(numbers, pictures, strict=True)
+        with contextlib.ExitStack() as own_turn:
+            own_turn.callback(next_turn.set)
+            try:
+                first = next(frames, None)  # Drawn before the wait, as it is often a camera's whole stretch.
+            finally:
+                turn.wait()
+            if first is None or self._is_closed:
+                return None
+            self._size_hw = self._size_hw or first[1].shape[:2]
+            if self._is_stitched:
+                next_turn.set()  # The next one needs only the size.
+                encoder = self._new_encoder(self._size_hw)
+            else:
+                own_turn.enter_context(self._sole_encoder_lock)
+                encoder = self._sole_encoder = self._sole_encoder or self._new_encoder(self._size_hw)
+            for number, picture in itertools.chain([first], frames):
+                encoder.encode(number, picture)
+            if self._is_stitched:
+                encoder.flush()
+            return encoder
+
+    @contextlib.contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, av.FFmpegError) as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from error
+
+
+class _Timeline:
+    """Each frame's time, from 0 and rising strictly."""
+
+    def __init__(self, period_seconds: float, ticks_per_second: int) -> None:
+        self.time_base = Fraction(1, ticks_per_second)
+        self._ticks_per_second = ticks_per_second
+        self._period = min(round(period_seconds * ticks_per_second), LONGEST_FRAME_TICKS)
+        self._ticks = array("q")
+        self._origin_seconds = 0.0
+
+    def add(self, seconds: float) -> int:
+        """Returns the frame's number."""
+        if not self._ticks:
+            self._origin_seconds = seconds
+            self._ticks.append(0)
+            return 0
+        step = round((seconds - self._origin_seconds) * self._ticks_per_second) - self._ticks[-1]
+        if step < -self._ticks_per_second:  # The clock was set back. Catching up would squeeze all that follows.
+            step = self._duration(len(self._ticks) - 1)
+            self._origin_seconds = seconds - (self._ticks[-1] + step) / self._ticks_per_second
+        self._ticks.append(self._ticks[-1] + min(max(step, 1), LONGEST_FRAME_TICKS))
+        return len(self._ticks) - 1
+
+    def timed(self, packet: av.Packet) -> av.Packet:
+        """Replaces the packet's frame numbers with their times."""
+        shown = packet.pts or 0
+        decoded = shown if packet.dts is None else packet.dts
+        packet.pts, packet.duration, packet.time_base = self._ticks[shown], self._duration(shown), self.time_base
+        packet.dts = self._ticks[decoded] if decoded >= 0 else decoded * self._duration(0)
+        return packet
+
+    def _duration(self, number: int) -> int:
+        if number + 1 < len(self._ticks):
+            return self._ticks[number + 1] - self._ticks[number]
+        return self._period or (self._ticks[number] // number if number else self._ticks_per_second // NOMINAL_RATE)
+
+
+class _File:
+    def __init__(self, path: Path, template: av.VideoStream, time_base: Fraction) -> None:
+        self._raw = path.open("wb", buffering=0)  # FFmpeg would read a name as a URL.
+        options = MUXER_OPTIONS | {"video_track_timescale": str(time_base.denominator)}
+        self._container = av.open(self._raw, "w", "mp4", container_options=options, buffer_size=WRITE_BYTES)
+        self._stream = self._container.add_stream_from_template(template, opaque=True, time_base=time_base)
+        self._whole_bytes = 0
+
+    def write(self, packet: av.Packet) -> None:
+        packet.stream = self._stream
+        self._container.mux_one(packet)
+        self._whole_bytes = self._raw.tell()
+
+    def close(self) -> None:
+        with self._raw:
+            try:
+                self._container.close()
+            except (OSError, av.FFmpegError):
+                with contextlib.suppress(OSError):
+                    self._raw.truncate(self._whole_bytes)  # Players stop with an error at half a fragment.
+                raise
