@@ -46,7 +46,7 @@ class Model:
         self.auto = bool(getattr(backend, "pt", True))
         self.network: torch.nn.Module | None = Network(backend) if self.auto and not augment else None
         self._options = {"augment": True} if augment else {}
-        self._batch = 1
+        self._batch = self._images_per_pass = 1
         with self.blamed():
             names = backend.names
             self.names: dict[int, str] = dict(names if isinstance(names, dict) else enumerate(names))
@@ -70,7 +70,7 @@ class Model:
     def predict(self, images: torch.Tensor) -> torch.Tensor:
         """(N, 3, H, W) to (N, anchors, 5 + classes). One image at a time if it can be, as batches round otherwise."""
         with self.blamed():
-            return torch.cat([self._padded_pass(part) for part in images.split(self._batch)])
+            return torch.cat([self._padded_pass(part) for part in images.split(self._images_per_pass)])
 
     def blamed(self) -> contextlib.AbstractContextManager[None]:
         return _blamed(f"{self._label} failed")
@@ -90,6 +90,8 @@ class Model:
         if len(shape) == 4:
             batch, _, height, width = (side if isinstance(side, int) and side > 0 else 0 for side in shape)
             self._batch, self.size_hw = batch or 1, (height or self.size_hw[0], width or self.size_hw[1])
+            # OpenCV rounds an image by its place in the batch, so each gets the first.
+            self._images_per_pass = 1 if self._backend.dnn else self._batch
 
     @torch.no_grad()
     def _try_export(self) -> None:
@@ -132,9 +134,10 @@ def load_model(
     if any(heads.ULTRALYTICS_FILE.fullmatch(name) for name in names):  # No such file, and YOLOv5 cannot fetch it.
         raise ModelError(f"{label} {heads.ULTRALYTICS}")
     data = installed.default(parts, "data") if data is None else data
+    given = names if len(names) > 1 else names[0]  # The package takes a Hugging Face name only by itself.
     with _blamed(f"YOLOv5 cannot load {label}"):
         try:
-            backend = parts.DetectMultiBackend(names, device or torch.device("cpu"), dnn=dnn, data=data, fp16=half)
+            backend = parts.DetectMultiBackend(given, device or torch.device("cpu"), dnn=dnn, data=data, fp16=half)
         except (ImportError, AttributeError) as error:  # Its classes are missing, or are not what YOLOv5 expects.
             if any(map(_pickles_ultralytics, names)):
                 raise ModelError(f"{label} {heads.ULTRALYTICS}") from error

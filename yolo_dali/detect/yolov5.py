@@ -19,14 +19,19 @@ PARTS = (
 def load(folder: Path | None) -> SimpleNamespace:
     """Runs detect.py's imports anew each time, as its default paths are relative to the current folder."""
     root = _find(folder).resolve()
-    if not _is_package(root):
+    is_package = b"from yolov5.models" in (root / "detect.py").read_bytes()
+    if not is_package:
         _refuse_namesakes(root)
-    if str(root) not in sys.path:
-        sys.path.insert(0, str(root))
+    others = [entry for entry in sys.path if entry != str(root)]
+    sys.path[:] = [str(root), *others]
     try:
         names = runpy.run_path(str(root / "detect.py"))
+        importlib.import_module("models")  # Weights name their classes so, also for the package.
     except ImportError as error:
         raise ValueError(f"the YOLOv5 in {root} cannot be imported: {error}; install its requirements") from None
+    finally:
+        if is_package:  # It needs no more from there, and would hide the user's own `utils` or `train`.
+            sys.path.append(sys.path.pop(sys.path.index(str(root))))
     if missing := [part for part in PARTS if part not in names]:
         raise ValueError(f"{root / 'detect.py'} lacks {', '.join(missing)}; YOLOv5 6.2 or later has them")
     return SimpleNamespace(**{part: names[part] for part in PARTS})
@@ -59,10 +64,6 @@ def _holds_yolov5(root: Path) -> bool:
 def _package_folders() -> list[Path]:
     package = importlib.util.find_spec("yolov5")
     return [Path(folder) for folder in (package and package.submodule_search_locations) or ()]
-
-
-def _is_package(root: Path) -> bool:
-    return b"from yolov5.models" in (root / "detect.py").read_bytes()
 
 
 def _imported_from(name: str) -> Path | None:
