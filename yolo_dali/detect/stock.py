@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import hashlib
+import inspect
 import sys
+import tokenize
 from collections.abc import Callable
-from pathlib import Path
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 # To add a version, check that it computes what nms.py does, step by step, and that tests/detect/test_nms.py passes
@@ -52,19 +53,20 @@ def _is_stock(function: Any, name: str) -> bool:
 
 
 def _definition(function: Any) -> ast.FunctionDef | None:
-    """Not through `inspect`, which looks behind wrappers, and trusts a file that has changed since its import."""
+    """Not by `inspect.getsource`, which looks behind wrappers, and trusts a file that has changed since its import."""
     if type(function) is not FunctionType:
         return None
     running = function.__code__
     try:
-        tree = ast.parse(Path(running.co_filename).read_bytes())
-        compiled = compile(tree, running.co_filename, "exec", dont_inherit=True)
+        with tokenize.open(running.co_filename) as file:
+            lines = file.readlines()
+        if running not in compile("".join(lines), running.co_filename, "exec", dont_inherit=True).co_consts:
+            return None
+        # The whole file's tree would cost start-up a full garbage collection.
+        definition = ast.parse("".join(inspect.getblock(lines[running.co_firstlineno - 1 :]))).body[0]
     except (OSError, SyntaxError, ValueError):
         return None
-    if not any(isinstance(code, CodeType) and code == running for code in compiled.co_consts):
-        return None
-    definitions = (node for node in tree.body if isinstance(node, ast.FunctionDef))
-    return next((node for node in definitions if node.lineno == running.co_firstlineno), None)
+    return definition if isinstance(definition, ast.FunctionDef) else None
 
 
 def _digest(definition: ast.FunctionDef) -> str:
