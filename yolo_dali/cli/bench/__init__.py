@@ -13,10 +13,14 @@ import torch
 
 from yolo_dali import arguments
 from yolo_dali.cli.bench import cameras, workloads
+from yolo_dali.cli.bench.detection import jobs
+from yolo_dali.cli.bench.detection.footage import Footage
+from yolo_dali.cli.bench.detection.programs import Programs
 from yolo_dali.cli.bench.measure import Bench, Result
 from yolo_dali.cli.bench.media import Media
 from yolo_dali.cli.doctor import versions
 from yolo_dali.cli.table import print_table
+from yolo_dali.detect.yolov5 import _find
 from yolo_dali.limits import usable_cores
 
 WORKLOADS = {**workloads.ALL, "cameras": cameras.cameras}
@@ -24,7 +28,11 @@ WORKLOADS = {**workloads.ALL, "cameras": cameras.cameras}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", help="your own files (default: generated workloads)")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="run just these generated workloads")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*WORKLOADS, *jobs.JOBS], help="run just these generated workloads"
+    )
+    parser.add_argument("--weights", type=Path, help="a YOLOv5 model: adds the detect-* jobs, which race detect.py")
+    parser.add_argument("--yolov5", type=Path, metavar="DIR", help="your YOLOv5 (default: this folder, or the package)")
     parser.add_argument("--repeats", type=int, default=3, help="timed runs after the warm-up")
     parser.add_argument("--scale", type=float, help="shrinks the generated workloads (default: 1, or 0.05 on a CPU)")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
@@ -38,12 +46,13 @@ def execute(options: argparse.Namespace) -> int:
         raise ValueError(f"--scale must be above 0 and at most 1, got {scale}")
     if options.source and options.only:
         raise ValueError("--only picks generated workloads, so it cannot be used with a source")
+    names = _names(options, bench)
     machine = {"GPU": torch.cuda.get_device_name(bench.device) if bench.on_gpu else None, "cores": usable_cores()}
     options.out.mkdir(parents=True, exist_ok=True)
     results: list[Result] = []
-    for result in _results(options, bench, scale):
+    for result in _results(options, names, bench, scale):
         results.append(result)
-        print(f"{result.workload}: {result.contender}: {result.frames_per_second:.0f} frames/s", flush=True)
+        print(result.line(), flush=True)
         report = {**machine, "versions": versions(), "scale": scale, "results": list(map(asdict, results))}
         (options.out / "bench.json").write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
 
@@ -53,14 +62,37 @@ def execute(options: argparse.Namespace) -> int:
     print()
     print_table([Result.HEADINGS, *(result.cells() for result in results)])
     print(f"\nWrote {options.out / 'bench.json'} and {options.out / 'bench.png'}")
-    return int(any(result.differing_bytes for result in results if result.is_ours))
+    return int(any(result.differing_bytes or result.failure for result in results if result.is_ours))
 
 
-def _results(options: argparse.Namespace, bench: Bench, scale: float) -> Iterator[Result]:
+def _names(options: argparse.Namespace, bench: Bench) -> list[str]:
+    """The workloads and jobs to run. What they lack is refused here, before any time is spent."""
+    named = list(dict.fromkeys(options.only or ()))
+    if not options.weights:
+        if needy := [name for name in named if name in jobs.JOBS]:
+            raise ValueError(f"{needy[0]} runs a model, so it needs --weights, such as yolov5n.pt")
+        return named or list(WORKLOADS)
+    if options.source:
+        raise ValueError("--weights adds jobs on generated footage, so it cannot be used with a source")
+    if not options.weights.exists():
+        raise ValueError(f"--weights: {options.weights} does not exist")
+    if jobs.SMALL_CARD in named and not bench.on_gpu:
+        raise ValueError(f"{jobs.SMALL_CARD} needs a GPU")
+    options.yolov5 = _find(options.yolov5).resolve()
+    return named or [name for name in (*WORKLOADS, *jobs.JOBS) if bench.on_gpu or name != jobs.SMALL_CARD]
+
+
+def _results(options: argparse.Namespace, names: list[str], bench: Bench, scale: float) -> Iterator[Result]:
     if options.source:
         yield from workloads.own_files(bench, options.source)
         return
     with tempfile.TemporaryDirectory() as folder:
         media = Media(Path(folder), scale)
-        for name in options.only or WORKLOADS:
-            yield from WORKLOADS[name](bench, media)
+        for name in names:
+            if name in WORKLOADS:
+                yield from WORKLOADS[name](bench, media)
+        if detections := [name for name in names if name in jobs.JOBS]:
+            weights, logs = options.weights.absolute(), options.out / "logs"
+            programs = Programs(options.yolov5, weights, bench.device, media.folder, logs)
+            footage = Footage(media, options.yolov5 / "data/images")
+            yield from jobs.results(jobs.Setup(programs, footage, bench.repeats), detections)

@@ -22,9 +22,9 @@ def write_chart(path: Path, results: Sequence[Result], title: str) -> None:
         figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0], groups, strict=True
     ):
         rates = [result.frames_per_second for result in group]
-        colours = [INEXACT_COLOUR if r.differing_bytes else OUR_COLOUR if r.is_ours else PEER_COLOUR for r in group]
+        colours = [INEXACT_COLOUR if _flaw(r) else OUR_COLOUR if r.is_ours else PEER_COLOUR for r in group]
         bars = axes.barh([result.contender for result in group], rates, color=colours)
-        labels = [f"{r.frames_per_second:,.0f}" + " (not exact)" * bool(r.differing_bytes) for r in group]
+        labels = [f"{r.frames_per_second:,.{r.rate_digits}f}{_flaw(r)}" for r in group]
         axes.bar_label(bars, labels, padding=3, fontsize=8)
         axes.set_title(name, loc="left", fontsize=10, fontweight="bold")
         axes.set(xlim=(0, 1.2 * max(rates) or 1), xticks=[])
@@ -32,3 +32,7 @@ def write_chart(path: Path, results: Sequence[Result], title: str) -> None:
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=100)
+
+
+def _flaw(result: Result) -> str:
+    return " (not exact)" if result.differing_bytes else " (failed)" if result.failure else ""

@@ -32,7 +32,7 @@ class Result:
     frames_per_second: float
     slowest: float
     fastest: float
-    cpu_ms_per_frame: float
+    cpu_ms_per_frame: float | None = None
     first_frame_ms: float | None = None
     gpu_mib: float | None = None
     host_mib: float | None = None
@@ -41,6 +41,7 @@ class Result:
     compared_bytes: int | None = None
     times_yolov5: float | None = None
     notes: dict[str, float] = field(default_factory=dict)
+    failure: str | None = None
 
     HEADINGS: ClassVar[tuple[str, ...]] = (
         "workload", "contender", "frames/s", "spread", "x YOLOv5", "CPU ms", "first ms", "GPU MiB", "host MiB",
@@ -51,6 +52,19 @@ class Result:
     def is_ours(self) -> bool:
         return self.contender.startswith(OURS)
 
+    @property
+    def rate_digits(self) -> int:
+        return 2 if self.frames_per_second < 10 else 0
+
+    def remarks(self) -> list[str]:
+        notes = [f"{name} {value:.5g}" for name, value in self.notes.items()]
+        return [*notes, f"FAILED: {self.failure}"] if self.failure else notes
+
+    def line(self) -> str:
+        ratio = [f"{self.times_yolov5:.2f} x YOLOv5"] if self.is_ours and self.times_yolov5 else []
+        figures = [f"{self.frames_per_second:.{self.rate_digits}f} frames/s", *ratio, *self.remarks()]
+        return f"{self.workload}: {self.contender}: {', '.join(figures)}"
+
     def cells(self) -> list[str]:
         def show(value: float | None, digits: int = 0) -> str:
             return "-" if value is None else f"{value:.{digits}f}"
@@ -58,12 +72,12 @@ class Result:
         return [
             self.workload,
             self.contender,
-            show(self.frames_per_second),
-            f"{self.slowest:.0f}-{self.fastest:.0f}",
+            show(self.frames_per_second, self.rate_digits),
+            f"{show(self.slowest, self.rate_digits)}-{show(self.fastest, self.rate_digits)}",
             show(self.times_yolov5, 1),
             show(self.cpu_ms_per_frame, 2),
             *map(show, (self.first_frame_ms, self.gpu_mib, self.host_mib, self.process_mib, self.differing_bytes)),
-            ", ".join(f"{name} {value:.5g}" for name, value in self.notes.items()),
+            ", ".join(self.remarks()),
         ]
 
 
