@@ -23,6 +23,7 @@ def test_a_race_is_equal_until_a_label_changes(yolov5, tmp_path, monkeypatch):
         last.write_bytes(b"x" + last.read_bytes()[1:])
         return compare(ours, theirs, twins)
 
+    monkeypatch.setattr(jobs, "_prepare", lambda *_: None)  # Warming up would double the time.
     monkeypatch.setattr(jobs, "compare", compare_after_a_change)
     flags = ["--weights", yolov5.weights(), "--yolov5", yolov5.root, "--scale", 0.0004, "--out", tmp_path]
     assert main(["bench", "--only", "detect-photos-saved", "--device", "cpu", *map(str, flags)]) == 1

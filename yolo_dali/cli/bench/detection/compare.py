@@ -58,8 +58,8 @@ def compare(ours: Path, theirs: Path, twins: Mapping[str, str]) -> Comparison:
     return Comparison(len(expected), compared, sum(differing.values()), failure)
 
 
-def psnr(video: Path, drawn_loop: Sequence[Path]) -> float:
-    """In dB, of BGR, over frames from the whole video."""
+def psnr(video: Path, drawn_loop: Sequence[Path]) -> tuple[float, float]:
+    """In dB, over frames from the whole video: of BGR, where the boxes' thin coloured lines weigh most, and of luma."""
     errors = []
     with av.open(video, "r") as container:
         stream = container.streams.video[0]
@@ -71,8 +71,10 @@ def psnr(video: Path, drawn_loop: Sequence[Path]) -> float:
                 shown = frame.to_ndarray(format="bgr24", src_colorspace=spaces[0], dst_colorspace=spaces[1])
                 drawn = cv2.imread(str(drawn_loop[index % len(drawn_loop)]))
                 assert drawn is not None
-                errors.append(cv2.norm(shown, drawn, cv2.NORM_L2SQR) / drawn.size)
-    return 10 * math.log10(255**2 / max(float(np.mean(errors)), 1e-10))
+                greys = [cv2.cvtColor(picture, cv2.COLOR_BGR2GRAY) for picture in (shown, drawn)]
+                errors.append([cv2.norm(a, b, cv2.NORM_L2SQR) / b.size for a, b in ((shown, drawn), greys)])
+    colour, luma = (10 * math.log10(255**2 / max(error, 1e-10)) for error in np.mean(errors, axis=0))
+    return colour, luma
 
 
 def _files(folder: Path) -> dict[str, Path]:

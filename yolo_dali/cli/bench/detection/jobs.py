@@ -162,8 +162,8 @@ def _note_whole_processes(rows: Sequence[Result], runs: Sequence[Run]) -> None:
 def _note_videos(rows: Sequence[Result], videos: Sequence[Path], drawn_loop: Sequence[Path]) -> None:
     with ThreadPoolExecutor() as pool:
         qualities = pool.map(functools.partial(psnr, drawn_loop=drawn_loop), videos)
-    for row, path, decibels in zip(rows, videos, qualities, strict=True):
-        row.notes |= {"video MiB": path.stat().st_size / 2**20, "PSNR dB": decibels}
+    for row, path, (colour, luma) in zip(rows, videos, qualities, strict=True):
+        row.notes |= {"video MiB": path.stat().st_size / 2**20, "PSNR dB": colour, "luma PSNR dB": luma}
 
 
 class Job(NamedTuple):
