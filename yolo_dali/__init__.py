@@ -3,6 +3,7 @@
 import cv2  # noqa: F401  Before PyAV: in the other order, cv2.imshow hangs.
 
 from yolo_dali import fn, printable
+from yolo_dali.detect.detector import Detector, Found
 from yolo_dali.detect.replay import Replay
 from yolo_dali.device.card import release
 from yolo_dali.loaders.base import FallbackError
@@ -20,7 +21,9 @@ __all__ = [
     "IMG_FORMATS",
     "VID_FORMATS",
     "Batch",
+    "Detector",
     "FallbackError",
+    "Found",
     "Frame",
     "LoadImages",
     "LoadScreenshots",

@@ -42,6 +42,12 @@ def seconds(name: str, value: Any) -> float:
     return float(value)
 
 
+def fraction(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {value!r}")
+    return float(value)
+
+
 def span(start: Any, end: Any) -> tuple[float, float]:
     for name, value in (("start", start), ("end", end)):
         if value is not None and (

@@ -175,3 +175,42 @@ def test_a_batch_and_its_frames_can_be_pickled(tmp_path, device):
         for name in ("paths", "frame_numbers", "timestamps", "geometries", "fps"):
             assert getattr(twin, name) == getattr(batch, name)
     assert_same_bytes(loaded.originals[2].tensor(), reference.frames(video)[1])
+
+
+@pytest.fixture
+def mixed_shapes(tmp_path):
+    shapes = [(48, 96), (96, 48), (96, 96)]
+    for index in range(30):
+        corpus.image(tmp_path / f"{index:02}.jpg", shapes[2 if index == 1 else index % 2], seed=index)
+    corpus.video(tmp_path / "v.mp4", (160, 320), 5)
+    return tmp_path
+
+
+def test_photos_wait_for_others_of_their_shape(mixed_shapes, device):
+    loader = LoadImages(mixed_shapes, 64, device=device)
+    ordered = [(batch.paths[0], batch.images[0]) for batch in loader.batches(1)]
+    batches = list(loader.batches(8, in_order=False))
+    assert sorted(map(len, batches)) == [1, 4, 6, 8, 8, 8]
+    assert sorted(index for batch in batches for index in batch.indices) == [*range(35)]
+    for batch in batches:
+        for index, path, image in zip(batch.indices, batch.paths, batch.images, strict=True):
+            assert (path, image.tolist()) == (ordered[index][0], ordered[index][1].tolist())
+
+
+def test_a_rare_shape_waits_only_within_the_budget(mixed_shapes, device):
+    batches = LoadImages(mixed_shapes, 64, device=device, memory_budget=100_000).batches(
+        99, originals=False, in_order=False
+    )
+    seen = [index for batch in batches for index in batch.indices]
+    assert seen != sorted(seen)
+    assert max(abs(place - index) for place, index in enumerate(seen)) < 12
+
+
+def test_keeping_some_files_leaves_their_frames(tmp_path):
+    paths = [str(corpus.video(tmp_path / f"{name}.mp4")) for name in "abc"]
+    for kept, numbers in [(paths[1:2], [0, 3, 6]), (paths[::-2], [2, 5, 0, 3, 6]), ([], [])]:
+        loader = LoadImages(paths * 2, 32, vid_stride=3, device="cpu")
+        loader.keep(kept)
+        assert [number for batch in loader.batches(9) for number in batch.frame_numbers] == numbers
+    with pytest.raises(ValueError, match="not among"):
+        loader.keep(paths)

@@ -1,25 +1,29 @@
-"""The boxes that YOLOv5's NMS keeps of each image, with all but two steps done for the whole batch."""
+"""The boxes that YOLOv5's NMS keeps of each image, for a whole batch with few waits for the card."""
 
 from __future__ import annotations
 
-import itertools
 import logging
 from collections.abc import Callable, Sequence
+from ctypes import c_double, c_int, c_int64, c_void_p
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+
+from yolo_dali.detect.stock import is_stock_nms
+from yolo_dali.device import core
 
 MAX_CANDIDATES = 30_000
 CLASS_SPACING = 7680  # YOLOv5 moves the classes this far apart, and the rounding of that decides close overlaps.
 
-Boxes = tuple[torch.Tensor, list[int]]  # Rows of x1, y1, x2, y2, score and class; and how many each image has.
-
 log = logging.getLogger("yolo_dali.fallback")
+
+_suppress = core.function("suppress", None, *[c_void_p] * 3, c_int, c_double, c_int64, c_void_p, waits=True)
 
 
 @dataclass
 class Suppression:
-    """People edit their YOLOv5's NMS, so ours is held to `theirs` on the first batch with boxes."""
+    """People edit their YOLOv5's NMS, so ours stands in only for a known one. `theirs` settles every close call."""
 
     theirs: Callable[..., list[torch.Tensor]]
     min_score: float
@@ -27,47 +31,53 @@ class Suppression:
     classes: Sequence[int] | None
     is_agnostic: bool
     max_boxes: int
-    agrees: bool | None = None
 
-    def __call__(self, predictions: torch.Tensor) -> Boxes:
-        if self.agrees:
-            return self.batched(predictions)
+    def __post_init__(self) -> None:
+        self._is_stock = is_stock_nms(self.theirs)
+        if not self._is_stock:
+            log.warning("NMS runs frame by frame, because this YOLOv5's is not one that we know")
+
+    def __call__(self, predictions: torch.Tensor) -> list[np.ndarray]:
+        """For each image, rows of x1, y1, x2, y2, score and class, the best first."""
+        if not self._is_stock:
+            return [self._by_theirs(one) for one in predictions]
+        rows, images = self._candidates(predictions)
+        counts = np.bincount(images, minlength=len(predictions))
+        starts, order = np.cumsum(counts) - counts, _best_first(rows[:, 4], images, predictions.device)
+        shifts = rows[:, 5:] * np.float32(0 if self.is_agnostic else CLASS_SPACING)
+        corners, kept, kept_counts = rows[:, :4] + shifts, np.empty_like(order), counts.copy()
+        arrays = (corners.ctypes.data, order.ctypes.data, kept_counts.ctypes.data)
+        _suppress(*arrays, len(counts), self.max_overlap, self.max_boxes, kept.ctypes.data)
+        kept_counts[counts > MAX_CANDIDATES] = -1
+        return [
+            self._by_theirs(predictions[image]) if count < 0 else rows[kept[start : start + count]]
+            for image, (start, count) in enumerate(zip(starts.tolist(), kept_counts.tolist(), strict=True))
+        ]
+
+    def _by_theirs(self, predictions: torch.Tensor) -> np.ndarray:
         settings = self.min_score, self.max_overlap, self.classes, self.is_agnostic
-        kept = [self.theirs(one.clone(), *settings, max_det=self.max_boxes)[0] for one in predictions.split(1)]
-        rows, counts = torch.cat(kept), list(map(len, kept))
-        if self.agrees is None and len(rows):
-            our_rows, our_counts = self.batched(predictions)
-            self.agrees = counts == our_counts and torch.equal(rows, our_rows)
-            if not self.agrees:
-                log.warning("NMS runs frame by frame, because this YOLOv5 has one of its own")
-        return rows, counts
+        return self.theirs(predictions[None].clone(), *settings, max_det=self.max_boxes)[0].float().cpu().numpy()
 
-    def batched(self, predictions: torch.Tensor) -> Boxes:
-        from torchvision.ops import nms  # It comes with YOLOv5, and is slow to import.
-
-        rows, counts = self._candidates(predictions)
-        # fp16 scores often tie. How a GPU's sort orders those depends on their number, so each image sorts its own.
-        orders = [scores.argsort(descending=True) for scores in rows[:, 4].split(counts)]
-        rows, counts = _picked(rows, counts, orders, MAX_CANDIDATES)
-        corners = rows[:, :4] if self.is_agnostic else rows[:, :4] + rows[:, 5:] * CLASS_SPACING
-        images = zip(corners.contiguous().split(counts), rows[:, 4].contiguous().split(counts), strict=True)
-        return _picked(rows, counts, [nms(*image, self.max_overlap) for image in images], self.max_boxes)
-
-    def _candidates(self, predictions: torch.Tensor) -> Boxes:
+    def _candidates(self, predictions: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that pass, in the anchors' order, and the image of each."""
         images, anchors = torch.nonzero(predictions[..., 4] > self.min_score, as_tuple=True)
         found = predictions[images, anchors]
         scores, classes = (found[:, 5:] * found[:, 4:5]).max(dim=1)
         centres, reaches = found[:, :2], found[:, 2:4] / 2
-        is_wanted = scores > self.min_score
-        if self.classes is not None:
-            is_wanted &= torch.isin(classes, torch.tensor(self.classes, device=classes.device))
-        rows = torch.column_stack([centres - reaches, centres + reaches, scores, classes.float()])
-        return rows[is_wanted], images[is_wanted].cpu().bincount(minlength=len(predictions)).tolist()
+        columns = [centres - reaches, centres + reaches, scores, classes.float(), images, scores > self.min_score]
+        table = torch.column_stack(columns).cpu().numpy()
+        table = table[(table[:, 7] > 0) & (self.classes is None or np.isin(table[:, 5], self.classes))]
+        return table[:, :6], table[:, 6].astype(np.int64)
 
 
-def _picked(rows: torch.Tensor, counts: list[int], picks: list[torch.Tensor], most: int) -> Boxes:
-    """`picks` has indices into each image's own rows."""
-    picks = [pick[:most] if len(pick) > most else pick for pick in picks]
-    picked_counts = list(map(len, picks))
-    starts = torch.tensor([0, *itertools.accumulate(counts[:-1])]).repeat_interleave(torch.tensor(picked_counts))
-    return rows[torch.cat(picks) + starts.to(rows.device)], picked_counts
+def _best_first(scores: np.ndarray, images: np.ndarray, device: torch.device) -> np.ndarray:
+    """fp16 scores often tie. How torch orders those depends on the device and their number, so it is asked."""
+    order = np.lexsort((-scores, images))
+    tied = np.unique(images[1:][(np.diff(scores[order]) == 0) & (np.diff(images) == 0)])
+    if len(tied):
+        spans = [range(*np.searchsorted(images, [image, image + 1])) for image in tied]
+        on_device = torch.from_numpy(scores.copy()).to(device)
+        orders = torch.cat([on_device[span.start : span.stop].argsort(descending=True) for span in spans])
+        starts = np.repeat([span.start for span in spans], list(map(len, spans)))
+        order[np.isin(images, tied)] = orders.cpu().numpy() + starts
+    return order

@@ -171,10 +171,12 @@ class LoadImages(Loader):
         patience_bytes = 0 if in_order else min((self._budget or default_budget(card)) // 2, MAX_PATIENCE_BYTES)
         return own.closed_at_error(self._batches(own, Gathering(size, dtype, card, patience_bytes), cropping))
 
-    def omit(self, paths: Iterable[str]) -> None:
-        """Leaves some of `files` out, and starts afresh. A stride takes the same frames of the others as before."""
-        unwanted = set(paths)
-        kept = [index for index, path in enumerate(self.files) if path not in unwanted]
+    def keep(self, paths: Iterable[str]) -> None:
+        """Narrows `files` to these, each once, and starts afresh. A stride takes the same frames of them as before."""
+        firsts = {path: index for index, path in reversed(list(enumerate(self.files)))}
+        if unknown := (wanted := set(paths)).difference(firsts):
+            raise ValueError(f"{min(unknown)} is not among this loader's `files`")
+        kept = sorted(firsts[path] for path in wanted)
         self.close()
         self._late_video = kept.index(self._late_video) if self._late_video in kept else -1
         self.files, self.video_flag = [self.files[i] for i in kept], [self.video_flag[i] for i in kept]

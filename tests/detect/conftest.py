@@ -1,0 +1,1 @@
+from parity.test_detect import runs, source  # noqa: F401

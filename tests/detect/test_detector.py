@@ -1,0 +1,96 @@
+"""`Detector` on each kind of source, and on a card with little room."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from parity import corpus, reference
+from parity.compare import assert_same_bytes
+from tests.live import servers
+from tests.support import our_threads
+from yolo_dali import Detector
+from yolo_dali.detect import inference
+from yolo_dali.detect.model import ModelError
+from yolo_dali.detect.nms import Suppression
+
+
+@pytest.fixture
+def detector(runs):
+    return Detector(runs.yolov5.weights(), 320, yolov5=runs.yolov5.root)
+
+
+def boxes_of(results):
+    return [found.boxes.tolist() for found in results]
+
+
+def test_bytes_arrays_and_spans(detector, source):
+    clip = source / "wide.mp4"
+    expected, frames = list(detector(clip)), reference.frames(clip)
+    assert boxes_of(detector(clip.read_bytes())) == boxes_of(detector(frames)) == boxes_of(expected)
+    assert all(found.boxes.shape[1:] == (6,) and len(found.boxes) for found in expected)
+    picked = [(found.frame_number, found.timestamp) for found in detector(clip, interval=0.1, end=0.25)]
+    assert picked == [(0, 0), (3, 0.1), (6, 0.2)]
+
+
+def test_a_loaded_model(detector, runs, source):
+    model = runs.yolov5.module("models.common").DetectMultiBackend(str(runs.yolov5.weights()), detector.device)
+    assert boxes_of(Detector(model, 320)(source / "a.jpg")) == boxes_of(detector(source / "a.jpg"))
+
+
+def test_originals_are_kept_only_on_request(detector, source):
+    frames = reference.frames(clip := source / "wider.mkv")
+    first, second, *_ = (found for found in detector(clip) if found.frame_number or found.original is not None)
+    assert_same_bytes(first.original, frames[0])
+    with pytest.raises(RuntimeError, match="originals=True"):
+        _ = second.original
+    assert_same_bytes(np.stack([found.original for found in list(detector(clip, originals=True))]), np.stack(frames))
+
+
+def test_a_camera(detector, tmp_path):
+    footage = servers.Footage(tmp_path / "f.mp4", (180, 320), 15)
+    expected, camera = boxes_of(detector(footage.path)), servers.HttpCamera(footage)
+    try:
+        with detector([camera.url]) as results:
+            for found in itertools.islice(results, 5):
+                assert found.boxes.tolist() == expected[footage.number_of(found.original)]
+    finally:
+        camera.close()
+
+
+def test_an_error_comes_after_the_results_before_it(detector, tmp_path):
+    for index in range(5):
+        corpus.image(tmp_path / f"{index}.jpg", (64, 96 + 200 * (index % 2)))
+    (tmp_path / "5.jpg").write_text("no picture")
+    seen = []
+    with pytest.raises(AssertionError, match=r"5\.jpg"):
+        seen.extend(found.path for found in detector(tmp_path))
+    assert seen == [str(tmp_path / f"{index}.jpg") for index in range(5)]
+    assert not our_threads()
+    assert len(list(results := detector(tmp_path, on_error="skip"))) == 5
+    assert list(results.skipped) == [str(tmp_path / "5.jpg")]
+
+
+@pytest.mark.parametrize(("owner", "step"), [(inference, "scaled"), (Suppression, "__call__")])
+def test_batches_shrink_when_memory_runs_out(detector, source, monkeypatch, owner, step):
+    expected, work, room = boxes_of(detector(source)), getattr(owner, step), 1
+
+    def cramped(*given):
+        if len(next(each for each in given if isinstance(each, torch.Tensor))) > room:
+            raise torch.cuda.OutOfMemoryError
+        return work(*given)
+
+    monkeypatch.setattr(owner, step, cramped)
+    assert boxes_of(detector(source)) == expected
+    room = 0
+    with pytest.raises(ModelError, match="too little free memory"):
+        list(detector(source))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("conf_thres", 25), ("max_det", -1), ("classes", ["dog"]), ("img_size", 0)]
+)
+def test_bad_arguments(name, value):
+    with pytest.raises(ValueError, match=name):
+        Detector("never loaded.pt", **{name: value})

@@ -1,0 +1,197 @@
+"""`Detector`: from any source to detect.py's boxes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from yolo_dali import arguments
+from yolo_dali.detect.feeds import Feed, Files, open_feed
+from yolo_dali.detect.inference import Inference, Started
+from yolo_dali.detect.model import load_model
+from yolo_dali.detect.nms import Suppression
+from yolo_dali.device.card import card_of
+from yolo_dali.errors import NotExact
+from yolo_dali.image.jpeg_decoder import require_exact_jpeg
+from yolo_dali.loaders.base import Device, Size
+from yolo_dali.loaders.frame import Frame
+from yolo_dali.render.draw import require_exact_resize
+from yolo_dali.render.pictures import Pixels
+
+
+@dataclass(eq=False, slots=True)
+class Found:
+    """One frame's detections. `boxes` is (N, 6), the best first: x1, y1, x2, y2 on the original, score, class."""
+
+    path: str
+    frame_number: int
+    timestamp: float
+    boxes: np.ndarray
+    size_hw: tuple[int, int]
+    fps: float
+    _picture: Frame | Pixels | None = field(default=None, repr=False)
+
+    @property
+    def original(self) -> Pixels:
+        """The BGR picture, which is fetched when it is first asked for."""
+        if self._picture is None:
+            raise RuntimeError("this original is gone; ask before taking the next result, or pass originals=True")
+        if isinstance(self._picture, Frame):
+            self._picture = self._picture.copy()
+        return self._picture
+
+
+class Detector:
+    """Finds what YOLOv5's detect.py finds, bit for bit, in whatever the loaders take.
+
+    `weights` is a file that YOLOv5 loads, or a loaded model. `yolov5` is the folder of your YOLOv5; by default it is
+    the current one, or the installed package. The other arguments are detect.py's flags.
+    """
+
+    def __init__(
+        self,
+        weights: Any,
+        img_size: Size = 640,
+        conf_thres: float = 0.25,
+        iou_thres: float = 0.45,
+        max_det: int = 1000,
+        *,
+        classes: Sequence[int] | None = None,
+        agnostic_nms: bool = False,
+        augment: bool = False,
+        half: bool = False,
+        dnn: bool = False,
+        data: str | Path | None = None,
+        device: Device = None,
+        yolov5: str | Path | None = None,
+    ) -> None:
+        limits = arguments.fraction("conf_thres", conf_thres), arguments.fraction("iou_thres", iou_thres)
+        wanted = None if classes is None else [arguments.whole("classes", kind, 0) for kind in np.ravel(classes)]
+        most, size_hw = arguments.whole("max_det", max_det, 0), arguments.size_hw("img_size", img_size)
+        keeps_its_place = isinstance(weights, torch.nn.Module) and arguments.leaves_device_open(device)
+        place = None if keeps_its_place else arguments.device(device)
+        with _card_prepared(place):
+            self.model = load_model(
+                weights, device=place, img_size=size_hw, half=half, dnn=dnn, data=data, augment=augment,
+                yolov5=None if yolov5 is None else Path(yolov5),
+            )  # fmt: skip
+        self.names, self.device = self.model.names, self.model.device
+        suppression = Suppression(self.model.yolov5.non_max_suppression, *limits, wanted, bool(agnostic_nms), most)
+        self._inference = Inference(self.model, suppression)
+
+    def __call__(self, source: Any, *, originals: bool | None = None, **settings: Any) -> Detections:
+        """Opens files, bytes, arrays, a file's URL, cameras or `screen`. `settings` are those of their loader.
+
+        A result's `original` can be had until the next is taken; with `originals=True` for good, and with False never.
+        """
+        model = self.model
+        fit = {"img_size": model.size_hw, "stride": model.stride, "auto": model.auto, "device": model.device}
+        given = {name: value for name, value in settings.items() if value is not None}
+        return Detections(open_feed(source, **fit, **given), self._inference, originals)
+
+
+class Detections:
+    """One pass: an iterator of `Found`, in the order of the frames. Any thread may `close` it."""
+
+    def __init__(self, feed: Feed, inference: Inference, originals: bool | None) -> None:
+        self.feed, self.loader = feed, feed.loader
+        self._results = _in_order(_numbered(feed, inference, originals is not False), keeps_originals=bool(originals))
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """For each source so far that gave no frame, the cause."""
+        return self._causes(0)
+
+    @property
+    def damaged(self) -> dict[str, str]:
+        """For each source so far that lost some frames, the cause."""
+        return self._causes(1)
+
+    def __iter__(self) -> Detections:
+        return self
+
+    def __next__(self) -> Found:
+        return next(self._results)
+
+    def close(self) -> None:
+        self.loader.close()
+
+    def __enter__(self) -> Detections:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _causes(self, kind: int) -> dict[str, str]:
+        return {self.feed.shown(name): cause for name in self.feed.names if (cause := self.feed.cause(name)[kind])}
+
+
+def _numbered(feed: Feed, inference: Inference, originals: bool) -> Iterator[tuple[int, Found]]:
+    """A camera's batch is finished at once. Any other waits until the card has the next to work on."""
+    running: deque[Started] = deque()
+    ahead, count = int(isinstance(feed, Files)), itertools.count()
+
+    def finished(keep: int) -> Iterator[tuple[int, Found]]:
+        while len(running) > keep:
+            batch, rows, *_ = started = running.popleft()
+            for row, boxes in zip(rows, inference.finish(started), strict=True):
+                yield (
+                    batch.indices[row] if batch.indices else next(count),
+                    Found(
+                        feed.shown(batch.paths[row]), batch.frame_numbers[row], batch.timestamps[row], boxes,
+                        batch.geometries[row].source_hw, batch.fps[row], batch.originals[row] if originals else None,
+                    ),
+                )  # fmt: skip
+
+    with feed.loader:
+        batches = feed.batches(inference.batch_size, originals)
+        while True:
+            try:
+                batch = next(batches, None)
+            except Exception:
+                yield from finished(0)
+                raise
+            for started in inference.start(batch) if batch else ():
+                running.append(started)
+                yield from finished(ahead)
+            if not batch:
+                yield from finished(0)
+                return
+
+
+def _in_order(numbered: Iterator[tuple[int, Found]], keeps_originals: bool) -> Iterator[Found]:
+    early: dict[int, Found] = {}
+    due = 0
+    for index, found in numbered:
+        early[index] = found
+        while (next_found := early.pop(due, None)) is not None:
+            yield next_found
+            due += 1
+            if not keeps_originals and isinstance(next_found._picture, Frame):
+                next_found._picture = None  # Kept results would fill the card.
+
+
+@contextlib.contextmanager
+def _card_prepared(device: torch.device | None) -> Iterator[None]:
+    """Starts CUDA and compiles the kernels while YOLOv5 is imported. A loader reports whatever fails here."""
+
+    def prepare() -> None:
+        with contextlib.suppress(NotExact, RuntimeError):
+            if device and (card := card_of(device)):
+                require_exact_resize(card)
+                require_exact_jpeg(card)
+
+    (thread := threading.Thread(target=prepare, name="yolo_dali")).start()
+    try:
+        yield
+    finally:
+        thread.join()

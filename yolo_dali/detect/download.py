@@ -1,0 +1,48 @@
+"""Fetches a file's URL into a temporary folder of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+import weakref
+from urllib.parse import unquote, urlsplit
+
+from yolo_dali.live.web import WebClient, body_of, is_web
+from yolo_dali.redaction import without_secrets
+from yolo_dali.sources import IMG_FORMATS, VID_FORMATS, suffix_of
+from yolo_dali.video.capture_options import capture_options
+
+TIMEOUT_SECONDS = 30
+MAX_NAME_BYTES = 255
+MAY_BE_LIVE = ("asf", "mpeg", "mpg", "ts")  # Cameras serve these too, without a length.
+
+
+class Downloaded:
+    """The file goes with it."""
+
+    def __init__(self, shown: str, name: str) -> None:
+        folder = tempfile.mkdtemp(prefix="yolo_dali-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self.shown, self.path = shown, os.path.join(folder, os.fsdecode(os.fsencode(name)[-MAX_NAME_BYTES:]))
+
+
+def download(url: str) -> Downloaded | None:
+    """Nothing for what is not a file on the web."""
+    name = ""
+    with contextlib.suppress(ValueError):
+        name = os.path.basename(unquote(urlsplit(url).path)) if is_web(url) else ""
+    if suffix_of(name) not in IMG_FORMATS + VID_FORMATS or "." not in name:
+        return None
+    shown = f"{without_secrets(url).partition('?')[0].partition('#')[0].rpartition('/')[0]}/{name}"
+    try:
+        with contextlib.closing(WebClient(url, capture_options(), TIMEOUT_SECONDS)) as client, client.get(url) as reply:
+            if suffix_of(name) in MAY_BE_LIVE and "Content-Length" not in reply.headers:
+                return None
+            downloaded = Downloaded(shown, name)
+            with open(downloaded.path, "wb") as file:
+                file.writelines(body_of(reply))
+    except ConnectionError as error:
+        raise ConnectionError(f"{without_secrets(url)} cannot be downloaded: {error}") from None
+    return downloaded

@@ -1,0 +1,119 @@
+"""From batches to boxes, within the card's memory. The model runs one batch while the one before is suppressed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from yolo_dali.detect.graph import WIDTH
+from yolo_dali.detect.model import Model, ModelError
+from yolo_dali.detect.nms import Suppression
+from yolo_dali.detect.replay import Replay
+from yolo_dali.loaders.batch import Batch, scaled
+
+MAX_BATCH, MAX_BATCH_PIXELS = 32, 32 * 640 * 640
+CPU_BATCH = 4  # Each frame runs alone there, so more would only delay the results.
+ANCHORS_PER_PIXEL = 1 / 16
+
+log = logging.getLogger("yolo_dali.fallback")
+
+
+class Started(NamedTuple):
+    """Some images of a batch. They have no `predictions` if memory ran out."""
+
+    batch: Batch
+    rows: range
+    predictions: torch.Tensor | None = None
+    ready: Any = None
+
+
+class Inference:
+    """It sizes itself to stay clear of a full card, where cuDNN would turn to algorithms that give other bits."""
+
+    def __init__(self, model: Model, suppression: Suppression) -> None:
+        self._model, self._suppression = model, suppression
+        self.batch_size, self._width = _sizes(model)
+        self._replay = self._new_replay()
+
+    def start(self, batch: Batch, rows: range | None = None) -> Iterator[Started]:
+        rest = range(len(batch)) if rows is None else rows
+        while rest:
+            own, rest = rest[: self.batch_size], rest[self.batch_size :]
+            yield self._start(batch, own)
+
+    def finish(self, started: Started) -> list[np.ndarray]:
+        """Each image's boxes, on its original and in whole pixels."""
+        if started.predictions is not None:
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):
+                return self._boxes(started)
+        self._shrink(len(started.rows))
+        return [boxes for part in self.start(started.batch, started.rows) for boxes in self.finish(part)]
+
+    @torch.inference_mode()
+    def _start(self, batch: Batch, rows: range) -> Started:
+        with contextlib.suppress(torch.cuda.OutOfMemoryError), self._model.blamed():
+            images = scaled(batch.images[rows.start : rows.stop], self._model.dtype)
+            predictions = self._replay(images) if self._replay else self._model.predict(images)
+            ready = torch.cuda.current_stream(predictions.device).record_event() if predictions.is_cuda else None
+            return Started(batch, rows, predictions, ready)
+        return Started(batch, rows)
+
+    @torch.inference_mode()
+    def _boxes(self, started: Started) -> list[np.ndarray]:
+        batch, rows, predictions, ready = started
+        assert predictions is not None
+        if ready:
+            self._stream.wait_event(ready)
+        with torch.cuda.stream(self._stream) if ready else contextlib.nullcontext():
+            with self._model.blamed():
+                kept = self._suppression(predictions)
+            counts = list(map(len, kept))
+            # On the model's device, since a GPU rounds a division in its own way.
+            boxes = torch.from_numpy(np.concatenate(kept)).to(predictions.device)
+            placed = batch.to_source(boxes, np.repeat(rows, counts)).cpu().numpy()
+        placed[:, :4] = placed[:, :4].round()
+        return np.split(placed, np.cumsum(counts[:-1], dtype=int))
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """NMS waits for the card, and must not wait for the model's next batch."""
+        return torch.cuda.Stream(self._model.device, priority=-1)
+
+    def _shrink(self, failed_size: int) -> None:
+        if failed_size == 1 and not self._replay:
+            raise ModelError("the card has too little free memory for one frame; free some, or lower the image size")
+        if failed_size <= self.batch_size:
+            self.batch_size, self._width = max(failed_size // 2, 1), min(self._width, failed_size // 2)
+            self._replay = self._new_replay()
+            log.warning("The card ran out of memory; going on with batches of %d", self.batch_size)
+        torch.cuda.empty_cache()
+
+    def _new_replay(self) -> Replay | None:
+        network = self._model.network
+        return Replay(network, width=self._width) if network is not None and self._width else None
+
+
+def _sizes(model: Model) -> tuple[int, int]:
+    """How many frames make a batch, and how many of them run side by side."""
+    if model.device.type != "cuda":
+        return CPU_BATCH, 0
+    pixels, columns = math.prod(model.size_hw), len(model.names) + 5
+    cached = torch.cuda.memory_reserved(model.device) - torch.cuda.memory_allocated(model.device)
+    free_numbers = (torch.cuda.mem_get_info(model.device)[0] + cached) / model.dtype.itemsize
+    predicted = pixels * ANCHORS_PER_PIXEL * columns
+    # A pass holds its head's results several times over, and about four outputs of its first layer at a quarter size.
+    channels = len(next(model.network.parameters())) if model.network is not None else 0
+    width = _power_of_two(free_numbers / 3 / (5 * predicted + pixels * channels), WIDTH)
+    size = _power_of_two(min(free_numbers / 4 / (3 * predicted + 5 * pixels), MAX_BATCH_PIXELS / pixels), MAX_BATCH)
+    return size, min(width, size)
+
+
+def _power_of_two(room: float, most: int) -> int:
+    return min(1 << max(int(room).bit_length() - 1, 0), most)
