@@ -111,14 +111,17 @@ def test_batched_detection_finds_yolov5s_boxes(folder, yolov5, monkeypatch, caps
     monkeypatch.setitem(sys.modules, "utils.general", general)
     monkeypatch.setitem(sys.modules, "models.common", common)
     monkeypatch.setattr(sys, "argv", ["", str(yolov5.weights()), str(source)])
-    device = runpy.run_path(str(EXAMPLES / "detect_batches.py"))["loader"].device
+    runpy.run_path(str(EXAMPLES / "detect_boxes.py"))
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     ours = [json.loads(line.split(" ", 2)[2]) for line in capsys.readouterr().out.splitlines() if "1.mp4" in line]
 
     model, theirs = common.DetectMultiBackend(str(yolov5.weights()), device), []
     for step in reference.steps([source]):
         image = torch.from_numpy(step.im).to(device).float()[None] / 255
         (boxes,) = general.non_max_suppression(model(image), max_det=1000)
-        theirs.append(general.scale_boxes(image.shape[2:], boxes.detach(), step.im0.shape).tolist())
+        boxes = boxes.detach()
+        boxes[:, :4] = general.scale_boxes(image.shape[2:], boxes[:, :4], step.im0.shape).round()
+        theirs.append(boxes.tolist())
     assert sum(map(len, ours)) > 20
     assert ours == theirs
 

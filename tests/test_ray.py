@@ -39,6 +39,12 @@ ray.shutdown()
 """
 FILES = {
     "utils/__init__.py": "",
+    "models/common.py": "",
+    "detect.py": """
+from yolov5.models.common import DetectMultiBackend
+from yolov5.detect import *
+from utils.general import non_max_suppression
+""",
     # In front of YOLOv5's own, to count frames, and to wait in mid-file for the end.
     "utils/general.py": f"""
 import os, pathlib, time
@@ -146,7 +152,8 @@ def plain_run(yolov5, files, device):
             with torch.no_grad():
                 (boxes,) = general.non_max_suppression(model(image), max_det=1000)
             number = step.attributes["frame"] - 1 if step.attributes["mode"] == "video" else 0
-            yield step.path, number, general.scale_boxes(image.shape[2:], boxes, step.im0.shape).tolist()
+            boxes[:, :4] = general.scale_boxes(image.shape[2:], boxes[:, :4], step.im0.shape).round()
+            yield step.path, number, boxes.tolist()
     finally:
         torch.set_num_threads(threads)
 
@@ -159,7 +166,8 @@ def test_every_frame_comes_once_though_a_worker_is_ended(yolov5, home, tmp_path,
     example = [REPOSITORY / "docs/examples/ray_detect.py", yolov5.weights(), tmp_path, home / "out"]
     command = yolov5.command("-c", DRIVER, int(device.type == "cuda"), home, *example)
     command["args"][:0] = UNSHARE
-    paths = f"{home}:{command['env']['PYTHONPATH']}:{yolov5.root}"
+    paths = f"{home}:{command['env']['PYTHONPATH']}"
+    command["cwd"] = home
     command["env"] |= {**SETTINGS, "HOME": str(home), "PYTHONPATH": paths}
 
     with contextlib.closing(Job(command, home / "log")) as job:
