@@ -1,23 +1,22 @@
-"""`yolo-dali detect` writes the folder that detect.py writes."""
+"""`yolo-dali detect` writes the labels, crops and pictures that detect.py writes."""
 
-import errno
-import os
+import collections
 import runpy
 import shutil
-import signal
-import subprocess
 import sys
 import warnings
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from parity import corpus, reference
-from tests.live.servers import free_port
-from tests.support import eventually
-from yolo_dali.cli import samples
+from parity.compare import assert_same_bytes
+from yolo_dali import Detector, LoadImages
 from yolo_dali.cli.main import main
-from yolo_dali.detect import replay
+from yolo_dali.detect import inference, replay
+from yolo_dali.detect.movie import Movie
 
 ON_GPU = torch.cuda.is_available()
 EVEN_CLASSES = " ".join(map(str, range(0, 80, 2)))
@@ -50,6 +49,11 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+def comparable(files):
+    """The record is ours alone, and so is the way in which videos are encoded."""
+    return {name: name.endswith(".mp4") or data for name, data in files.items() if not name.endswith("record.jsonl")}
+
+
 def lines(files):
     return sum(data.count(b"\n") for name, data in files.items() if name.endswith(".txt"))
 
@@ -75,7 +79,7 @@ class Runs:
         return contents(self.folder / "ours")
 
     def assert_alike(self, flags, least_lines=20):
-        ours, theirs = self.ours(flags), self.theirs(flags)
+        ours, theirs = comparable(self.ours(flags)), comparable(self.theirs(flags))
         assert sorted(ours) == sorted(theirs)
         assert [name for name in ours if ours[name] != theirs[name]] == []
         assert lines(ours) >= least_lines
@@ -86,6 +90,7 @@ class Runs:
 def runs(yolov5, card, source, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # Any camera has set it.
     monkeypatch.setattr(replay, "MAX_FAILURES", 1)
+    monkeypatch.setattr("gc.freeze", lambda: None)  # The command has its process to itself, and a test does not.
     monkeypatch.chdir(tmp_path)
     return Runs(yolov5, source, tmp_path, monkeypatch)
 
@@ -104,7 +109,7 @@ def test_the_folders_are_identical(runs, flags, precision, caplog):
     files = runs.assert_alike(f"{flags} {precision}")
     assert ("exp/turned.mp4" in files) == ("--nosave" not in flags)
     assert any(name.startswith("exp/crops/") for name in files) == ("--save-crop" in flags)
-    assert ("The model is called frame by frame" in caplog.text) != ON_GPU
+    assert "The model is called frame by frame" not in caplog.text
     assert "NMS runs" not in caplog.text
     assert "mp4 is decoded by OpenCV" not in caplog.text
 
@@ -124,19 +129,51 @@ def test_corners_and_the_table(runs, precision):
             text = text.replace(old, new)
         (edited := runs.folder / "edited.py").write_text(text, "utf-8")
         theirs = runs.theirs(f"{flags} --data {script.parent / 'data/coco128.yaml'}", edited)
-    assert runs.ours(flags + later) == theirs
+    assert comparable(runs.ours(flags + later)) == theirs
     assert theirs["exp/predictions.csv"].count(b"\n") == lines(theirs) + 1 > 20
 
 
-def test_a_list_with_repeats_and_a_second_run(runs, source, caplog):
-    (runs.folder / "list.txt").write_text("\n".join(str(source / name) for name in ["wider.mkv", "a.jpg"] * 2))
-    runs.assert_alike("--source list.txt --save-txt --save-crop --max-det 2", least_lines=8)
-    assert "Several sources are named a, as with 1 more" in caplog.text
+def test_the_encoder_gets_detect_pys_frames(runs, monkeypatch):
+    ours, theirs, stretch = [], [], Movie.stretch
+    writer = type("Writer", (), {"__init__": lambda *_: None, "write": lambda _, im: theirs.append(im.copy())})
+    monkeypatch.setattr(
+        Movie, "stretch", lambda self, times, drawn: stretch(self, times, (ours.append(p) or p for p in drawn))
+    )
+    monkeypatch.setattr("cv2.VideoWriter", writer)
+    for side in (runs.ours, runs.theirs):
+        side(f"--source {runs.source / 'wide.mp4'}")
+    assert_same_bytes(np.stack(ours), np.stack(theirs))
+    assert (ours[0] != reference.frames(runs.source / "wide.mp4")[0]).any()
+
+
+def test_crops_of_like_names_and_a_second_run(runs, source):
+    for name in ("a", "a2", "a3"):
+        shutil.copy(source / "a.jpg", f"{name}.jpg")
+    files = runs.assert_alike("--source a*.jpg --save-txt --save-crop --conf-thres 0.05", least_lines=8)
+    assert any(name.endswith("/a22.jpg") for name in files)
     files = runs.assert_alike(f"--source {source / 'a.jpg'} --save-txt --augment --hide-labels", least_lines=8)
     assert "exp2/a.jpg" in files
 
 
-def test_an_exported_model(runs, caplog):
+def test_the_detector_finds_detect_pys_boxes(runs, source):
+    runs.patch.setattr(inference, "CPU_BATCH", 2)
+    theirs = runs.theirs("--save-txt --save-conf --nosave")
+    detector, counts = Detector(runs.yolov5.weights(), 320, yolov5=runs.yolov5.root), collections.Counter()
+    results = list(detector(source))
+    assert [found.path for found in results] == [item[0] for item in LoadImages(source, 32)]
+    for found in results:
+        counts[stem := Path(found.path).stem] += 1
+        label = theirs.pop(f"exp/labels/{stem}{f'_{counts[stem]}' if found.fps else ''}.txt", b"")
+        rows = np.array(label.split(), float).reshape(-1, 6)[::-1]
+        centres, sizes = rows[:, 1:3] * found.size_hw[::-1], rows[:, 3:5] * found.size_hw[::-1]
+        assert np.array_equal(found.boxes[:, :4], np.hstack([centres - sizes / 2, centres + sizes / 2]).round())
+        assert [(f"{score:g}", kind) for score, kind in found.boxes[:, 4:].tolist()] == [
+            (f"{r[5]:g}", r[0]) for r in rows
+        ]
+    assert not any(theirs.values())
+
+
+def test_an_exported_model(runs):
     model = torch.load(runs.yolov5.weights(), "cuda" if ON_GPU else "cpu", weights_only=False)["model"]
     model.model[-1].export = True
     with warnings.catch_warnings(action="ignore"):
@@ -144,87 +181,6 @@ def test_an_exported_model(runs, caplog):
         torch.jit.trace(model, image, check_trace=False).save("model.torchscript")
     with torch.jit.optimized_execution(False):  # Its fuser needs a compiler for the card.
         runs.assert_alike(f"--weights {runs.folder}/model.torchscript --save-txt --save-conf --nosave --vid-stride 3")
-    assert ("because it is an exported model" in caplog.text) == ON_GPU
-
-
-def test_cameras(runs, source):
-    corpus.video(runs.folder / "left.mp4", (360, 640), 5)
-    corpus.video(runs.folder / "right.mp4", (180, 320), 5, seed=1)
-    (runs.folder / "two.streams").write_text("left.mp4\nright.mp4\n")
-    runs.patch.setattr("cv2.imshow", lambda *_: 1 / 0)  # As on a machine without a display.
-    ours, theirs = runs.ours("--source two.streams --save-txt"), runs.theirs("--source *.mp4 --save-txt --nosave")
-    for name in ("left", "right"):
-        # Which frames are met depends on time.
-        seen, possible = ({d for n, d in files.items() if f"labels/{name}_" in n} for files in (ours, theirs))
-        assert f"exp/labels/{name}_0.txt" in ours
-        assert seen <= possible
-        assert reference.frames(runs.folder / f"ours/exp/{name}.mp4")
-
-
-def test_two_ranks_fill_one_folder(runs):
-    flags = "--save-txt --save-csv --vid-stride 3"
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    runs.patch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))  # The CPU's sums depend on it.
-    log = runs.yolov5.run(*launcher, f"--master-port={free_port()}", "-m", "yolo_dali", *runs.command(flags))
-    shared = contents(runs.folder / "ours")
-    shutil.rmtree(runs.folder / "ours")
-    alone = runs.ours(flags)
-    for files in (shared, alone):
-        headings, *rows = files["exp/predictions.csv"].splitlines()
-        files["exp/predictions.csv"] = [headings, *sorted(rows)]
-    assert shared == alone
-    assert "Rank 0: 0 frames" not in log
-    assert "Rank 1: 0 frames" not in log
-
-
-def test_ctrl_c_leaves_whole_files(runs, source):
-    samples.write_looped(runs.folder / "long.mp4", source / "wide.mp4", 500)
-    flags = runs.command(f"--source {runs.folder / 'long.mp4'} --save-txt --conf-thres 0.1")
-    labels = runs.folder / "ours/exp/labels"
-    with subprocess.Popen(**runs.yolov5.command("-m", "yolo_dali", *flags), stdout=subprocess.PIPE) as process:
-        eventually(lambda: process.poll() is not None or (labels / "long_3.txt").exists(), 200)
-        process.send_signal(signal.SIGINT)
-        frames = int(process.communicate(timeout=60)[0].splitlines()[-1].split()[0])
-    assert process.returncode == 130
-    assert 3 <= frames < 4000
-    assert len(reference.frames(labels.parent / "long.mp4")) == len(list(labels.iterdir())) == frames
-    assert all(path.read_bytes().endswith(b"\n") for path in labels.iterdir())
-
-
-def test_a_full_disk_stops_a_label(runs, capsys):
-    (runs.folder / "ours/exp/labels").mkdir(parents=True)
-    (runs.folder / "ours/exp/labels/a.txt").symlink_to("/dev/full")
-    files = runs.ours("--save-txt --exist-ok", status=2)
-    assert f"{os.strerror(errno.ENOSPC)}: '{runs.folder}/ours/exp/labels/a.txt'" in capsys.readouterr().err
-    assert sorted(files) == ["exp", "exp/labels"]
-
-
-def test_a_full_disk_leaves_a_video_that_plays(runs, source, capsys):
-    usage, room = shutil.disk_usage("."), iter([2**30] * 3)
-    runs.patch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=next(room, 2**19)))
-    runs.ours(f"--source {source / 'wide.mp4'}", status=2)
-    assert os.strerror(errno.ENOSPC) in capsys.readouterr().err
-    assert len(reference.frames(runs.folder / "ours/exp/wide.mp4")) == 3
-
-
-def test_a_video_whose_name_is_not_text(runs, source):
-    shutil.copy(source / "wider.mkv", os.fsdecode(b"caf\xe9 %d.mkv"))
-    runs.ours("--source caf* --project ours")
-    os.rename(os.fsdecode(b"ours/exp/caf\xe9 %d.mp4"), "written.mp4")
-    assert len(reference.frames("written.mp4")) == 4
-
-
-def test_weights_that_are_none(runs, capsys):
-    (runs.folder / "notes.pt").write_text("no model")
-    assert runs.ours("--weights notes.pt", status=2) == {}
-    assert "YOLOv5 cannot load" in capsys.readouterr().err
-
-
-def test_an_unreadable_image_comes_after_the_files_before_it(runs, source, capsys):
-    shutil.copy(source / "a.jpg", "a.jpg")
-    (runs.folder / "b.jpg").write_text("no picture")
-    assert "exp/a.jpg" in runs.ours("--source *.jpg", status=2)
-    assert "b.jpg" in capsys.readouterr().err.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -234,6 +190,8 @@ def test_an_unreadable_image_comes_after_the_files_before_it(runs, source, capsy
         ("--update", "--update is not supported"),
         ("--conf-thres 25", "--conf-thres must be from 0 to 1"),
         ("--imgsz 1 2 3", "--imgsz must be"),
+        ("--interval 1 --vid-stride 2", "not both"),
+        ("--start 2 --end 1", "cannot lie before start"),
         ("--yolov5 .", "is not a YOLOv5 checkout"),
     ],
 )

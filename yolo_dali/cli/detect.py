@@ -1,24 +1,27 @@
-"""Write what YOLOv5's detect.py writes, byte for byte, many times as fast. The flags are detect.py's."""
+"""Write the labels, crops and pictures of YOLOv5's detect.py, many times as fast. It takes detect.py's flags."""
 
 from __future__ import annotations
 
 import argparse
-import signal
+import contextlib
 from pathlib import Path
 
 from yolo_dali import arguments
 from yolo_dali.detect.command import detect
+from yolo_dali.detect.movie import DEFAULT_CODEC
+from yolo_dali.detect.stopping import Stop
 
 SWITCHES = {
     "--save-txt": "write a label file for each frame with boxes",
     "--save-conf": "add the scores to the label files",
     "--save-csv": "write predictions.csv",
+    "--save-table": "write detections.csv, with each box's file, frame, time, class and corners",
     "--save-crop": "write each box as a picture",
     "--nosave": "write no annotated images or videos",
     "--view-img": "show the results in a window",
     "--agnostic-nms": "let boxes of different classes suppress each other",
     "--augment": "run the model at several scales, frame by frame",
-    "--exist-ok": "write into PROJECT/NAME even if it exists",
+    "--exist-ok": "write into PROJECT/NAME even if it exists, replacing these sources' results",
     "--hide-labels": "draw no captions",
     "--hide-conf": "draw no scores",
     "--half": "run the model in fp16",
@@ -40,6 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--classes", nargs="+", type=int, help="keep only these classes")
     add("--device", default="", help="cpu, or a GPU's number; under torchrun, several such as 0,1")
     add("--vid-stride", type=int, default=1, help="take every n-th frame")
+    add("--interval", type=float, metavar="SECONDS", help="take one frame of each such span of a video")
+    add("--start", type=float, metavar="SECONDS", help="leave out the frames before this time in each video")
+    add("--end", type=float, metavar="SECONDS", help="leave out the frames from this time on")
+    add("--video-codec", default=DEFAULT_CODEC, help="FFmpeg's encoder for saved videos (default: %(default)s)")
+    add("--resume", nargs="?", const=True, metavar="DIR", help="go on with the run in DIR (default: PROJECT/NAME)")
     add("--save-format", type=int, choices=(0, 1), default=0, help="labels give 0: centre and size, or 1: corners")
     add("--line-thickness", type=int, default=3, help="of the boxes, in pixels")
     add("--project", help="results go to PROJECT/NAME")
@@ -54,17 +62,17 @@ def execute(options: argparse.Namespace) -> int:
     for switch in UNSUPPORTED:
         if getattr(options, switch[2:]):
             raise ValueError(f"{switch} is not supported; `yolo-dali run detect.py {switch}` has it")
-    for switch, value in (("--conf-thres", options.conf_thres), ("--iou-thres", options.iou_thres)):
-        if not 0 <= value <= 1:
-            raise ValueError(f"{switch} must be from 0 to 1, got {value}")
+    arguments.fraction("--conf-thres", options.conf_thres)
+    arguments.fraction("--iou-thres", options.iou_thres)
     arguments.whole("--max-det", options.max_det, 0)
     arguments.whole("--line-thickness", options.line_thickness, 0)
     arguments.whole("--vid-stride", options.vid_stride)
+    arguments.span(options.start, options.end)
+    if options.interval is not None and arguments.seconds("--interval", options.interval) and options.vid_stride > 1:
+        raise ValueError("give --interval or --vid-stride, not both")
     options.imgsz = list(arguments.size_hw("--imgsz", options.imgsz[0] if len(options.imgsz) == 1 else options.imgsz))
 
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # That is how torchrun and Docker stop us.
-    try:
-        detect(options)
-    finally:
-        signal.signal(signal.SIGTERM, before)
-    return 0
+    stop = Stop()
+    with stop.listening(), contextlib.suppress(KeyboardInterrupt):
+        status = detect(options, stop)
+    return 128 + stop.signal if stop.signal else status

@@ -2,40 +2,43 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import psutil
 from tqdm import tqdm
 
-from yolo_dali.detect.feed import Named
-from yolo_dali.detect.output import Output, Prepared
 from yolo_dali.detect.ranks import Rank
+from yolo_dali.detect.results.names import Source
 from yolo_dali.printable import printable
 
 
 class Progress:
-    def __init__(self, rank: Rank, output: Output, total: int | None) -> None:
-        self._output = output
-        self._prefix = f"Rank {rank.index}: " if rank.count > 1 else ""
-        self._first_frame_at = time.time()
-        self._bar = tqdm(total=total, unit=" frames", leave=False, disable=rank.index > 0)
+    """The start-up ends when it is made."""
 
-    def timed(self, batches: Iterable[Named]) -> Iterator[Named]:
-        for index, named in enumerate(batches):
-            if not index:
-                self._first_frame_at = time.time()
-            yield named
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._began_at = rank, time.time()
 
-    def count(self, frames: list[Prepared]) -> None:
-        self._bar.set_postfix_str(printable(frames[-1].shot.path.name), refresh=False)
-        self._bar.update(len(frames))
+    def show(self, total: int | None) -> None:
+        self._bar = tqdm(total=total, unit=" frames", leave=False, disable=self._rank.index > 0)
 
-    def close(self) -> None:
-        self._bar.close()
-        seconds, start_up = time.time() - self._first_frame_at, self._first_frame_at - psutil.Process().create_time()
-        print(
-            f"{self._prefix}{self._output.frames} frames and {self._output.boxes} boxes in {seconds:.2f} s, at "
-            f"{self._output.frames / seconds:.1f} frames/s, after a start-up of {start_up:.1f} s. "
-            f"Results are in {printable(str(self._output.folder))}"
-        )
+    def count(self, source: Source) -> None:
+        with contextlib.suppress(OSError):  # After a hang-up there is no terminal.
+            self._bar.postfix = printable(source.name) if not source.name.isprintable() else source.name
+            self._bar.update()
+
+    def summarise(self, frames: int, boxes: int, sources: collections.Counter[str], ending: str, folder: Path) -> None:
+        seconds, start_up = time.time() - self._began_at, self._began_at - psutil.Process().create_time()
+        prefix = f"Rank {self._rank.index}: " if self._rank.count > 1 else ""
+        counts = ", ".join(f"{sources[status]} {status}" for status in ("done", "damaged", "skipped"))
+        unfinished = f", {sources['unfinished']} unfinished" if sources["unfinished"] else ""
+        with contextlib.suppress(OSError):
+            self._bar.close()
+            print(
+                f"{prefix}{frames} frames and {boxes} boxes in {seconds:.2f} s, at {frames / seconds:.1f} frames/s, "
+                f"after a start-up of {start_up:.1f} s. Sources: {counts}{unfinished}. {ending}"
+                f"Results are in {printable(str(folder))}",
+                flush=True,
+            )

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.rendezvous import rendezvous
+
+from yolo_dali import arguments
+
+POLL_SECONDS = 0.1
 
 
 class Rank:
@@ -17,9 +21,15 @@ class Rank:
         self.count = int(os.environ.get("WORLD_SIZE", 1))
         self.index = int(os.environ.get("RANK", 0)) if self.count > 1 else 0
 
-    def own_card(self, device: torch.device) -> torch.device:
+    def own_device(self, asked: str) -> torch.device:
+        """Of several GPUs, as in "0,1", a rank takes the one of its number. By default that is among all."""
+        device = arguments.device(asked)
         if self.count > 1 and device.type == "cuda":
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+            cards = (
+                asked.split(",") if asked.strip("cuda: ") else [f"cuda:{n}" for n in range(torch.cuda.device_count())]
+            )
+            device = arguments.device(cards[int(os.environ.get("LOCAL_RANK", 0)) % len(cards)])
+        if device.index:
             torch.cuda.set_device(device)
         return device
 
@@ -27,12 +37,27 @@ class Rank:
         """What the first rank chooses."""
         if self.count == 1:
             return choose()
-        key = f"yolo_dali/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{subject}"
+        key = self._key(subject)
         if self.index == 0:
             self._store.set(key, os.fsencode(choose()))
         return Path(os.fsdecode(self._store.get(key)))
 
+    def meet(self, gives_up: Callable[[], bool]) -> bool:
+        """Waits for all ranks to come here. The first waits until the others have left, as it may be their server."""
+        for subject, must_wait in (("here", True), ("left", self.index == 0)):
+            count = self._store.add(self._key(subject), 1) if self.count > 1 and not gives_up() else self.count
+            while must_wait and count < self.count and not gives_up():
+                time.sleep(POLL_SECONDS)
+                count = self._store.add(self._key(subject), 0)
+        return not gives_up()
+
+    @staticmethod
+    def _key(subject: str) -> str:
+        return f"yolo_dali/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{subject}"
+
     @functools.cached_property
     def _store(self) -> Any:
         """Kept to the end, since the first rank may be its server."""
+        from torch.distributed.rendezvous import rendezvous
+
         return next(rendezvous("env://"))[0]

@@ -18,7 +18,7 @@ PARTS = (
 
 def load(folder: Path | None) -> SimpleNamespace:
     """Runs detect.py's imports anew each time, as its default paths are relative to the current folder."""
-    root = _find(folder).resolve()
+    root = find(folder).resolve()
     is_package = b"from yolov5.models" in (root / "detect.py").read_bytes()
     if not is_package:
         _refuse_namesakes(root)
@@ -48,7 +48,7 @@ def default(yolov5: SimpleNamespace, name: str) -> Any:
     return inspect.signature(yolov5.run).parameters[name].default
 
 
-def _find(folder: Path | None) -> Path:
+def find(folder: Path | None) -> Path:
     if folder and not _holds_yolov5(folder):
         raise ValueError(f"--yolov5: {folder} is not a YOLOv5 checkout: it lacks detect.py or models/common.py")
     for root in (folder, Path(), *_package_folders(), _imported_from("models")):

@@ -20,7 +20,7 @@ from yolo_dali.cli.bench.measure import Bench, Result
 from yolo_dali.cli.bench.media import Media
 from yolo_dali.cli.doctor import versions
 from yolo_dali.cli.table import print_table
-from yolo_dali.detect.yolov5 import _find
+from yolo_dali.detect.yolov5 import find
 from yolo_dali.limits import usable_cores
 
 WORKLOADS = {**workloads.ALL, "cameras": cameras.cameras}
@@ -78,7 +78,7 @@ def _names(options: argparse.Namespace, bench: Bench) -> list[str]:
         raise ValueError(f"--weights: {options.weights} does not exist")
     if jobs.SMALL_CARD in named and not bench.on_gpu:
         raise ValueError(f"{jobs.SMALL_CARD} needs a GPU")
-    options.yolov5 = _find(options.yolov5).resolve()
+    options.yolov5 = find(options.yolov5).resolve()
     return named or [name for name in (*WORKLOADS, *jobs.JOBS) if bench.on_gpu or name != jobs.SMALL_CARD]
 
 

@@ -1,0 +1,257 @@
+"""`yolo-dali detect` loses nothing, where detect.py does."""
+
+import csv
+import errno
+import json
+import os
+import shutil
+from pathlib import Path
+
+import av
+import cv2
+import pytest
+
+from parity import corpus, reference
+from parity.test_detect import comparable, contents
+from tests.live import servers
+from yolo_dali import Found
+from yolo_dali.cli.main import main
+from yolo_dali.detect import command
+from yolo_dali.detect.results import clearing
+from yolo_dali.detect.results.making import Made
+from yolo_dali.detect.results.names import Saves, Source, plan, shares
+from yolo_dali.detect.results.pace import Pace
+from yolo_dali.detect.results.record import Record
+from yolo_dali.detect.results.writer import Writer
+
+EVERYTHING = "--save-txt --save-crop --save-csv --save-table --max-det 3"
+ALL = Saves(True, True, True, True, True)
+
+
+def put(source, **names):
+    for original, copies in names.items():
+        for copy in copies:
+            Path(copy).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(next(source.glob(f"{original}.*")), copy)
+
+
+def rows_of(files, name="detections.csv"):
+    return list(csv.reader(files[f"exp/{name}"].decode().splitlines()))
+
+
+def times_of(path):
+    with av.open(str(path)) as container:
+        return [round(frame.time, 3) for frame in container.decode(video=0)]
+
+
+@pytest.mark.parametrize(
+    ("paths", "saves", "expected"),
+    [
+        ("/x/a.jpg /y/b.jpg /y/b.mp4", ALL._replace(crops=False), "a b b"),
+        ("/x/1/a.mp4 /x/2/a.mp4 /x/2/b.mp4", ALL, "1/a 2/a b"),
+        ("/x/a.mp4 /x/deep/er/a.mkv", ALL, "a deep/er/a"),
+        ("/x/a.jpg /x/a.png", ALL, "a.jpg a.png"),
+        ("/x/a.jpg /x/a.png", ALL._replace(labels=False), "a a"),
+        ("/x/a.mkv /x/a.mp4", ALL, "a.mkv a.mp4"),
+        ("/x/a_1.jpg /x/a_01.jpg /x/a.mp4", ALL, "a_1.jpg a_01 a.mp4"),
+        ("/x/a.jpg /y/a.jpg", Saves(False, False, False, False, True), "a a"),
+        ("rtsp_//one/stream1 rtsp_//two/../stream1", ALL, "one/stream1 two/__/stream1"),
+    ],
+)
+def test_names_change_only_at_a_clash(paths, saves, expected):
+    sources = [Source(path, not path.endswith(("jpg", "png"))) for path in paths.split()]
+    plan(sources, saves, {})
+    assert [source.folder + source.stem for source in sources] == expected.split()
+
+
+def test_a_changed_name_takes_no_others():
+    sources = [Source(f"/x/{name}", False) for name in ("a.jpg", "a.png", "a.jpg.png")]
+    plan(sources, ALL, {})
+    assert len({source.label(None) for source in sources}) == 3
+
+
+def test_one_rank_has_all_whose_crops_may_meet():
+    sources = [Source(f"/{name}.jpg", False) for name in ("a1", "a12", "a2", "a25", "b")]
+    assert [[source.stem for source in share] for share in shares(sources, 2, ALL)] == [
+        ["a1", "a12", "b"],
+        ["a2", "a25"],
+    ]
+
+
+def test_camera_folders_keep_their_results_apart(runs, source):
+    put(source, wider=["in/cam1/0001.mp4"], turned=["in/cam2/0001.mp4"])
+    files = runs.ours(f"--source in/** {EVERYTHING}")
+    for camera, count in (("cam1", 4), ("cam2", 6)):
+        alone = runs.theirs(f"--source in/{camera} --name {camera} --save-txt --nosave --max-det 3")
+        labels = {name.rpartition("/")[2]: data for name, data in alone.items() if f"{camera}/labels/" in name}
+        assert labels == {name.rpartition("/")[2]: data for name, data in files.items() if f"labels/{camera}/" in name}
+        assert len(reference.frames(f"ours/exp/{camera}/0001.mp4")) == count
+    assert {row[0] for row in rows_of(files, "predictions.csv")[1:]} == {"cam1/0001.mp4", "cam2/0001.mp4"}
+
+
+@pytest.mark.parametrize(
+    ("names", "flags"),
+    [
+        ({"a": ["ours/exp/a.jpg"]}, "--source ours/exp"),
+        ({"wider": ["ours/exp/v.mkv", "ours/exp/v.mp4"]}, "--source ours/exp/v.mkv"),
+        ({"a": ["ours/exp/crops/class0/a.jpg"]}, "--source ours/exp/** --save-crop"),
+    ],
+)
+def test_sources_are_never_overwritten(runs, source, capsys, names, flags):
+    put(source, **names)
+    before = contents(runs.folder / "ours")
+    assert runs.ours(f"{flags} --exist-ok", status=2) == before
+    assert "among the sources" in capsys.readouterr().err
+
+
+def test_a_second_run_replaces_its_sources_results_and_no_others(runs, source):
+    put(source, a=["in/a.jpg", "later/a.jpg"], b=["in/a2.jpg"], wider=["in/v.mkv"])
+    first = comparable(runs.ours(f"--source in {EVERYTHING}"))
+    assert comparable(runs.ours(f"--source in {EVERYTHING} --exist-ok")) == first
+    fewer = comparable(runs.ours(f"--source in/v.mkv {EVERYTHING} --exist-ok --end 0.1 --max-det 1"))
+    assert [name for name in fewer if "labels/v_" in name and name[-5] > "2"] == []
+    assert sum(Path(name).name[0] == "v" for name in fewer if "crops/" in name) == 2
+    runs.ours(f"--source in/a.jpg {EVERYTHING} --exist-ok")
+    last = comparable(runs.ours(f"--source later {EVERYTHING} --exist-ok"))
+    photos = {name: data for name, data in first.items() if Path(name).name[0] == "a"}
+    assert photos.items() <= last.items()
+    assert last["exp/labels/later/a.txt"] == first["exp/labels/a.txt"]
+    assert len(rows_of(last)) == len(rows_of(fewer)) + first["exp/labels/a.txt"].count(b"\n")
+
+
+def test_crops_go_past_9998_with_a_look_for_each(tmp_path, monkeypatch):
+    looks, exists = [], os.path.lexists
+    monkeypatch.setattr(os.path, "lexists", lambda path: looks.append(path) or exists(path))
+    writer, source = Writer(tmp_path, ALL, None, Record(tmp_path), None, 1), Source("/v.mp4", True)
+    names = [name for _ in range(101) for name, _ in writer._named_crops(Made(crops=[(source, "../dog", b"")] * 100))]
+    assert names == ["crops/__/dog/v.jpg", *(f"crops/__/dog/v{number}.jpg" for number in range(2, 10_101))]
+    assert len(looks) == len(names)
+
+
+def test_a_url_with_a_query_is_downloaded_afresh(runs, source, capfd):
+    put(source, wider=["site/v.mkv"], turned=["v.mkv"])
+    server = servers.FileServer(runs.folder / "site", login="me:hunter2")
+    try:
+        url = server.root.replace("//", "//me:hunter2@")
+        files = runs.ours(f"--source {url}/v.mkv?token=hunter3 --save-table")
+        runs.ours(f"--source {url}/gone.mkv?token=hunter3", status=2)
+    finally:
+        server.close()
+    assert len(reference.frames("ours/exp/v.mp4")) == 4
+    assert rows_of(files)[1][0] == f"{server.root}/v.mkv"
+    assert "hunter" not in str((files, shown := capfd.readouterr()))
+    assert "404" in shown.err
+
+
+def test_odd_names(runs, source):
+    names = ["v" * 250 + ".mkv", "p" * 250 + ".jpg", os.fsdecode(b"caf\xe9 %d.mkv"), "=1+1.jpg", "raw.dng"]
+    put(source, wider=[f"in/{name}" for name in names[::2][:2]], a=[f"in/{name}" for name in (names[1], *names[3:])])
+    files = runs.ours(f"--source in {EVERYTHING}")
+    assert {entry.status for entry in Record(Path("ours/exp")).finished.values()} == {"done"}
+    assert sum(name.endswith(".mp4") for name in files) == 2
+    assert sum(name.endswith(".txt") for name in files) == 11
+    assert cv2.imread("ours/exp/raw.dng.png").shape == (427, 640, 3)
+    assert b"\n'=1+1.jpg," in files["exp/predictions.csv"]
+
+
+def test_the_table_of_a_span(runs, source, monkeypatch):
+    make = command.Detector
+
+    def with_formulas(*arguments, **settings):
+        detector = make(*arguments, **settings)
+        detector.names.update({kind: f"@{kind}" for kind in detector.names})
+        return detector
+
+    monkeypatch.setattr(command, "Detector", with_formulas)
+    headings, *rows = rows_of(
+        runs.ours(f"--source {source}/wide.mp4 --save-table --interval 0.1 --start 0.05 --end 0.25")
+    )
+    detector = make(runs.yolov5.weights(), 320, yolov5=runs.yolov5.root)
+    assert headings == ["path", "frame", "time", "class", "name", "confidence", "x1", "y1", "x2", "y2"]
+    assert rows == [
+        [found.path, str(found.frame_number), f"{found.timestamp:.6f}", f"{kind:g}", f"'@{kind:g}"]
+        + [f"{value:g}" for value in (score, *corners)]
+        for found in detector(source / "wide.mp4")
+        if found.frame_number in (3, 6)
+        for *corners, score, kind in found.boxes.tolist()
+    ]
+    assert times_of("ours/exp/wide.mp4") == [0, 0.1]
+
+
+def test_bad_files_stop_no_others(runs, source, capsys):
+    put(source, a=["in/a.jpg", "in/c.jpg"], wider=["in/z.mkv"])
+    Path("in/b.jpg").write_text("no picture")
+    Path("in/junk.mp4").write_text("no video")
+    Path("in/cut.mkv").write_bytes((source / "wider.mkv").read_bytes()[:-900])
+    assert {"exp/a.jpg", "exp/c.jpg", "exp/cut.mp4", "exp/z.mp4"} <= set(runs.ours("--source in", status=1))
+    assert "Sources: 3 done, 1 damaged, 2 skipped. Results" in capsys.readouterr().out
+    entries = [json.loads(line) for line in Path("ours/exp/record.jsonl").read_text().splitlines()[1:]]
+    assert [(entry["status"], entry["frames"], "cause" in entry) for entry in entries] == [
+        ("done", 1, False), ("skipped", 0, True), ("done", 1, False),
+        ("damaged", len(reference.frames("in/cut.mkv")), True), ("skipped", 0, True), ("done", 4, False),
+    ]  # fmt: skip
+
+
+def test_cameras_outlast_a_dead_one_and_each_other(runs, capsys):
+    for name, count in (("left", 3), ("right", 7)):
+        Path(name).mkdir()
+        corpus.video(runs.folder / name / "stream1.mp4", (360, 640), count, seed=count % 4)
+    dead = f"rtsp://me:hunter2@127.0.0.1:{servers.free_port()}/stream1"
+    Path("all.streams").write_text(f"left/stream1.mp4\n{dead}\nright/stream1.mp4\n")
+    runs.patch.setattr("cv2.imshow", lambda *_: 1 / 0)  # As on a machine without a display.
+    ours = runs.ours("--source all.streams --save-txt", status=1)
+    assert "2 done, 0 damaged, 1 skipped" in capsys.readouterr().out
+    for name, count in (("left", 3), ("right", 7)):
+        theirs = runs.theirs(f"--source {name} --name {name} --save-txt --nosave")
+        expected = [theirs.get(f"{name}/labels/stream1_{number + 1}.txt") for number in range(count)]
+        assert [ours.get(f"exp/labels/{name}/stream1_{number}.txt") for number in range(count)] == expected
+        assert any(expected)
+        assert len(reference.frames(f"ours/exp/{name}/stream1.mp4")) == count
+    assert "hunter" not in str(ours)
+    runs.ours(f"--source {dead}", status=2)
+
+
+def test_a_saved_video_keeps_its_times(runs, source):
+    runs.ours(f"--source {source / 'wider.mkv'} --vid-stride 2 --video-codec mpeg4")
+    assert times_of("ours/exp/wider.mp4") == [0, 0.167]
+    Path("file.streams").write_text(str(source / "wider.mkv"))
+    runs.patch.setattr("cv2.imshow", lambda *_: 1 / 0)
+    runs.ours("--source file.streams")
+    assert times_of("ours/exp2/wider.mp4") == [0, 0.083, 0.167, 0.25]
+
+
+def test_a_full_disk_stops_the_run_and_records_nothing_after_it(runs, capsys):
+    (runs.folder / "ours/exp/labels").mkdir(parents=True)
+    (runs.folder / "ours/exp/labels/a.txt").symlink_to("/dev/full")
+    runs.patch.setattr(clearing, "earlier_results", lambda *_: [])
+    files = runs.ours("--save-txt --exist-ok", status=2)
+    assert f"{os.strerror(errno.ENOSPC)}: '{runs.folder}/ours/exp/labels/a.txt'" in (shown := capsys.readouterr()).err
+    assert "0 done, 0 damaged, 0 skipped, 7 unfinished. It ended with an error" in shown.out
+    assert sorted(files) == ["exp", "exp/labels", "exp/record.jsonl"]
+    assert not Record(runs.folder / "ours/exp").entries
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--weights notes.pt", "YOLOv5 cannot load"), ("--video-codec aac", "aac"), ("--source gone", "does not exist")],
+)
+def test_bad_input_leaves_nothing(runs, capsys, flags, message):
+    Path("notes.pt").write_text("no model")
+    assert main(runs.command(flags)) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert not Path("ours").exists()
+
+
+@pytest.mark.parametrize(
+    ("stated_fps", "arrivals", "lasts"),
+    [
+        (10, [1.0] * 10 + [1.1 + n / 10 for n in range(50)], 5.9),
+        (30, [n / 10 for n in range(60)], 5.9),
+        (10, [n / 10 + 100 * (n > 29) for n in range(60)], 105.9),
+    ],
+    ids=["a burst at the start", "a false rate", "an outage"],
+)
+def test_a_cameras_video_lasts_as_long_as_its_scene(stated_fps, arrivals, lasts):
+    pace = Pace(is_recording=False)
+    times = [pace.seconds_of(Found("", number, at, None, (1, 1), stated_fps)) for number, at in enumerate(arrivals)]
+    assert round(times[-1] - times[0], 6) == lasts

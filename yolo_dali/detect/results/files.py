@@ -1,0 +1,47 @@
+"""Writes that leave a file whole, or as it was."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import mmap
+import os
+from array import array
+from collections.abc import Sequence
+from ctypes import c_char_p, c_int, c_void_p
+from pathlib import Path
+
+from yolo_dali.device import core
+
+File = tuple[str, bytes]
+
+_write_files = core.function("write_files", c_int, c_void_p, c_void_p, c_void_p, c_int, c_void_p, waits=True)
+
+
+def write(files: Sequence[File]) -> None:
+    """Makes their folders too."""
+    for folder in {path.rpartition("/")[0] for path, _ in files}:
+        os.makedirs(folder, exist_ok=True)
+    strings, error = c_char_p * len(files), c_int()
+    paths, contents = strings(*(os.fsencode(path) for path, _ in files)), strings(*(data for _, data in files))
+    sizes = array("q", [len(data) for _, data in files])
+    if (written := _write_files(paths, contents, sizes.buffer_info()[0], len(files), ctypes.byref(error))) < len(files):
+        raise OSError(error.value, os.strerror(error.value), files[written][0])
+
+
+def append_lines(path: Path, lines: bytes, headings: bytes = b"") -> None:
+    """For a file that several ranks add to. It drops the half of a line that a killed one has left."""
+    with open(path, "a+b", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        size = file.seek(0, os.SEEK_END)
+        if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+                size = content.rfind(b"\n") + 1
+            file.truncate(size)
+        rest = memoryview(lines if size else headings + lines)
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+        except OSError as error:
+            file.truncate(size)
+            raise OSError(error.errno, error.strerror, str(path)) from None

@@ -1,0 +1,156 @@
+"""A pool makes the results of stretches of frames side by side, and one thread writes them in order."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from yolo_dali.detect.movie import Movie
+from yolo_dali.detect.results import files
+from yolo_dali.detect.results.making import Made, Maker, Shot
+from yolo_dali.detect.results.names import Saves, Source
+from yolo_dali.detect.results.record import Entry, Record, Spans
+from yolo_dali.detect.results.tables import tables_of
+from yolo_dali.limits import usable_cores
+from yolo_dali.render.pictures import Pixels
+
+MAX_THREADS = 32
+MIN_STRETCH_FRAMES, STRETCH_FRAMES, DRAWN_STILLS = 8, 60, 8
+
+
+@dataclass
+class _Stretch:
+    """Frames of one video, or some still images; and the sources that are complete with them."""
+
+    shots: list[Shot] = field(default_factory=list)
+    finished: list[tuple[Source, Entry]] = field(default_factory=list)
+    made: Made = field(default_factory=Made)
+    movie: Movie | None = None
+    encoded: Any = None
+    rows: list[bytes] = field(default_factory=list)
+
+
+class Writer:
+    """For one thread. After a failure nothing more is written, so that the record lists only what is whole."""
+
+    def __init__(
+        self, folder: Path, saves: Saves, maker: Maker, record: Record, new_movie: Callable[[Path, Shot], Movie],
+        budget_bytes: int,
+    ) -> None:  # fmt: skip
+        """`budget_bytes` bounds the originals that wait."""
+        self.frames = self.boxes = 0
+        self.statuses = collections.Counter[str]()
+        self._folder, self._saves, self._maker, self._record = folder, saves, maker, record
+        self._new_movie, self._budget_bytes, self._tables = new_movie, budget_bytes, tables_of(saves)
+        self._needs_originals = saves.pictures or saves.crops
+        self._threads = min(usable_cores(), MAX_THREADS) if self._needs_originals else 1
+        self._makers, self._writing = ThreadPoolExecutor(self._threads), ThreadPoolExecutor(1)
+        self._stretch, self._has_failed = _Stretch(), False
+        self._pending: deque[tuple[Future[None], int]] = deque()
+        self._movies: dict[Source, Movie] = {}
+        self._crops: dict[Source, dict[str, Spans]] = collections.defaultdict(dict)
+
+    def add(self, shot: Shot) -> None:
+        shots, source = self._stretch.shots, shot.source
+        if shots and shots[-1].source is not source and (source.is_video or shots[-1].source.is_video):
+            self.flush()
+        self._stretch.shots.append(shot)
+        if len(self._stretch.shots) >= self._full_length(shot):
+            self.flush()
+
+    def finish(self, source: Source, entry: Entry) -> None:
+        self._stretch.finished.append((source, entry))
+
+    def flush(self) -> None:
+        stretch, self._stretch = self._stretch, _Stretch()
+        shots, encode = stretch.shots, None
+        pictures = self._maker.make(shots, stretch.made) if shots else iter(())
+        if shots and self._saves.pictures and (source := shots[0].source).is_video:
+            if source not in self._movies:
+                (path := self._folder / source.picture).parent.mkdir(parents=True, exist_ok=True)
+                self._movies[source] = self._new_movie(path, shots[0])
+            stretch.movie = self._movies[source]
+            encode = stretch.movie.stretch([shot.seconds for shot in shots], pictures)
+        made = self._makers.submit(self._make, stretch, pictures, encode)
+        self._pending.append((self._writing.submit(self._write, stretch, made), sum(map(self._bytes_of, shots))))
+        while self._pending and (self._pending[0][0].done() or self._is_full()):
+            self._pending.popleft()[0].result()
+
+    def close(self) -> None:
+        """Writes all that it was given. The videos of unfinished sources are closed too, so that they play."""
+        with contextlib.ExitStack() as closing:
+            closing.callback(self._close_movies)
+            closing.enter_context(self._makers)
+            closing.enter_context(self._writing)
+            self.flush()
+        for written, _ in self._pending:
+            written.result()
+
+    def _full_length(self, shot: Shot) -> int:
+        if self._needs_originals and not shot.source.is_video:
+            return DRAWN_STILLS
+        return min(max(self._budget_bytes // (4 * self._bytes_of(shot) or 1), MIN_STRETCH_FRAMES), STRETCH_FRAMES)
+
+    def _bytes_of(self, shot: Shot) -> int:
+        return 3 * math.prod(shot.found.size_hw) * self._needs_originals
+
+    def _is_full(self) -> bool:
+        waiting_bytes = sum(nbytes for _, nbytes in self._pending)
+        return len(self._pending) > self._threads * 3 // 2 + 8 or waiting_bytes > self._budget_bytes
+
+    def _make(self, stretch: _Stretch, pictures: Iterator[Pixels], encode: Callable[[], Any] | None) -> None:
+        stretch.encoded = encode and encode()
+        deque(pictures, maxlen=0)
+        frames = [(shot.source, shot.found) for shot in stretch.shots]
+        stretch.rows = [table.lines(frames, self._maker.names) for table in self._tables]
+
+    def _write(self, stretch: _Stretch, made: Future[None]) -> None:
+        if self._has_failed:
+            return
+        self._has_failed = True  # Unless it gets to the end.
+        made.result()
+        named = [*stretch.made.files, *self._named_crops(stretch.made)]
+        files.write([(f"{self._folder}/{name}", data) for name, data in named])
+        for table, lines in zip(self._tables, stretch.rows, strict=True):
+            if lines:
+                table.append(self._folder, lines)
+        if stretch.movie:
+            stretch.movie.write(stretch.encoded)
+        for source, entry in stretch.finished:
+            if movie := self._movies.pop(source, None):
+                movie.close()
+            entry.crops = self._crops.pop(source, {}) if self._saves.crops else entry.crops
+        if stretch.finished:
+            self._record.add(entry for _, entry in stretch.finished)
+            self.statuses.update(entry.status for _, entry in stretch.finished)
+        self.frames += len(stretch.shots)
+        self.boxes += sum(len(shot.found.boxes) for shot in stretch.shots)
+        self._has_failed = False
+
+    def _named_crops(self, made: Made) -> Iterator[files.File]:
+        """Each has the first free number, as in detect.py. The search goes on from the last, where that starts over."""
+        taken = set()
+        for source, kind, data in made.crops:
+            spans = self._crops[source].setdefault(kind, [])
+            number = spans[-1][1] + 1 if spans else 1
+            while (name := source.crop(kind, number)) in taken or os.path.lexists(self._folder / name):
+                number += 1
+            if spans and spans[-1][1] == number - 1:
+                spans[-1][1] = number
+            else:
+                spans.append([number, number])
+            taken.add(name)
+            yield name, data
+
+    def _close_movies(self) -> None:
+        with contextlib.ExitStack() as closing:
+            for movie in self._movies.values():
+                closing.callback(movie.close)
