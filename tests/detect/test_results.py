@@ -199,10 +199,10 @@ def test_cameras_outlast_a_dead_one_and_each_other(runs, capsys):
     dead = f"rtsp://me:hunter2@127.0.0.1:{servers.free_port()}/stream1"
     Path("all.streams").write_text(f"left/stream1.mp4\n{dead}\nright/stream1.mp4\n")
     runs.patch.setattr("cv2.imshow", lambda *_: 1 / 0)  # As on a machine without a display.
-    ours = runs.ours("--source all.streams --save-txt", status=1)
+    ours = runs.ours("--source all.streams --save-txt --conf-thres 0.05", status=1)
     assert "2 done, 0 damaged, 1 skipped" in capsys.readouterr().out
     for name, count in (("left", 3), ("right", 7)):
-        theirs = runs.theirs(f"--source {name} --name {name} --save-txt --nosave")
+        theirs = runs.theirs(f"--source {name} --name {name} --save-txt --nosave --conf-thres 0.05")
         expected = [theirs.get(f"{name}/labels/stream1_{number + 1}.txt") for number in range(count)]
         assert [ours.get(f"exp/labels/{name}/stream1_{number}.txt") for number in range(count)] == expected
         assert any(expected)
