@@ -16,7 +16,7 @@ from parity.compare import assert_same_bytes
 from yolo_dali import Detector, LoadImages
 from yolo_dali.cli.main import main
 from yolo_dali.detect import inference, replay
-from yolo_dali.detect.movie import Movie
+from yolo_dali.detect.results.movie import Movie
 
 ON_GPU = torch.cuda.is_available()
 EVEN_CLASSES = " ".join(map(str, range(0, 80, 2)))

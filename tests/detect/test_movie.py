@@ -14,8 +14,8 @@ import pytest
 
 from parity.yolov5_oracle import REPOSITORY
 from yolo_dali.cli.samples import read_stamps, scene, stamped
-from yolo_dali.detect.encoder import OPTIONS
-from yolo_dali.detect.movie import DEFAULT_CODEC, Movie, require_encoder
+from yolo_dali.detect.results.encoder import OPTIONS
+from yolo_dali.detect.results.movie import DEFAULT_CODEC, Movie, require_encoder
 
 SIZE_HW = (96, 128)
 ORANGE = (30, 120, 230)
@@ -24,7 +24,7 @@ CAMERA = """
 import sys
 from pathlib import Path
 import numpy as np
-from yolo_dali.detect.movie import Movie
+from yolo_dali.detect.results.movie import Movie
 movie = Movie(Path(sys.argv[1]), "libx264", 0.1, is_live=True)
 for number in range(55):
     movie.write(movie.stretch([number / 10], [np.full((96, 128, 3), (30, 120, 230), np.uint8)])())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from yolo_dali import arguments
 from yolo_dali.detect.command import detect
-from yolo_dali.detect.movie import DEFAULT_CODEC
+from yolo_dali.detect.results.movie import DEFAULT_CODEC
 from yolo_dali.detect.stopping import Stop
 
 SWITCHES = {

@@ -15,14 +15,13 @@ from pathlib import Path
 import cv2
 
 from yolo_dali import switching
-from yolo_dali.detect import movie
 from yolo_dali.detect import yolov5 as installed
 from yolo_dali.detect.detector import Detections, Detector, Found
 from yolo_dali.detect.feeds import Cameras, Files, Screen, is_camera
 from yolo_dali.detect.progress import Progress
 from yolo_dali.detect.ranks import Rank
 from yolo_dali.detect.results import folder as folders
-from yolo_dali.detect.results import names
+from yolo_dali.detect.results import movie, names
 from yolo_dali.detect.results.making import Maker, Shot
 from yolo_dali.detect.results.names import Saves, Source
 from yolo_dali.detect.results.pace import Pace

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from yolo_dali.detect.movie import Movie
 from yolo_dali.detect.results import files
 from yolo_dali.detect.results.making import Made, Maker, Shot
+from yolo_dali.detect.results.movie import Movie
 from yolo_dali.detect.results.names import Saves, Source
 from yolo_dali.detect.results.record import Entry, Record, Spans
 from yolo_dali.detect.results.tables import tables_of

@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 import av
 
-from yolo_dali.detect.encoder import DEFAULT_CODEC, NOMINAL_RATE, Encoder, require_encoder
+from yolo_dali.detect.results.encoder import DEFAULT_CODEC, NOMINAL_RATE, Encoder, require_encoder
 from yolo_dali.render.pictures import Pixels
 
 __all__ = ["DEFAULT_CODEC", "Encoded", "Movie", "require_encoder"]
