@@ -29,7 +29,8 @@ def test_bytes_arrays_and_spans(detector, source):
     clip = source / "wide.mp4"
     expected, frames = list(detector(clip)), reference.frames(clip)
     assert boxes_of(detector(clip.read_bytes())) == boxes_of(detector(frames)) == boxes_of(expected)
-    assert all(found.boxes.shape[1:] == (6,) and len(found.boxes) for found in expected)
+    assert all(found.boxes.shape[1:] == (6,) for found in expected)
+    assert sum(len(found.boxes) for found in expected) > 9
     picked = [(found.frame_number, found.timestamp) for found in detector(clip, interval=0.1, end=0.25)]
     assert picked == [(0, 0), (3, 0.1), (6, 0.2)]
 

@@ -19,8 +19,8 @@ MIN_PACKETS_BETWEEN_LOOKS = 8  # In MJPEG, each is a key frame.
 
 def would_be_garbled(stream: av.VideoStream, key_packet: av.Packet) -> bool:
     with contextlib.suppress(Damaged):
-        if probes.garbles_interlaced() and stream.codec_context:
-            return decode_alone(stream, key_packet).interlaced_frame
+        if probes.may_garble_interlaced() and stream.codec_context:
+            return decode_alone(stream, key_packet).interlaced_frame and bool(probes.garbles_interlaced())
     return False
 
 

@@ -87,7 +87,7 @@ def _play_remote(feed: Feed, real: cv2.VideoCapture, url: str, timeout_seconds: 
     held: deque[tuple[Pictures | None, float, bool]] = deque()
     capture: Capture = MendedCapture(url, real) if duration else real
     first_pictures: list[Pixels] | None = (
-        [] if feed.slot.is_interlaced is None and probes.garbles_interlaced() else None
+        [] if feed.slot.is_interlaced is None and probes.may_garble_interlaced() else None
     )
     held_frames, seconds, longest_step = 1, 0.0, 0.0
     # FFmpeg's H.264 decoder waits for a key frame by itself.

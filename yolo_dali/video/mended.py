@@ -25,7 +25,7 @@ class MendedCapture:
     def __init__(self, source: Source, remote: cv2.VideoCapture | None = None) -> None:
         """A `remote` capture is of a URL whose first frame is progressive. It is not searched for pauses."""
         self._source, self._real, self._is_remote = source, remote or open_capture(source), remote is not None
-        self._may_be_stale = bool(probes.garbles_interlaced())
+        self._may_be_stale = probes.may_garble_interlaced()
         self._last_sample: Pixels | None = None
         self._second_opinion: Generator[av.VideoFrame, None, None] | None = None
         self._second_frame: av.VideoFrame | None = None
@@ -47,7 +47,7 @@ class MendedCapture:
         if is_retrieved and self._may_be_stale and image.ndim == 3:
             last, self._last_sample = self._last_sample, _sample(image)
             is_suspect = not self._is_remote if last is None else np.array_equal(last, image[SAMPLED])
-            if is_suspect and (frame := self._by_ffmpeg()) and frame.interlaced_frame:
+            if is_suspect and (frame := self._by_ffmpeg()) and frame.interlaced_frame and probes.garbles_interlaced():
                 orientation = probes.orientation_for(int(self._real.get(cv2.CAP_PROP_ORIENTATION_META)) % 360)
                 image[:] = interlaced.as_later_opencv_shows(frame, image.shape[:2], orientation)
         return is_retrieved, image

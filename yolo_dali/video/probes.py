@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 import av
+import cv2
 import numpy as np
 import torch
 
@@ -106,6 +107,11 @@ def orientation_for(clockwise_degrees: int) -> Orientation:
     frame = av.VideoFrame.from_ndarray(Orientation.marker(), format="bgr24").reformat(format="yuv420p")
     shown = _read_with_opencv(_encode(frame, "mpeg2", "mp4", {}, clockwise_degrees))
     return Orientation.UPRIGHT if shown is None else Orientation.of_marker(shown)
+
+
+def may_garble_interlaced() -> bool:
+    """Only these versions can. Their probe waits for an interlaced frame, since a failure prints an error."""
+    return (4, 13) <= tuple(map(int, cv2.__version__.split(".")[:2])) <= (5, 0)
 
 
 @once

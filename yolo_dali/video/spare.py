@@ -11,7 +11,7 @@ import numpy as np
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.video.mended import MendedCapture
 
-MAX_SPARE_FRAMES = 64
+MAX_SPARE_FRAMES = 96  # Three runs of 1080p.
 
 
 class SpareFrames:
