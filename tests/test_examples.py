@@ -155,4 +155,4 @@ def test_the_readme_snippets(yolov5, tmp_path, monkeypatch, capsys):
     for snippet in snippets:
         capsys.readouterr()
         exec(snippet, {})
-        assert "tensor(" in (printed := capsys.readouterr().out) or "torch.Size" in printed
+        assert re.search(r"tensor\(|torch\.Size|mp4 0\.0 \[\[", capsys.readouterr().out)
