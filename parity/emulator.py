@@ -20,7 +20,7 @@ import torch
 from parity.stand_in_driver import StandInDriver
 from yolo_dali.device import core, kernel
 from yolo_dali.device.card import Card, card_of
-from yolo_dali.once import once
+from yolo_dali.runtime.once import once
 
 COMPILER = os.environ.get("CXX", "c++")
 

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 import av
 import numpy as np
 
+from yolo_dali.decoders.probes import as_from_nvdec
 from yolo_dali.device.driver import FUNCTION_NAMES
-from yolo_dali.video.probes import as_from_nvdec
 from yolo_dali.video.tags import padded_packet
 
 CODECS = {4: "h264", 8: "hevc", 9: "vp8", 10: "vp9"}

@@ -13,8 +13,8 @@ from parity import corpus, reference
 from parity.compare import assert_same_bytes
 from parity.corpus import BT601, BT709, BT2020, FULL, LIMITED
 from yolo_dali import LoadImages
+from yolo_dali.decoders.probes import conversion_for
 from yolo_dali.render.pictures import CENTRED
-from yolo_dali.video.probes import conversion_for
 from yolo_dali.video.tags import ColourTags
 
 pytestmark = pytest.mark.colour

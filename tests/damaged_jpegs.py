@@ -15,9 +15,9 @@ import numpy as np
 from parity import corpus, emulator, jpegs
 from parity.compare import assert_same_bytes
 from yolo_dali import LoadImages
-from yolo_dali.errors import NotExact
-from yolo_dali.image import jpeg, jpeg_decoder
+from yolo_dali.decoders import jpeg_decoder, jpeg_files
 from yolo_dali.render.draw import draw
+from yolo_dali.runtime.errors import NotExact
 
 SOURCES, MAX_PIXELS = 120, 10**6
 
@@ -84,7 +84,7 @@ def main(count="5000"):
 
         launched = 0
         for path in paths:
-            staged = jpeg.read([path], lambda nbytes: np.empty(nbytes, np.uint8), 0, 0)
+            staged = jpeg_files.read([path], lambda nbytes: np.empty(nbytes, np.uint8), 0, 0)
             (picture,), launched = jpeg_decoder.decode(card, staged), launched + staged.totals.plans
             assert isinstance(picture, NotExact) == (path in loader.skipped or loader.decoders[path].name == "opencv")
             if not isinstance(picture, NotExact):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from yolo_dali import arguments
+from yolo_dali.runtime import arguments
 
 
 @pytest.fixture

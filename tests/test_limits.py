@@ -6,8 +6,9 @@ import tracemalloc
 import pytest
 
 from parity import corpus
-from yolo_dali import LoadImages, limits
+from yolo_dali import LoadImages
 from yolo_dali.pipeline.reading import default_budget
+from yolo_dali.runtime import limits
 
 MIB = 2**20
 VERSION_2 = {

@@ -8,7 +8,7 @@ import pytest
 from parity import corpus
 from yolo_dali.cli import doctor
 from yolo_dali.cli.main import main
-from yolo_dali.video import probes
+from yolo_dali.decoders import probes
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ from PIL import Image
 
 from parity import corpus, reference
 from parity.compare import assert_same_bytes
-from yolo_dali import LoadImages, LoadStreams, signatures
+from yolo_dali import LoadImages, LoadStreams
+from yolo_dali.sources import signatures
 
 
 def box(name, *parts):
@@ -112,7 +113,7 @@ def test_the_second_frame_is_found_at_any_offset(monkeypatch, step_bytes):
 
 
 def test_a_photo_with_further_pictures_stays_one_image(tmp_path, monkeypatch):
-    monkeypatch.setattr("yolo_dali.content.AsFile", None)  # A JPEG is judged without a file or a library.
+    monkeypatch.setattr("yolo_dali.sources.content.AsFile", None)  # A JPEG is judged without a file or a library.
     first, second = pictures(2)
     whole, same_size, small = (encoded("JPEG", picture) for picture in (first, second, second.reduce(2)))
     thumbnail = b"\xff\xe1" + struct.pack(">H", len(same_size) + 2) + same_size

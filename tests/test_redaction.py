@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from yolo_dali.redaction import without_secrets
+from yolo_dali.sources.redaction import without_secrets
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from parity import corpus
 from tests.support import run_cleanly
 from yolo_dali import LoadImages, LoadStreams
 from yolo_dali.live.address import parse_sources
-from yolo_dali.sources import find_files
+from yolo_dali.sources.finding import find_files
 
 
 @pytest.fixture
@@ -120,7 +120,7 @@ def test_a_list_in_another_encoding(tree, encoding):
 def test_a_list_under_an_ascii_locale(tree):
     (tree / "é.jpg").touch()
     (tree / "list.txt").write_bytes("é.jpg\n".encode())
-    code = "import os, yolo_dali.sources as s; print(os.fsencode(s.find_files('list.txt')[0][0])[-6:])"
+    code = "import os, yolo_dali.sources.finding as s; print(os.fsencode(s.find_files('list.txt')[0][0])[-6:])"
     assert run_cleanly(code, cwd=tree, LC_ALL="C", PYTHONUTF8="0") == f"{'é.jpg'.encode()}\n"
 
 

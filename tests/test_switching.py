@@ -5,8 +5,9 @@ import time
 import pytest
 
 from tests.support import eventually
-from yolo_dali import LoadImages, switching
-from yolo_dali.video.nvdec import Nvdec
+from yolo_dali import LoadImages
+from yolo_dali.decoders.nvdec_session import Nvdec
+from yolo_dali.runtime import switching
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from yolo_dali.threads import Crew
+from yolo_dali.runtime.threads import Crew
 
 
 def test_the_next_item_is_fetched_while_the_caller_holds_one():

@@ -2,7 +2,7 @@
 
 import cv2  # noqa: F401  Before PyAV: in the other order, cv2.imshow hangs.
 
-from yolo_dali import fn, printable
+from yolo_dali import fn
 from yolo_dali.detect.detector import Detector, Found
 from yolo_dali.detect.replay import Replay
 from yolo_dali.device.card import release
@@ -13,7 +13,8 @@ from yolo_dali.loaders.images import LoadImages
 from yolo_dali.loaders.screenshots import LoadScreenshots
 from yolo_dali.loaders.streams import LoadStreams
 from yolo_dali.render.letterbox import letterbox
-from yolo_dali.sources import IMG_FORMATS, VID_FORMATS
+from yolo_dali.runtime import printable
+from yolo_dali.sources.finding import IMG_FORMATS, VID_FORMATS
 
 __version__ = "0.2.0"
 

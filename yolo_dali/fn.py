@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from nvidia.dali import fn, math, types
 
-from yolo_dali import arguments
 from yolo_dali.render.geometry import PAD_GREY, Fit, leading_pad
+from yolo_dali.runtime import arguments
 
 __all__ = ["letterbox"]
 

@@ -2,7 +2,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from yolo_dali.live.mailbox import Mailbox, Slot
-from yolo_dali.threads import Crew
+from yolo_dali.runtime.threads import Crew
 
 
 def mailbox_of(cameras, buffered):

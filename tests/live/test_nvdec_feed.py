@@ -8,7 +8,7 @@ from yolo_dali.live.feed import Feed
 from yolo_dali.live.mailbox import Mailbox, Slot
 from yolo_dali.live.nvdec_feed import play_with_nvdec
 from yolo_dali.loaders.frame import Frame
-from yolo_dali.threads import Crew
+from yolo_dali.runtime.threads import Crew
 
 
 @pytest.mark.parametrize(

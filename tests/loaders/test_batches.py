@@ -13,7 +13,7 @@ import torch
 from parity import corpus, reference
 from parity.compare import assert_same_bytes
 from yolo_dali import LoadImages
-from yolo_dali.video.nvdec import Nvdec
+from yolo_dali.decoders.nvdec_session import Nvdec
 
 
 @pytest.fixture(scope="module")

@@ -15,11 +15,11 @@ from parity import corpus, emulator, reference
 from parity.compare import assert_same_bytes
 from tests.support import our_threads, run_python
 from yolo_dali import LoadImages
+from yolo_dali.decoders.nvdec_session import Nvdec
 from yolo_dali.device import driver
-from yolo_dali.errors import CardFailure
 from yolo_dali.loaders import base
 from yolo_dali.pipeline import download, renderer
-from yolo_dali.video.nvdec import Nvdec
+from yolo_dali.runtime.errors import CardFailure
 
 FAST_START = {"movflags": "faststart"}
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from tests.support import eventually
 from yolo_dali import LoadImages
-from yolo_dali.events import Failed, Position, Problem, Rendered
+from yolo_dali.decoders import nvdec_session as nvdec
+from yolo_dali.decoders.events import Failed, Position, Problem, Rendered
 from yolo_dali.pipeline.ordered import Job, OrderedQueue
-from yolo_dali.threads import Crew
-from yolo_dali.video import nvdec
+from yolo_dali.runtime.threads import Crew
 
 FRAME = torch.zeros(300, dtype=torch.uint8)
 

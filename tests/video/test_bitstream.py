@@ -3,7 +3,7 @@
 import av
 import pytest
 
-from yolo_dali.errors import Interrupted, NotExact
+from yolo_dali.runtime.errors import Interrupted, NotExact
 from yolo_dali.video.bitstream import framer_for
 
 

@@ -11,12 +11,13 @@ import cv2
 import numpy as np
 import torch
 
-from yolo_dali import LoadImages, arguments, letterbox
+from yolo_dali import LoadImages, letterbox
 from yolo_dali.cli import difference, samples
 from yolo_dali.cli.comparison import Settings, compare
 from yolo_dali.cli.table import print_table
 from yolo_dali.loaders.base import fallback_log
 from yolo_dali.render.pictures import Pixels
+from yolo_dali.runtime import arguments
 
 CLIPS_HW = {"landscape": (720, 1280), "portrait": (854, 480), "square": (500, 500), "ultra-wide": (350, 1400)}
 FRAMES = 60

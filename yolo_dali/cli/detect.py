@@ -6,10 +6,10 @@ import argparse
 import contextlib
 from pathlib import Path
 
-from yolo_dali import arguments
 from yolo_dali.detect.command import detect
 from yolo_dali.detect.results.movie import DEFAULT_CODEC
 from yolo_dali.detect.stopping import Stop
+from yolo_dali.runtime import arguments
 
 SWITCHES = {
     "--save-txt": "write a label file for each frame with boxes",

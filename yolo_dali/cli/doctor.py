@@ -16,22 +16,23 @@ import cv2
 import nvidia.dali
 import torch
 
-from yolo_dali import __version__, arguments
+from yolo_dali import __version__
 from yolo_dali.cli import samples, torch_build
 from yolo_dali.cli.comparison import Settings, compare
 from yolo_dali.cli.table import print_table
+from yolo_dali.decoders import probes
+from yolo_dali.decoders.jpeg_decoder import require_exact_jpeg
+from yolo_dali.decoders.nvdec_session import video_limits
 from yolo_dali.device import kernel
 from yolo_dali.device.card import Card, card_of
-from yolo_dali.errors import NotExact
-from yolo_dali.image.jpeg_decoder import require_exact_jpeg
 from yolo_dali.loaders.base import fallback_log
 from yolo_dali.pipeline.fallback import attempt
 from yolo_dali.render.draw import RESIZE_MISMATCH, require_exact_resize
 from yolo_dali.render.pictures import Siting
-from yolo_dali.video import probes
+from yolo_dali.runtime import arguments
+from yolo_dali.runtime.errors import NotExact
 from yolo_dali.video.demux import PROFILES
 from yolo_dali.video.file import REMEDY
-from yolo_dali.video.nvdec import video_limits
 from yolo_dali.video.tags import ColourTags
 
 TRIAL_TAGS = {

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from yolo_dali import __version__
-from yolo_dali.printable import printable
+from yolo_dali.runtime.printable import printable
 
 COMMANDS = {
     "detect": "write detect.py's results, many times as fast",

@@ -15,10 +15,10 @@ import av
 import cv2
 import numpy as np
 
+from yolo_dali.decoders.mended import MendedCapture
 from yolo_dali.render.pictures import Pixels
-from yolo_dali.sources import kind_of
+from yolo_dali.sources.finding import kind_of
 from yolo_dali.video.capture import open_container, read_image
-from yolo_dali.video.mended import MendedCapture
 
 
 class Sample(NamedTuple):

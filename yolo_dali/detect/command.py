@@ -14,7 +14,6 @@ from pathlib import Path
 
 import cv2
 
-from yolo_dali import switching
 from yolo_dali.detect import yolov5 as installed
 from yolo_dali.detect.detector import Detections, Detector, Found
 from yolo_dali.detect.feeds import Cameras, Files, Screen, is_camera
@@ -31,7 +30,8 @@ from yolo_dali.detect.results.writer import Writer
 from yolo_dali.detect.stopping import Stop
 from yolo_dali.device.card import card_of
 from yolo_dali.pipeline.reading import default_budget
-from yolo_dali.printable import printable
+from yolo_dali.runtime import switching
+from yolo_dali.runtime.printable import printable
 
 MAX_VIDEOS_COUNTED = 100  # Each is opened for the progress bar, before the first frame.
 

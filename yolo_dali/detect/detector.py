@@ -14,18 +14,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from yolo_dali import arguments
+from yolo_dali.decoders.jpeg_decoder import require_exact_jpeg
 from yolo_dali.detect.feeds import Feed, Files, open_feed
 from yolo_dali.detect.inference import Inference, Started
 from yolo_dali.detect.model import load_model
 from yolo_dali.detect.nms import Suppression
 from yolo_dali.device.card import card_of
-from yolo_dali.errors import NotExact
-from yolo_dali.image.jpeg_decoder import require_exact_jpeg
 from yolo_dali.loaders.base import Device, Size
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.render.draw import require_exact_resize
 from yolo_dali.render.pictures import Pixels
+from yolo_dali.runtime import arguments
+from yolo_dali.runtime.errors import NotExact
 
 
 @dataclass(eq=False, slots=True)

@@ -10,8 +10,8 @@ import weakref
 from urllib.parse import unquote, urlsplit
 
 from yolo_dali.live.web import WebClient, body_of, is_web
-from yolo_dali.redaction import without_secrets
-from yolo_dali.sources import IMG_FORMATS, VID_FORMATS, suffix_of
+from yolo_dali.sources.finding import IMG_FORMATS, VID_FORMATS, suffix_of
+from yolo_dali.sources.redaction import without_secrets
 from yolo_dali.video.capture_options import capture_options
 
 TIMEOUT_SECONDS = 30

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from yolo_dali.device.captures import no_decoder_starts_or_ends
 from yolo_dali.device.card import Card
-from yolo_dali.errors import NotExact
+from yolo_dali.runtime.errors import NotExact
 
 WIDTH = 8
 

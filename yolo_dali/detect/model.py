@@ -16,7 +16,7 @@ import torch
 from yolo_dali.detect import heads
 from yolo_dali.detect import yolov5 as installed
 from yolo_dali.detect.replay import Replay
-from yolo_dali.redaction import without_secrets
+from yolo_dali.sources.redaction import without_secrets
 
 MIN_STRIDE = 32
 

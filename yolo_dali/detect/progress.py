@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from yolo_dali.detect.ranks import Rank
 from yolo_dali.detect.results.names import Source
-from yolo_dali.printable import printable
+from yolo_dali.runtime.printable import printable
 
 
 class Progress:

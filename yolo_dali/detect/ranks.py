@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from yolo_dali import arguments
+from yolo_dali.runtime import arguments
 
 POLL_SECONDS = 0.1
 

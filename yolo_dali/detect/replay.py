@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from yolo_dali import arguments
 from yolo_dali.detect.graph import WIDTH, Graph, joined
 from yolo_dali.device.card import Card, card_of
-from yolo_dali.errors import NotExact
+from yolo_dali.runtime import arguments
+from yolo_dali.runtime.errors import NotExact
 
 MAX_GRAPHS = 32
 MISSES_TO_DISPLACE = 8  # Otherwise more shapes than graphs, in turn, would be slower than no graphs.

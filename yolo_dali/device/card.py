@@ -21,12 +21,12 @@ import torch
 from cuda.bindings import driver as cuda
 from nvidia.dali.backend import ReleaseUnusedMemory
 
-from yolo_dali import forks
 from yolo_dali.device import core, driver, kernel
 from yolo_dali.device.driver import check
 from yolo_dali.device.lane import Lane
-from yolo_dali.errors import CardFailure, NotExact
-from yolo_dali.once import once
+from yolo_dali.runtime import forks
+from yolo_dali.runtime.errors import CardFailure, NotExact
+from yolo_dali.runtime.once import once
 
 T = TypeVar("T")
 

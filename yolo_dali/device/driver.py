@@ -6,7 +6,7 @@ import ctypes
 import functools
 from typing import Any
 
-from yolo_dali.errors import CardFailure, NotExact
+from yolo_dali.runtime.errors import CardFailure, NotExact
 
 CUDA_LIBRARY, VIDEO_LIBRARY = "libcuda.so.1", "libnvcuvid.so.1"
 

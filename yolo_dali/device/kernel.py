@@ -16,10 +16,10 @@ from cuda.bindings import nvrtc
 
 from yolo_dali.device import core, driver
 from yolo_dali.device.driver import check
-from yolo_dali.errors import NotExact
-from yolo_dali.once import once
+from yolo_dali.runtime.errors import NotExact
+from yolo_dali.runtime.once import once
 
-RENDER, JPEG = (Path(__file__).parents[1] / name for name in ("render/render.cu", "image/jpeg.cu"))
+RENDER, JPEG = (Path(__file__).parents[1] / name for name in ("render/render.cu", "decoders/jpeg.cu"))
 THREADS_PER_BLOCK = 128
 REMEDY = "`yolo-dali doctor` names the torch to install"
 

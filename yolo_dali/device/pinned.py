@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 import numpy as np
 
 from yolo_dali.device.card import Card
-from yolo_dali.errors import CardFailure
+from yolo_dali.runtime.errors import CardFailure
 
 MAX_PINNED_BYTES = 2**30
 RECENT_REQUESTS = 64

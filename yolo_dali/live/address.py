@@ -9,11 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from yolo_dali.content import why_photo_is_unreadable
-from yolo_dali.memory import is_content
-from yolo_dali.redaction import SCHEME, without_secrets
-from yolo_dali.signatures import boxed_photo_format
-from yolo_dali.sources import (
+from yolo_dali.sources.content import why_photo_is_unreadable
+from yolo_dali.sources.finding import (
     VID_FORMATS,
     VID_FORMATS_WHEN_NAMED,
     PathLike,
@@ -22,6 +19,9 @@ from yolo_dali.sources import (
     read_list,
     suffix_of,
 )
+from yolo_dali.sources.memory import is_content
+from yolo_dali.sources.redaction import SCHEME, without_secrets
+from yolo_dali.sources.signatures import boxed_photo_format
 
 YOUTUBE_HOSTS = ("youtube.com", "www.youtube.com", "m.youtube.com", "youtu.be")
 BOXED_PHOTO_SUFFIXES = ("avif", "heic", "heif", "hif")

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 import av
 import cv2
 
+from yolo_dali.decoders import probes
+from yolo_dali.decoders.events import Decoder
 from yolo_dali.device import captures
-from yolo_dali.errors import Damaged, Interrupted, NotExact, Retouched
-from yolo_dali.events import Decoder
 from yolo_dali.live import tls
 from yolo_dali.live.address import Address, Kind, is_hls
 from yolo_dali.live.connection import Connection
@@ -30,7 +30,7 @@ from yolo_dali.live.relay import can_relay, play_relayed
 from yolo_dali.live.web import is_web
 from yolo_dali.pipeline.fallback import attempt
 from yolo_dali.render.placement import Placement
-from yolo_dali.video import probes
+from yolo_dali.runtime.errors import Damaged, Interrupted, NotExact, Retouched
 from yolo_dali.video.bitstream import INTERLACED
 from yolo_dali.video.capture_options import capture_options, why_opencv_must_read
 

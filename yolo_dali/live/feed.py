@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from yolo_dali.live.mailbox import Slot
 from yolo_dali.render.pictures import Pictures
-from yolo_dali.threads import Crew
+from yolo_dali.runtime.threads import Crew
 
 MAX_CLOCK_JUMP_SECONDS = 2.0
 MAX_KEY_FRAME_SECONDS = 60.0

@@ -11,9 +11,9 @@ from typing import Literal
 from yolo_dali.live.address import Address, Kind
 from yolo_dali.live.camera import Camera
 from yolo_dali.live.mailbox import Mailbox, Slot, View
-from yolo_dali.redaction import without_secrets
 from yolo_dali.render.placement import Placement
-from yolo_dali.threads import Crew, Stopped
+from yolo_dali.runtime.threads import Crew, Stopped
+from yolo_dali.sources.redaction import without_secrets
 
 UNFIT_FOR_FILE_NAMES = re.compile("[|@#!¡·$€%&()=?¿^*;:,¨´><+]")  # noqa: RUF001
 CLOSED = "this LoadStreams is closed, so its cameras cannot change; make a new one"

@@ -21,7 +21,7 @@ from yolo_dali.live.feed import Feed
 from yolo_dali.live.hls import Fetcher
 from yolo_dali.live.playlist import Playlist
 from yolo_dali.live.web import WebClient, is_web
-from yolo_dali.sources import suffix_of
+from yolo_dali.sources.finding import suffix_of
 from yolo_dali.video.capture_options import capture_options
 
 HOST = "127.0.0.1"

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 
 import av
 
-from yolo_dali.errors import Damaged
+from yolo_dali.decoders import interlaced, probes
 from yolo_dali.live.feed import Feed
 from yolo_dali.render.pictures import Pictures
-from yolo_dali.video import interlaced, probes
+from yolo_dali.runtime.errors import Damaged
 from yolo_dali.video.tags import decode_alone
 
 MIN_PACKETS_BETWEEN_LOOKS = 8  # In MJPEG, each is a key frame.

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from yolo_dali.events import Decoder
+from yolo_dali.decoders.events import Decoder
 from yolo_dali.live.catch_up import Turn
 from yolo_dali.render.pictures import Pictures
-from yolo_dali.threads import Crew
+from yolo_dali.runtime.threads import Crew
 
 BUFFERED_FRAMES = 64
 CATCH_UP_FRAMES = 5

@@ -8,14 +8,14 @@ from collections.abc import Iterable
 
 import av
 
+from yolo_dali.decoders.decoder_cache import DecoderCache
+from yolo_dali.decoders.nvdec_session import DAMAGE_REPORTED_FOR, Nvdec, video_limits
 from yolo_dali.device.card import Card
-from yolo_dali.errors import NotExact
 from yolo_dali.live.catch_up import in_runs
 from yolo_dali.live.feed import Feed
 from yolo_dali.render.pictures import Pictures
-from yolo_dali.video.decoder_cache import DecoderCache
+from yolo_dali.runtime.errors import NotExact
 from yolo_dali.video.demux import codec_of, demuxed
-from yolo_dali.video.nvdec import DAMAGE_REPORTED_FOR, Nvdec, video_limits
 from yolo_dali.video.packet import IN_ANY_PLACE, Packet
 
 

@@ -12,12 +12,12 @@ from typing import cast
 import cv2
 import numpy as np
 
+from yolo_dali.decoders import probes
+from yolo_dali.decoders.mended import MendedCapture
 from yolo_dali.live.address import Kind
 from yolo_dali.live.feed import Feed, duration_slack
 from yolo_dali.render.pictures import Pictures, Pixels
-from yolo_dali.threads import Crew
-from yolo_dali.video import probes
-from yolo_dali.video.mended import MendedCapture
+from yolo_dali.runtime.threads import Crew
 
 DECODER_THREADS = 2  # Each further thread delays every frame by one more.
 OPENCV_TIMEOUT_SECONDS = 30.0  # Its default. One read may have to last until the next key frame.

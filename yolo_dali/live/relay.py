@@ -14,10 +14,10 @@ from typing import cast
 
 import av
 
-from yolo_dali.errors import Damaged
 from yolo_dali.live.connection import Connection
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.opencv_feed import DECODER_THREADS, open_stream, retrieved
+from yolo_dali.runtime.errors import Damaged
 from yolo_dali.video.tags import ColourTags, decode_alone, padded_packet
 
 # NUT takes almost any codec, and writes each packet at once. These options make it carry new codec parameters too.

@@ -8,14 +8,14 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from yolo_dali import arguments
+from yolo_dali.decoders.events import Decoder
 from yolo_dali.device.card import Card, card_of
-from yolo_dali.errors import CardFailure
-from yolo_dali.events import Decoder
-from yolo_dali.forks import Origin
 from yolo_dali.render.geometry import Fit
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.render.placement import Placement
+from yolo_dali.runtime import arguments
+from yolo_dali.runtime.errors import CardFailure
+from yolo_dali.runtime.forks import Origin
 
 Device = torch.device | str | int | None
 Output = Literal["numpy", "torch"]

@@ -12,21 +12,21 @@ from typing import Any
 import cv2
 import torch
 
-from yolo_dali import arguments
-from yolo_dali.events import Decoder, Event, Opened, Problem, Rendered, Routed
+from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Rendered, Routed
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.loaders.batch import Batch
 from yolo_dali.loaders.batching import Gathering, Slice
 from yolo_dali.loaders.capture import Capture
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.passes import Pass
-from yolo_dali.memory import InMemory, Source
 from yolo_dali.pipeline.finish import Wants
 from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.pipeline.renderer import stack
 from yolo_dali.pipeline.videos import Video
 from yolo_dali.render.crops import Cropping, Crops
-from yolo_dali.sources import Inputs, find_sources
+from yolo_dali.runtime import arguments
+from yolo_dali.sources.finding import Inputs, find_sources
+from yolo_dali.sources.memory import InMemory, Source
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.sampling import Sampling
 

@@ -6,8 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from yolo_dali.events import Decoder, Event, Rendered, Routed
-from yolo_dali.forks import Origin, leak_at_fork
+from yolo_dali.decoders.events import Decoder, Event, Rendered, Routed
 from yolo_dali.loaders.base import refuse_if_inherited
 from yolo_dali.loaders.capture import Capture, rest_of
 from yolo_dali.pipeline.finish import Finisher, Wants
@@ -15,6 +14,7 @@ from yolo_dali.pipeline.images import Image
 from yolo_dali.pipeline.reading import start_reading
 from yolo_dali.pipeline.videos import Video
 from yolo_dali.render.placement import Placement
+from yolo_dali.runtime.forks import Origin, leak_at_fork
 
 TAKEN = "the caller has moved or changed `cap`"
 CACHE_WORTH_RELEASING_BYTES = 256 * 2**20

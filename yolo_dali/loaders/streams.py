@@ -11,8 +11,6 @@ import cv2
 import numpy as np
 import torch
 
-from yolo_dali import arguments
-from yolo_dali.forks import leak_at_fork
 from yolo_dali.live.address import StreamSources, parse_source, parse_sources
 from yolo_dali.live.fleet import Fleet, OnError
 from yolo_dali.live.mailbox import CameraState, Slot, View
@@ -21,8 +19,10 @@ from yolo_dali.loaders.batch import Batch, scaled
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.stacker import Stacker
 from yolo_dali.render.pictures import Pixels
-from yolo_dali.sources import PathLike
-from yolo_dali.threads import Stopped
+from yolo_dali.runtime import arguments
+from yolo_dali.runtime.forks import leak_at_fork
+from yolo_dali.runtime.threads import Stopped
+from yolo_dali.sources.finding import PathLike
 
 KEY_POLL_SECONDS = 0.1
 START_PATIENCE_SECONDS, CLOSE_PATIENCE_SECONDS = 2.0, 0.5

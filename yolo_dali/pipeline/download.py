@@ -16,16 +16,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from yolo_dali import switching
+from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.device import core
 from yolo_dali.device.card import Card
 from yolo_dali.device.pinned import PinnedBlocks
-from yolo_dali.limits import usable_cores
 from yolo_dali.render.draw import DrawJob, launches
 from yolo_dali.render.geometry import unchanged
 from yolo_dali.render.pictures import Pictures, Pixels
-from yolo_dali.threads import Crew
-from yolo_dali.video.spare import SpareFrames
+from yolo_dali.runtime import switching
+from yolo_dali.runtime.limits import usable_cores
+from yolo_dali.runtime.threads import Crew
 
 MAX_THREADS = 6  # One core copies about a thousand frames of 1080p a second.
 PART_BYTES = 16 * 2**20

@@ -6,8 +6,8 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from yolo_dali.errors import Damaged, NotExact
-from yolo_dali.events import Decoder, Event, Problem, Routed
+from yolo_dali.decoders.events import Decoder, Event, Problem, Routed
+from yolo_dali.runtime.errors import Damaged, NotExact
 from yolo_dali.video.file import VideoFile
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from yolo_dali.decoders.events import Decoded, Rendered
 from yolo_dali.device.card import Card
-from yolo_dali.events import Decoded, Rendered
 from yolo_dali.pipeline.download import Download
 from yolo_dali.pipeline.renderer import Placed, Renderer
 from yolo_dali.render.crops import Cropping

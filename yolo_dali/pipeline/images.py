@@ -10,20 +10,20 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from yolo_dali.decoders import jpeg_decoder, jpeg_files
+from yolo_dali.decoders.events import START, Decoded, Decoder, Event, Rendered, Routed
+from yolo_dali.decoders.opencv_image import read_image_file
+from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.device.pinned import PinnedBlocks
-from yolo_dali.errors import NotExact
-from yolo_dali.events import START, Decoded, Decoder, Event, Rendered, Routed
-from yolo_dali.image import jpeg, jpeg_decoder
-from yolo_dali.image.opencv import read_image_file
-from yolo_dali.limits import usable_cores
-from yolo_dali.memory import Source
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events, Job
 from yolo_dali.pipeline.renderer import HOST_RUN_BYTES
 from yolo_dali.render.pictures import Layout, Pictures, PixelFormat
 from yolo_dali.render.placement import Placement
-from yolo_dali.video.spare import SpareFrames
+from yolo_dali.runtime.errors import NotExact
+from yolo_dali.runtime.limits import usable_cores
+from yolo_dali.sources.memory import Source
 
 CARD_THREADS = 4
 MAX_OPENCV_THREADS = 32
@@ -111,7 +111,7 @@ class ImageJobs:
         card = self._placement.decoding_card()
         with card.working():
             blocks = card.keep(PinnedBlocks)
-            staged = jpeg.read(
+            staged = jpeg_files.read(
                 files, blocks.array, min(STAGING_BYTES, STAGING_BYTES_PER_FILE * len(files)), self._batch_bytes
             )
         # With a margin, since a job that overfills its batch ends with a tiny one.

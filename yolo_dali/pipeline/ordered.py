@@ -8,8 +8,8 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from yolo_dali.events import Event, Failed, Rendered
-from yolo_dali.threads import Crew, Stopped
+from yolo_dali.decoders.events import Event, Failed, Rendered
+from yolo_dali.runtime.threads import Crew, Stopped
 
 MAX_PLACES = 96  # Each may hold an open file.
 MAX_RESULT_BYTES = 2**30

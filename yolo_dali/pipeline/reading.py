@@ -9,18 +9,18 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+from yolo_dali.decoders.events import Event, Failed, Rendered
+from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.device import captures
 from yolo_dali.device.card import Card
-from yolo_dali.events import Event, Failed, Rendered
-from yolo_dali.limits import available_bytes
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.images import Image, ImageJobs
 from yolo_dali.pipeline.ordered import OrderedQueue
 from yolo_dali.pipeline.videos import Video, VideoJobs
 from yolo_dali.render.placement import Placement
-from yolo_dali.threads import Crew, Stopped
-from yolo_dali.video.spare import SpareFrames
+from yolo_dali.runtime.limits import available_bytes
+from yolo_dali.runtime.threads import Crew, Stopped
 
 
 class Reading:

@@ -13,8 +13,8 @@ import torch
 from nvidia.dali import Pipeline, fn
 
 from yolo_dali.device.card import Card
-from yolo_dali.errors import CardFailure
-from yolo_dali.forks import leak
+from yolo_dali.runtime.errors import CardFailure
+from yolo_dali.runtime.forks import leak
 
 MAX_CAUSE_CHARACTERS = 600
 

@@ -13,26 +13,26 @@ from typing import NamedTuple
 
 import cv2
 
-from yolo_dali import switching
-from yolo_dali.errors import NotExact
-from yolo_dali.events import Decoded, Decoder, Event, Opened, Routed
-from yolo_dali.limits import usable_cores
-from yolo_dali.memory import Source
+from yolo_dali.decoders.events import Decoded, Decoder, Event, Opened, Routed
+from yolo_dali.decoders.nvdec_session import video_limits
+from yolo_dali.decoders.opencv_video import read_video
+from yolo_dali.decoders.piecewise import CardVideo, decode_piece, decoder_bytes
+from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events, Job, OrderedQueue
 from yolo_dali.pipeline.renderer import HOST_RUN_BYTES, MAX_HOST_RUN_FRAMES
 from yolo_dali.render.pictures import Layout, PixelFormat
 from yolo_dali.render.placement import Placement
+from yolo_dali.runtime import switching
+from yolo_dali.runtime.errors import NotExact
+from yolo_dali.runtime.limits import usable_cores
+from yolo_dali.sources.memory import Source
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.file import VideoFile
-from yolo_dali.video.nvdec import video_limits
-from yolo_dali.video.on_card import CardVideo, decode_piece, decoder_bytes
-from yolo_dali.video.opencv import read_video
 from yolo_dali.video.packet import Packet
 from yolo_dali.video.pieces import MIN_PIECE_PACKETS, Stretch, cut
 from yolo_dali.video.sampling import Sampling
-from yolo_dali.video.spare import SpareFrames
 
 VIDEOS_OPENED_AHEAD = 6
 MAX_PIECE_BYTES = 64 * 2**20

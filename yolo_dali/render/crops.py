@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from yolo_dali import arguments
 from yolo_dali.render.geometry import Fit, Geometry
+from yolo_dali.runtime import arguments
 
 MAX_CROPS = 256
 

@@ -13,9 +13,9 @@ import torch
 
 from yolo_dali.device import kernel
 from yolo_dali.device.card import Card
-from yolo_dali.errors import NotExact
 from yolo_dali.render.geometry import PAD_GREY, Fit, Geometry, unchanged
 from yolo_dali.render.pictures import Layout, PixelFormat, Pixels
+from yolo_dali.runtime.errors import NotExact
 
 RESIZE_MISMATCH = "this OpenCV build resizes with arithmetic that the GPU kernel does not reproduce"
 JOB = struct.Struct("2P 2d 22i 4B i q")

@@ -10,13 +10,13 @@ import cv2
 import numpy as np
 import torch
 
-from yolo_dali import arguments
 from yolo_dali.device.card import card_of
-from yolo_dali.errors import NotExact
-from yolo_dali.once import once
 from yolo_dali.render.draw import draw, require_exact_resize
 from yolo_dali.render.geometry import PAD_GREY, Fit, Geometry
 from yolo_dali.render.pictures import Layout, PixelFormat, Pixels
+from yolo_dali.runtime import arguments
+from yolo_dali.runtime.errors import NotExact
+from yolo_dali.runtime.once import once
 
 Image = TypeVar("Image", Pixels, torch.Tensor)
 GREY = (PAD_GREY, PAD_GREY, PAD_GREY)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from yolo_dali.device.card import Card
-from yolo_dali.errors import NotExact
-from yolo_dali.forks import Origin
 from yolo_dali.render.draw import require_exact_resize
+from yolo_dali.runtime.errors import NotExact
+from yolo_dali.runtime.forks import Origin
 
 
 class Placement(NamedTuple):

@@ -8,7 +8,7 @@ import cv2
 import torch
 from ultralytics.data.loaders import LoadImagesAndVideos
 
-from yolo_dali.events import Rendered
+from yolo_dali.decoders.events import Rendered
 from yolo_dali.loaders.batching import Slice
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.renderer import stack

@@ -13,7 +13,7 @@ from ultralytics.models.yolo import detect, obb, pose, segment
 
 from yolo_dali.loaders.base import fallback_log
 from yolo_dali.loaders.batch import scaled
-from yolo_dali.sources import suffix_of
+from yolo_dali.sources.finding import suffix_of
 from yolo_dali.ultralytics.choice import OWN_LOADER
 from yolo_dali.ultralytics.dataset import Dataset, Originals
 from yolo_dali.ultralytics.detection import BatchedDetection

@@ -12,7 +12,7 @@ import torch
 from ultralytics.utils import LOGGER
 from ultralytics.utils.patches import imread
 
-from yolo_dali.events import START, Decoder, Event, Opened, Problem, Rendered, Routed
+from yolo_dali.decoders.events import START, Decoder, Event, Opened, Problem, Rendered, Routed
 from yolo_dali.loaders.base import Loader
 from yolo_dali.loaders.passes import Pass
 from yolo_dali.pipeline.finish import Wants

@@ -1,1 +1,1 @@
-"""Video files and packets become runs of pictures, on NVDEC or with OpenCV."""
+"""Demuxing, numbering, cutting and clocks. No decoder is known here."""

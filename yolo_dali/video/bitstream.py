@@ -11,7 +11,7 @@ from typing import Protocol
 import av
 
 from yolo_dali.device import core
-from yolo_dali.errors import Damaged, Interrupted, NotExact, Retouched
+from yolo_dali.runtime.errors import Damaged, Interrupted, NotExact, Retouched
 from yolo_dali.video.packet import Packet, Role
 
 ROLES = tuple(Role)

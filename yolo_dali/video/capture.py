@@ -12,8 +12,8 @@ from typing import Any
 import av
 import cv2
 
-from yolo_dali.memory import AsFile, Source
 from yolo_dali.render.pictures import Pixels
+from yolo_dali.sources.memory import AsFile, Source
 from yolo_dali.video.capture_options import transport_options
 
 # Before version 19, PyAV refuses a file whose metadata is not UTF-8 unless it is told otherwise.

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 
 import av
 
+from yolo_dali.decoders import probes
+from yolo_dali.decoders.nvdec_session import video_limits
 from yolo_dali.device.card import Card
-from yolo_dali.errors import Damaged, NotExact, Retouched
 from yolo_dali.render.pictures import PixelFormat
-from yolo_dali.video import probes
+from yolo_dali.runtime.errors import Damaged, NotExact, Retouched
 from yolo_dali.video.bitstream import INTERLACED, framer_for
-from yolo_dali.video.nvdec import video_limits
 from yolo_dali.video.packet import NO_FORMAT, Packet, Role, VideoFormat
 from yolo_dali.video.tags import LAYOUTS, ColourTags, decode_alone
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import av
 import cv2
 
-from yolo_dali.errors import Damaged
-from yolo_dali.events import Event, Problem
-from yolo_dali.memory import AsFile, Source
+from yolo_dali.decoders.events import Event, Problem
+from yolo_dali.runtime.errors import Damaged
+from yolo_dali.sources.memory import AsFile, Source
 from yolo_dali.video.capture import open_container
 from yolo_dali.video.clock import Clock
 from yolo_dali.video.demux import codec_of

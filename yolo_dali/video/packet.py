@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from yolo_dali.events import Position
+from yolo_dali.decoders.events import Position
 from yolo_dali.render.pictures import Layout, PixelFormat
 
 # Mirrored in nvdec.c.

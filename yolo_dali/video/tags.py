@@ -8,8 +8,8 @@ from typing import NamedTuple
 import av
 import numpy as np
 
-from yolo_dali.errors import Damaged
 from yolo_dali.render.pictures import CENTRED, Layout, Pixels, Siting
+from yolo_dali.runtime.errors import Damaged
 
 SLICE_HEADER_BYTES = 512  # HEVC's lists where each row of blocks begins.
 # Where the codec's record has the size of a unit's length, and how to tell a key frame's slice by its first byte.

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 
-from yolo_dali import arguments
 from yolo_dali.cli.bench import cameras, workloads
 from yolo_dali.cli.bench.detection import jobs
 from yolo_dali.cli.bench.detection.footage import Footage
@@ -21,7 +20,8 @@ from yolo_dali.cli.bench.media import Media
 from yolo_dali.cli.doctor import versions
 from yolo_dali.cli.table import print_table
 from yolo_dali.detect.yolov5 import find
-from yolo_dali.limits import usable_cores
+from yolo_dali.runtime import arguments
+from yolo_dali.runtime.limits import usable_cores
 
 WORKLOADS = {**workloads.ALL, "cameras": cameras.cameras}
 

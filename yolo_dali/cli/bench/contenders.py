@@ -18,14 +18,14 @@ from torch.utils.dlpack import from_dlpack
 import yolo_dali
 from yolo_dali.cli import plain_opencv
 from yolo_dali.cli.bench.measure import FINISHED
+from yolo_dali.decoders.decoder_cache import DecoderCache
+from yolo_dali.decoders.nvdec_session import video_limits
 from yolo_dali.device.card import Card
-from yolo_dali.limits import usable_cores
 from yolo_dali.render.pictures import Pixels
-from yolo_dali.sources import kind_of
+from yolo_dali.runtime.limits import usable_cores
+from yolo_dali.sources.finding import kind_of
 from yolo_dali.video.capture import open_container
-from yolo_dali.video.decoder_cache import DecoderCache
 from yolo_dali.video.demux import demuxed
-from yolo_dali.video.nvdec import video_limits
 
 BATCH = 32
 CEILING_PACKETS, CEILING_DELAY, CEILING_RUN_BYTES = 600, 4, 2**22

@@ -12,8 +12,8 @@ from torch.utils.dlpack import from_dlpack
 
 from yolo_dali.cli import plain_opencv
 from yolo_dali.cli.bench.contenders import BATCH, Counts, on_threads
-from yolo_dali.limits import usable_cores
 from yolo_dali.render.geometry import PAD_GREY, Fit
+from yolo_dali.runtime.limits import usable_cores
 
 STOCK_SEQUENCE, STOCK_IMAGES = 30, 64
 

@@ -16,9 +16,9 @@ from yolo_dali.cli.bench import contenders, peers, verify
 from yolo_dali.cli.bench.measure import OURS, YOLOV5, Bench, Result, Run
 from yolo_dali.cli.bench.media import Footage
 from yolo_dali.cli.difference import differing_bytes
+from yolo_dali.decoders.nvdec_session import video_limits
 from yolo_dali.device.card import Card, card_of
-from yolo_dali.sources import kind_of
-from yolo_dali.video.nvdec import video_limits
+from yolo_dali.sources.finding import kind_of
 
 BATCHES, TUPLES = f"{OURS} batches(32)", f"{OURS} NumPy tuples"
 POOL, STOCK_DALI = "OpenCV on a thread pool", "stock DALI"

@@ -14,7 +14,7 @@ from yolo_dali.detect.results import clearing, names
 from yolo_dali.detect.results.names import Saves, Source
 from yolo_dali.detect.results.record import NAME, Record
 from yolo_dali.detect.results.tables import DETECTIONS, tables_of
-from yolo_dali.redaction import without_secrets
+from yolo_dali.sources.redaction import without_secrets
 
 SETTINGS = """imgsz conf_thres iou_thres max_det classes agnostic_nms augment half dnn vid_stride interval start end
     nosave save_txt save_conf save_format save_csv save_table save_crop line_thickness hide_labels hide_conf

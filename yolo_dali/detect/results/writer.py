@@ -19,8 +19,8 @@ from yolo_dali.detect.results.movie import Movie
 from yolo_dali.detect.results.names import Saves, Source
 from yolo_dali.detect.results.record import Entry, Record, Spans
 from yolo_dali.detect.results.tables import tables_of
-from yolo_dali.limits import usable_cores
 from yolo_dali.render.pictures import Pixels
+from yolo_dali.runtime.limits import usable_cores
 
 MAX_THREADS = 32
 MIN_STRETCH_FRAMES, STRETCH_FRAMES, DRAWN_STILLS = 8, 60, 8

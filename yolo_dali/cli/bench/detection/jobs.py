@@ -19,7 +19,7 @@ from yolo_dali.cli.bench.detection.footage import Footage, Repeated
 from yolo_dali.cli.bench.detection.programs import FALLBACK_MARK, Programs, Run
 from yolo_dali.cli.bench.measure import OURS, Result
 from yolo_dali.cli.bench.media import LOOP_FRAMES
-from yolo_dali.limits import usable_cores
+from yolo_dali.runtime.limits import usable_cores
 
 THEIRS, DETECT = "detect.py", f"{OURS} detect"
 SAVED, LABELS, LARGE_LABELS = ("--save-txt",), ("--save-txt", "--nosave"), ("--save-txt", "--nosave", "--imgsz", "1280")

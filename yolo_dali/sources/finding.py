@@ -12,9 +12,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
-from yolo_dali.content import CONVERT, Kind, examine, kind_by_content, why_photo_is_unreadable
-from yolo_dali.memory import Content, InMemory, Source, is_content, snapshot
-from yolo_dali.redaction import without_secrets
+from yolo_dali.sources.content import CONVERT, Kind, examine, kind_by_content, why_photo_is_unreadable
+from yolo_dali.sources.memory import Content, InMemory, Source, is_content, snapshot
+from yolo_dali.sources.redaction import without_secrets
 
 IMG_FORMATS = ("bmp", "dng", "jpeg", "jpg", "mpo", "png", "tif", "tiff", "webp", "pfm")
 VID_FORMATS = ("asf", "avi", "gif", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ts", "wmv")

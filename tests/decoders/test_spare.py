@@ -5,7 +5,7 @@ import pytest
 
 from parity import corpus, reference
 from parity.compare import assert_same_bytes
-from yolo_dali.video.spare import SpareFrames
+from yolo_dali.decoders.spare import SpareFrames
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from parity import corpus, jpegs
 from tests import damaged_jpegs
 from yolo_dali import LoadImages
-from yolo_dali.errors import CardFailure
+from yolo_dali.runtime.errors import CardFailure
 
 
 def test_5000_damaged_files(card, capsys):

@@ -8,7 +8,7 @@ from array import array
 
 import av
 
-from yolo_dali.memory import AsFile, Source
+from yolo_dali.sources.memory import AsFile, Source
 from yolo_dali.video.capture import open_container
 from yolo_dali.video.packet import MAX_HELD_FRAMES
 

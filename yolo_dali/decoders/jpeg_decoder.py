@@ -9,12 +9,12 @@ import cv2
 import numpy as np
 import torch
 
+from yolo_dali.decoders import jpeg_files
 from yolo_dali.device import kernel
 from yolo_dali.device.card import Card
-from yolo_dali.errors import NotExact
-from yolo_dali.image import jpeg
 from yolo_dali.render.draw import draws_the_same
 from yolo_dali.render.pictures import Pictures
+from yolo_dali.runtime.errors import NotExact
 
 ARGUMENT = struct.Struct("5P q")
 WALK_BYTES, SUMS_BYTES, BLOCK_BYTES, GROUP_STRETCHES = 48, 16, 128, 64
@@ -29,7 +29,7 @@ MISMATCH = "this OpenCV's libjpeg gives other pixels than the GPU kernel"
 SAMPLING_FACTORS = (0x111111, 0x211111, 0x121111, 0x221111)
 
 
-def decode(card: Card, staged: jpeg.Staged) -> list[Pictures | NotExact]:
+def decode(card: Card, staged: jpeg_files.Staged) -> list[Pictures | NotExact]:
     """In the files' order: a run for those that are alike, and a refusal for each of the others."""
     if staged.totals.plans:
         require_exact_jpeg(card)
@@ -41,7 +41,7 @@ def require_exact_jpeg(card: Card) -> None:
         raise NotExact(MISMATCH)
 
 
-def _decode(card: Card, staged: jpeg.Staged) -> list[Pictures | NotExact]:
+def _decode(card: Card, staged: jpeg_files.Staged) -> list[Pictures | NotExact]:
     if not staged.totals.plans:
         return [NotExact(reason) for _, reason in staged.files]
     samples, found = _run_kernels(card, staged.buffer, staged.totals)
@@ -58,7 +58,7 @@ def _decode(card: Card, staged: jpeg.Staged) -> list[Pictures | NotExact]:
     return outcomes
 
 
-def _run_kernels(card: Card, buffer: np.ndarray, totals: jpeg.Totals) -> tuple[torch.Tensor, list[int]]:
+def _run_kernels(card: Card, buffer: np.ndarray, totals: jpeg_files.Totals) -> tuple[torch.Tensor, list[int]]:
     """Returns the planes back to back, and a verdict for each plan."""
     sizes = (totals.used_bytes, WALK_BYTES * totals.walks, SUMS_BYTES * totals.groups, BLOCK_BYTES * totals.blocks)
     stretches, verdicts = totals.most_stretches, buffer[: 4 * totals.plans].view(np.int32)
@@ -92,7 +92,7 @@ def _matches_opencv(card: Card) -> bool:
 
 
 def _decodes_the_same(card: Card, file: np.ndarray) -> bool:
-    staged = jpeg.read([file.tobytes()], lambda nbytes: np.empty(nbytes, np.uint8), 0, 0)
+    staged = jpeg_files.read([file.tobytes()], lambda nbytes: np.empty(nbytes, np.uint8), 0, 0)
     (picture,), expected = _decode(card, staged), cv2.imdecode(file, cv2.IMREAD_COLOR)
     if isinstance(picture, NotExact) or expected is None:
         return False

@@ -11,7 +11,7 @@ from parity import corpus
 from parity import stand_in_driver as driver
 from yolo_dali import LoadImages, release
 from yolo_dali.device.captures import no_decoder_starts_or_ends
-from yolo_dali.errors import NotExact
+from yolo_dali.runtime.errors import NotExact
 from yolo_dali.video.bitstream import framer_for
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import nvidia.dali  # noqa: F401  Its exit handler must be registered first, so that it runs after ours.
 
-from yolo_dali.forks import Origin
+from yolo_dali.runtime.forks import Origin
 
 T = TypeVar("T")
 

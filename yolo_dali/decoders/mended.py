@@ -10,11 +10,11 @@ import av
 import cv2
 import numpy as np
 
-from yolo_dali.memory import AsFile, Source
+from yolo_dali.decoders import interlaced, probes
+from yolo_dali.decoders.pauses import Pauses
 from yolo_dali.render.pictures import Pixels
-from yolo_dali.video import interlaced, probes
+from yolo_dali.sources.memory import AsFile, Source
 from yolo_dali.video.capture import open_capture, open_container
-from yolo_dali.video.pauses import Pauses
 
 SAMPLED = np.s_[::15, ::15]  # Odd, so as to meet both fields.
 

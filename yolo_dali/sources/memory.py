@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from yolo_dali.arguments import MAX_PIXELS
+from yolo_dali.runtime.arguments import MAX_PIXELS
 
 Content = bytes | bytearray | memoryview | BinaryIO | np.ndarray
 

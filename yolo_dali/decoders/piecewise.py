@@ -8,14 +8,14 @@ from typing import TypeVar
 
 import cv2
 
+from yolo_dali.decoders import probes
+from yolo_dali.decoders.decoder_cache import DecoderCache
+from yolo_dali.decoders.events import Decoded, Position
 from yolo_dali.device.card import Card
-from yolo_dali.errors import NotExact
-from yolo_dali.events import Decoded, Position
 from yolo_dali.render.pictures import Orientation, PixelFormat
-from yolo_dali.video import probes
+from yolo_dali.runtime.errors import NotExact
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.capture_options import why_opencv_must_read
-from yolo_dali.video.decoder_cache import DecoderCache
 from yolo_dali.video.demux import demuxed
 from yolo_dali.video.file import VideoFile
 from yolo_dali.video.numbering import Numbering

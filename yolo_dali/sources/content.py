@@ -9,8 +9,8 @@ from typing import Literal
 import av
 import cv2
 
-from yolo_dali.memory import AsFile, InMemory
-from yolo_dali.signatures import JPEG_START, boxed_photo_format, is_animated
+from yolo_dali.sources.memory import AsFile, InMemory
+from yolo_dali.sources.signatures import JPEG_START, boxed_photo_format, is_animated
 
 Kind = Literal["image", "video"]
 

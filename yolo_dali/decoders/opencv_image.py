@@ -8,12 +8,12 @@ import stat
 
 import cv2
 
-from yolo_dali.arguments import MAX_PIXELS
-from yolo_dali.events import Decoded, Event, Problem
-from yolo_dali.memory import AsFile, InMemory, Source
+from yolo_dali.decoders.events import Decoded, Event, Problem
+from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.render.pictures import Pictures
+from yolo_dali.runtime.arguments import MAX_PIXELS
+from yolo_dali.sources.memory import AsFile, InMemory, Source
 from yolo_dali.video.capture import read_image
-from yolo_dali.video.spare import SpareFrames
 
 WITHOUT_WAITING = os.O_RDONLY | os.O_NONBLOCK  # Opening a pipe waits for a writer, and nothing interrupts that.
 TOO_LARGE = f"its header claims more than OpenCV's limit of {MAX_PIXELS:,} pixels, or {2**20:,} on a side"

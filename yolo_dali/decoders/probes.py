@@ -17,10 +17,10 @@ import numpy as np
 import torch
 
 from yolo_dali.device.card import Card
-from yolo_dali.errors import NotExact
-from yolo_dali.once import once
 from yolo_dali.render.draw import draws_the_same
 from yolo_dali.render.pictures import CENTRED, Conversion, Layout, Orientation, PixelFormat, Pixels, Siting
+from yolo_dali.runtime.errors import NotExact
+from yolo_dali.runtime.once import once
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.tags import LAYOUTS, ColourTags, padded_packet, samples_of
 

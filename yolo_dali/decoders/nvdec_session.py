@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from yolo_dali.device import core
 from yolo_dali.device.card import Card
-from yolo_dali.errors import CardFailure, Damaged, NotExact
 from yolo_dali.render.pictures import Pictures
+from yolo_dali.runtime.errors import CardFailure, Damaged, NotExact
 from yolo_dali.video.bitstream import INTERLACED
 from yolo_dali.video.packet import NO_FORMAT, UNWANTED, Packet, VideoFormat
 

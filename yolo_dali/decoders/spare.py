@@ -8,8 +8,8 @@ from collections import deque
 
 import numpy as np
 
+from yolo_dali.decoders.mended import MendedCapture
 from yolo_dali.render.pictures import Pixels
-from yolo_dali.video.mended import MendedCapture
 
 MAX_SPARE_FRAMES = 96  # Three runs of 1080p.
 

@@ -7,9 +7,9 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 
+from yolo_dali.decoders.nvdec_session import Nvdec, video_limits
 from yolo_dali.device.card import Card
-from yolo_dali.errors import CardFailure
-from yolo_dali.video.nvdec import Nvdec, video_limits
+from yolo_dali.runtime.errors import CardFailure
 from yolo_dali.video.packet import Packet
 
 

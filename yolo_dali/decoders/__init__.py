@@ -1,0 +1,1 @@
+"""NVDEC, the JPEG kernels, FFmpeg and OpenCV, with the probes that show where each is exact."""

@@ -1,1 +1,0 @@
-"""Still images become pictures, on the card or with OpenCV."""

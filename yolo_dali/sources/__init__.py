@@ -1,0 +1,1 @@
+"""Paths, lists, bytes and addresses become ordered sources."""
