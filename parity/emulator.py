@@ -24,7 +24,7 @@ from yolo_dali.runtime.once import once
 
 COMPILER = os.environ.get("CXX", "c++")
 
-_lanes = weakref.WeakValueDictionary()
+_streams = weakref.WeakValueDictionary()
 
 
 @once
@@ -40,14 +40,14 @@ def build_kernels(source):
         return ctypes.CDLL(str(library))
 
 
-class HostLane:
+class HostStream:
     """Nothing that is queued on it happens until it is waited for, so a missing wait shows as unwritten bytes."""
 
     _handles = itertools.count(1)
 
     def __init__(self):
         self.handle = self.event = next(self._handles)
-        _lanes[self.handle], self.queued = self, []
+        _streams[self.handle], self.queued = self, []
 
     def copy(self, destination, source, nbytes):
         self.queued.append(lambda: ctypes.memmove(destination, source, nbytes))
@@ -68,7 +68,7 @@ class EmulatedCard(Card):
 
     name = "an emulated card (the real core and kernels on the CPU, with software decoders)"
     _current = _on_own_stream = _finish_own_stream = release_cache = lend = staticmethod(contextlib.nullcontext)
-    lane = HostLane
+    new_stream = HostStream
 
     def __init__(self, render_source=kernel.RENDER):
         self._sources = {kernel.RENDER: render_source, kernel.JPEG: kernel.JPEG}
@@ -93,8 +93,8 @@ class EmulatedCard(Card):
         for launch in launches:
             library = build_kernels(self._sources[launch.source])
             arguments = getattr(library, launch.name), launch.argument, *launch.grid, kernel.THREADS_PER_BLOCK
-            if lane := _lanes.get(stream):
-                lane.queued.append(functools.partial(library.launch, *arguments))
+            if queue := _streams.get(stream):
+                queue.queued.append(functools.partial(library.launch, *arguments))
             else:
                 library.launch(*arguments)
 

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from yolo_dali.runtime.threads import Crew
+from yolo_dali.runtime.threads import ThreadGroup
 
 
 def test_the_next_item_is_fetched_while_the_caller_holds_one():
@@ -14,7 +14,7 @@ def test_the_next_item_is_fetched_while_the_caller_holds_one():
         yield 2
         raise KeyError
 
-    ahead = Crew().one_ahead(items())
+    ahead = ThreadGroup().one_ahead(items())
     assert next(ahead) == 1
     assert was_fetched.wait(10)
     assert next(ahead) == 2
@@ -29,17 +29,17 @@ def test_closing_waits_for_the_fetch():
         yield 1
         fetched.append(may_go_on.wait(10))
 
-    ahead = Crew().one_ahead(items())
+    ahead = ThreadGroup().one_ahead(items())
     next(ahead)
     threading.Timer(0.2, may_go_on.set).start()
     ahead.close()
     assert fetched == [True]
 
 
-def test_a_crew_within_another_stops_alone_or_with_it():
-    outer = Crew()
-    first, second = Crew(within=outer), Crew(within=outer)
-    sleepers = [crew.spawn(crew.sleep, None) for crew in (first, second)]
+def test_a_group_within_another_stops_alone_or_with_it():
+    outer = ThreadGroup()
+    first, second = ThreadGroup(within=outer), ThreadGroup(within=outer)
+    sleepers = [group.spawn(group.sleep, None) for group in (first, second)]
     first.stop()
     sleepers[0].result(10)
     assert (outer.stopped, second.stopped, sleepers[1].done()) == (False, False, False)

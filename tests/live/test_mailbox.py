@@ -2,18 +2,18 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from yolo_dali.live.mailbox import Mailbox, Slot
-from yolo_dali.runtime.threads import Crew
+from yolo_dali.runtime.threads import ThreadGroup
 
 
 def mailbox_of(cameras, buffered):
-    mailbox = Mailbox(Crew(), buffered)
+    mailbox = Mailbox(ThreadGroup(), buffered)
     mailbox.admit([Slot(mailbox) for _ in range(cameras)])
     return mailbox
 
 
 def test_cameras_share_no_lock_while_the_consumer_is_away():
     mailbox = mailbox_of(1, buffered=False)
-    with ThreadPoolExecutor() as camera, mailbox.crew.lock:
+    with ThreadPoolExecutor() as camera, mailbox.group.lock:
         camera.submit(mailbox.slots[0].put, "picture", 0.0).result(timeout=10)
     assert mailbox.collect(0)
 
@@ -52,8 +52,8 @@ def test_cameras_in_step_lose_no_picture_and_no_wake_up():
         slot.disconnect(ended=True)
 
     for slot in mailbox.slots:
-        mailbox.crew.spawn(play, slot)
+        mailbox.group.spawn(play, slot)
     mailbox.wait_for_first_try(mailbox.slots)
     seen = [{view.arrival.picture for view in views} for views in iter(lambda: mailbox.collect(3600), [])]
-    mailbox.crew.close()
+    mailbox.group.close()
     assert seen == [{number} for number in range(count)]

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from tests.support import eventually
 from yolo_dali import LoadImages
 from yolo_dali.decoders import nvdec_session as nvdec
-from yolo_dali.decoders.events import Failed, Position, Problem, Rendered
+from yolo_dali.decoders.events import Failed, Problem, Rendered
 from yolo_dali.pipeline.ordered import Job, OrderedQueue
-from yolo_dali.runtime.threads import Crew
+from yolo_dali.runtime.threads import ThreadGroup
+from yolo_dali.video.sampling import Position
 
 FRAME = torch.zeros(300, dtype=torch.uint8)
 
@@ -38,14 +39,14 @@ def submit_all(queue, jobs):
 @settings(max_examples=60)
 @given(st.lists(st.integers(0, 30), max_size=12), st.integers(1, 20_000), st.integers(1, 6), st.integers(0, 5000))
 def test_events_come_in_order_within_the_budget(lengths, budget, concurrency, result_bytes):
-    queue, made, taken = OrderedQueue(crew := Crew(), budget), [], []
+    queue, made, taken = OrderedQueue(group := ThreadGroup(), budget), [], []
     work = [functools.partial(frames, file, length, made) for file, length in enumerate(lengths)]
-    crew.spawn(submit_all, queue, [Job(file, each, 300, result_bytes, concurrency) for file, each in enumerate(work)])
+    group.spawn(submit_all, queue, [Job(file, each, 300, result_bytes, concurrency) for file, each in enumerate(work)])
     for event in iter(queue.take, None):
         taken.append((event.file, event.positions[0].number))
         time.sleep(0.0003)
         assert (len(made) - len(taken)) * FRAME.nbytes <= budget + FRAME.nbytes
-    crew.close()
+    group.close()
     assert taken == [(file, number) for file, length in enumerate(lengths) for number in range(length)]
 
 
@@ -61,20 +62,20 @@ def test_a_later_jobs_error_waits_for_the_earlier_frames():
         has_failed.set()
         raise ZeroDivisionError
 
-    queue = OrderedQueue(crew := Crew(), 10**6)
+    queue = OrderedQueue(group := ThreadGroup(), 10**6)
     submit_all(queue, [Job(0, slow, concurrency=2), Job(1, failing, concurrency=2)])
     assert [type(event) for event in iter(queue.take, None)] == [Rendered] * 3 + [Problem, Failed]
-    crew.close()
+    group.close()
 
 
 def test_a_replaced_files_jobs_end_and_later_files_stay():
-    queue = OrderedQueue(crew := Crew(), 10**6)
+    queue = OrderedQueue(group := ThreadGroup(), 10**6)
     jobs = [Job(file, functools.partial(frames, file, 10**9 if file == 0 else 2), 0, 900, 2) for file in [0] * 9 + [1]]
-    crew.spawn(submit_all, queue, jobs)
+    group.spawn(submit_all, queue, jobs)
     queue.take()
     queue.replace(Job(0, functools.partial(frames, 0, 1)))
     assert [event.file for event in iter(queue.take, None)] == [0, 1, 1]
-    crew.close()
+    group.close()
 
 
 @pytest.fixture

@@ -4,35 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import cv2
 import torch
 
 from yolo_dali.render.geometry import Geometry
 from yolo_dali.render.pictures import Pictures
+from yolo_dali.video.sampling import START, Position
+
+DecoderName = Literal["nvdec", "nvjpeg", "array", "ffmpeg", "opencv"]
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """The decoder that a file or camera got. `reason` says why OpenCV was used, where it was."""
+    """The decoder that a file or camera got. `reason` says why it is not the card, where it is not."""
 
-    name: Literal["nvdec", "nvjpeg", "array", "opencv"]
+    name: DecoderName
     reason: str = ""
     from_frame: int = 0
 
-
-class Position(NamedTuple):
-    """A frame's place in its file. `frames_read` and `stamp_ms` are what OpenCV's capture reports once it has it."""
-
-    number: int = 0
-    seconds: float = 0.0
-    frames_read: int = 0
-    stamp_ms: float | None = None  # None where only OpenCV can tell.
-    passed: int = 0  # How many frames a full pass yields before the span.
-
-
-START = Position()
+    @property
+    def is_fallback(self) -> bool:
+        return self.name in ("ffmpeg", "opencv")
 
 
 @dataclass(slots=True)

@@ -71,17 +71,17 @@ def _run_kernels(card: Card, buffer: np.ndarray, totals: jpeg_files.Totals) -> t
         ("write_samples", totals.most_blocks),
     )
     with card.working():
-        lane, buffers = card.thread_lane(), [card.empty(nbytes) for nbytes in (*sizes, totals.samples)]
+        stream, buffers = card.thread_stream(), [card.empty(nbytes) for nbytes in (*sizes, totals.samples)]
         uploaded, _, _, coefficients, samples = buffers
         argument = ARGUMENT.pack(*(each.data_ptr() for each in buffers), totals.plans_at)
         try:
-            lane.copy(uploaded.data_ptr(), buffer.ctypes.data, uploaded.nbytes)
-            lane.clear(coefficients.data_ptr(), coefficients.nbytes)
+            stream.copy(uploaded.data_ptr(), buffer.ctypes.data, uploaded.nbytes)
+            stream.clear(coefficients.data_ptr(), coefficients.nbytes)
             launches = (kernel.Launch(kernel.JPEG, name, argument, threads, totals.plans) for name, threads in steps)
-            card.launch(launches, lane.handle)
-            lane.copy(verdicts.ctypes.data, uploaded.data_ptr(), verdicts.nbytes)
+            card.launch(launches, stream.handle)
+            stream.copy(verdicts.ctypes.data, uploaded.data_ptr(), verdicts.nbytes)
         finally:
-            lane.wait()
+            stream.wait()
     return samples, verdicts.tolist()
 
 

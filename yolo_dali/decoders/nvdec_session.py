@@ -79,8 +79,8 @@ class Nvdec:
 
     def __init__(self, card: Card) -> None:
         self.format, self.owed = NO_FORMAT, 0
-        self._card, self._lane = card, card.lane()
-        self._handle = _open(card.video_driver(), self._lane.handle, self._lane.event)
+        self._card, self._stream = card, card.new_stream()
+        self._handle = _open(card.video_driver(), self._stream.handle, self._stream.event)
         if not self._handle:
             raise MemoryError
         self._outcome = _Outcome.from_address(self._handle)

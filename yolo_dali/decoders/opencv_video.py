@@ -7,12 +7,12 @@ from collections.abc import Callable, Generator, Iterator
 
 import cv2
 
-from yolo_dali.decoders.events import Decoded, Event, Position, Problem
+from yolo_dali.decoders.events import Decoded, Event, Problem
 from yolo_dali.decoders.mended import MendedCapture
 from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.video.file import VideoFile
-from yolo_dali.video.sampling import Picker
+from yolo_dali.video.sampling import Picker, Position
 
 MAX_FAILED_GRABS = 64
 

@@ -10,7 +10,7 @@ import cv2
 
 from yolo_dali.decoders import probes
 from yolo_dali.decoders.decoder_cache import DecoderCache
-from yolo_dali.decoders.events import Decoded, Position
+from yolo_dali.decoders.events import Decoded
 from yolo_dali.device.card import Card
 from yolo_dali.render.pictures import Orientation, PixelFormat
 from yolo_dali.runtime.errors import NotExact
@@ -21,6 +21,7 @@ from yolo_dali.video.file import VideoFile
 from yolo_dali.video.numbering import Numbering
 from yolo_dali.video.packet import Packet
 from yolo_dali.video.pieces import Stretch
+from yolo_dali.video.sampling import Position
 
 T = TypeVar("T")
 

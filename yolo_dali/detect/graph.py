@@ -23,8 +23,8 @@ class Streams:
     """Our own, since torch hands the streams of its pool to others too, whose work would be captured."""
 
     def __init__(self, card: Card) -> None:
-        self._lanes = [card.lane() for _ in range(WIDTH)]
-        self.all = [torch.cuda.ExternalStream(lane.handle, card.device) for lane in self._lanes]
+        self._streams = [card.new_stream() for _ in range(WIDTH)]
+        self.all = [torch.cuda.ExternalStream(stream.handle, card.device) for stream in self._streams]
 
 
 class Graph:

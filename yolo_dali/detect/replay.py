@@ -57,7 +57,7 @@ class Replay:
         with self._busy, torch.no_grad():
             card = card_of(images.device)
             if reason := self._why_no_graph(card, options):
-                self._own_up(reason)
+                self._report_fallback(reason)
                 return self._singly(images, **options)
             assert card
             with torch.cuda.device(card.device):
@@ -104,7 +104,7 @@ class Replay:
             elif self._failures == MAX_FAILURES:
                 self._refusal = f"it cannot be captured ({str(error.__context__ or error).splitlines()[0]})"
             if self._refusal:
-                self._own_up(self._refusal)
+                self._report_fallback(self._refusal)
         else:
             self._graphs[key], self._failures = graph, 0
             if len(self._graphs) > MAX_GRAPHS:
@@ -114,7 +114,7 @@ class Replay:
         # TensorRT returns the same buffer each time.
         return joined([tree_map_only(torch.Tensor, torch.clone, self._model(i, **options)) for i in images.split(1)])
 
-    def _own_up(self, reason: str) -> None:
+    def _report_fallback(self, reason: str) -> None:
         if reason != self.reason:
             self.reason = reason
             log.warning("The model is called frame by frame, because %s", reason)

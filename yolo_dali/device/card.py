@@ -23,7 +23,7 @@ from nvidia.dali.backend import ReleaseUnusedMemory
 
 from yolo_dali.device import core, driver, kernel
 from yolo_dali.device.driver import check
-from yolo_dali.device.lane import Lane
+from yolo_dali.device.stream import CudaStream
 from yolo_dali.runtime import forks
 from yolo_dali.runtime.errors import CardFailure, NotExact
 from yolo_dali.runtime.once import once
@@ -68,7 +68,7 @@ class Card:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """Wrap all use of the card's memory, lanes and engines in this. It names torch's failures as the card's."""
+        """Wrap all use of the card's memory, streams and engines in this. It names torch's failures as the card's."""
         try:
             with self._on_own_stream():
                 yield
@@ -85,11 +85,11 @@ class Card:
     def upload(self, host: torch.Tensor) -> torch.Tensor:
         return host.to(self.device, copy=True)
 
-    def thread_lane(self) -> Lane:
+    def thread_stream(self) -> CudaStream:
         """The calling thread's own, which goes with it."""
-        if not hasattr(self._per_thread, "lane"):
-            self._per_thread.lane = self.lane()
-        return self._per_thread.lane
+        if not hasattr(self._per_thread, "stream"):
+            self._per_thread.stream = self.new_stream()
+        return self._per_thread.stream
 
     def joined(self, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
         """The buffers back to back in one. Those that already lie so, as a decoder leaves them, are not copied."""
@@ -111,8 +111,8 @@ class Card:
         self._context = check(cuda.cuDevicePrimaryCtxRetain(check(cuda.cuDeviceGet(self.device.index))))
         with self._current():
             # torch pools memory per stream. Allocating on one stream gives all threads one pool.
-            self._own_lane = self.lane()
-            self._own_stream = torch.cuda.ExternalStream(self._own_lane.handle, self.device)
+            self._allocating = self.new_stream()
+            self._own_stream = torch.cuda.ExternalStream(self._allocating.handle, self.device)
         os.register_at_fork(after_in_child=_survive_inherited_destructors)
 
     @contextlib.contextmanager
@@ -165,10 +165,10 @@ class Card:
             torch.cuda.empty_cache()
             ReleaseUnusedMemory()
 
-    def lane(self) -> Lane:
-        lane = Lane()
-        self.when_dropped(lane, Lane.destroy, lane.handle, lane.event)
-        return lane
+    def new_stream(self) -> CudaStream:
+        stream = CudaStream()
+        self.when_dropped(stream, CudaStream.destroy, stream.handle, stream.event)
+        return stream
 
     def launch(self, launches: Iterable[kernel.Launch], stream: int | None = None) -> None:
         """Queues them on a stream, by default torch's current one."""

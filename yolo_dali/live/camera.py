@@ -63,7 +63,7 @@ class Camera:
         slot, delay = self.slot, FIRST_RETRY_SECONDS
         while True:
             cause = self._play_once()
-            self.slot.crew.check()
+            self.slot.group.check()
             error = cause or ("its frames stopped" if slot.has_started else "it gives no frames")
             if not slot.has_started:
                 if not self.may_start_late:
@@ -83,7 +83,7 @@ class Camera:
                 delay = FIRST_RETRY_SECONDS
             slot.disconnect(error)
             # Jitter keeps the cameras of one restarted server from all calling at once.
-            self.slot.crew.sleep(delay * random.SystemRandom().uniform(0.75, 1))
+            self.slot.group.sleep(delay * random.SystemRandom().uniform(0.75, 1))
             delay = min(2 * delay, LAST_RETRY_SECONDS)
 
     def _warn_of_early_end(self, cause: str) -> None:
@@ -97,7 +97,7 @@ class Camera:
         Only the cause leaves here: the libraries' exceptions quote the address, password and all.
         """
         try:
-            self._play(Feed(self.slot.crew, self.slot, self.vid_stride, self.timeout_seconds, self._failed_segments))
+            self._play(Feed(self.slot.group, self.slot, self.vid_stride, self.timeout_seconds, self._failed_segments))
         except av.FFmpegError as error:
             return str(error.strerror)
         except cv2.error as error:

@@ -73,7 +73,7 @@ class Connection:
 
     def _wants_out(self) -> bool:
         is_late = time.monotonic() > self._give_up_at
-        return self._feed.crew.stopped or self._is_abandoned or is_late or bool(self._outage)
+        return self._feed.group.stopped or self._is_abandoned or is_late or bool(self._outage)
 
     def _open(self, url: str) -> av.container.InputContainer:
         timeout, options = self._feed.timeout_seconds, capture_options() or transport_options(live=True)
@@ -142,7 +142,7 @@ class Connection:
         except av.FFmpegError as error:
             if not isinstance(error, av.error.ExitError) and not self._outage:
                 raise
-        self._feed.crew.check()
+        self._feed.group.check()
         raise ConnectionError(self._outage or f"no video for {timeout:g} s")
 
     def _clock(self, packet: av.Packet) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from yolo_dali.live.mailbox import Slot
 from yolo_dali.render.pictures import Pictures
-from yolo_dali.runtime.threads import Crew
+from yolo_dali.runtime.threads import ThreadGroup
 
 MAX_CLOCK_JUMP_SECONDS = 2.0
 MAX_KEY_FRAME_SECONDS = 60.0
@@ -23,7 +23,7 @@ def duration_slack(seconds: float) -> float:
 class Feed:
     """One connection to one camera. A recording that is opened again passes over its first `played` frames."""
 
-    crew: Crew
+    group: ThreadGroup
     slot: Slot
     vid_stride: int
     timeout_seconds: float
@@ -67,7 +67,7 @@ class Feed:
         if abs(early_seconds) > MAX_CLOCK_JUMP_SECONDS:
             self._clock_offset = time.monotonic() - stream_seconds
         elif early_seconds > 0:
-            self.crew.sleep(early_seconds)
+            self.group.sleep(early_seconds)
 
     def describe(self, reported_fps: float, frame_count: float | None) -> None:
         """Records the rate as YOLOv5 does. `frame_count` is None for a live source."""

@@ -12,7 +12,7 @@ from yolo_dali.live.address import Address, Kind
 from yolo_dali.live.camera import Camera
 from yolo_dali.live.mailbox import Mailbox, Slot, View
 from yolo_dali.render.placement import Placement
-from yolo_dali.runtime.threads import Crew, Stopped
+from yolo_dali.runtime.threads import Stopped, ThreadGroup
 from yolo_dali.sources.redaction import without_secrets
 
 UNFIT_FOR_FILE_NAMES = re.compile("[|@#!¡·$€%&()=?¿^*;:,¨´><+]")  # noqa: RUF001
@@ -31,8 +31,8 @@ class Fleet:
         self, placement: Placement, vid_stride: int, timeout: float, buffered: bool, on_error: OnError
     ) -> None:
         self._settings, self._on_error = (placement, vid_stride, timeout), on_error
-        self.crew = Crew()
-        self.mailbox = Mailbox(self.crew, buffered, outlasts=on_error == "skip")
+        self.group = ThreadGroup()
+        self.mailbox = Mailbox(self.group, buffered, outlasts=on_error == "skip")
         self._named: set[Slot] = set()  # Also those that are still opening.
         self._was_empty = False
 
@@ -46,7 +46,7 @@ class Fleet:
         slots = [camera.slot for camera in cameras]
         try:
             for camera in cameras:
-                camera.slot.crew.serve(camera.run)
+                camera.slot.group.serve(camera.run)
             self.mailbox.wait_for_first_try([camera.slot for camera in cameras if not camera.may_start_late])
             self.mailbox.wait_for_first_try(slots, patience_seconds)
             _check(slots, vet)
@@ -55,14 +55,14 @@ class Fleet:
             for slot in slots:
                 self._dismiss(slot)
             if isinstance(error, Stopped):
-                self.crew.raise_failure()
+                self.group.raise_failure()
                 raise RuntimeError(CLOSED) from None
             raise
         return [slot.name for slot in slots]
 
     def remove(self, name: str) -> None:
-        with self.crew.lock:  # Of two threads that remove one name, one is told that it is gone.
-            if self.crew.stopped:
+        with self.group.lock:  # Of two threads that remove one name, one is told that it is gone.
+            if self.group.stopped:
                 raise RuntimeError(CLOSED)
             if not (slot := next((slot for slot in self.slots if slot.name == name), None)):
                 shown = repr(without_secrets(name)) if isinstance(name, str) else f"by a {type(name).__name__}"
@@ -71,7 +71,7 @@ class Fleet:
 
     def collect(self, patience_seconds: float, vet: Vet) -> list[View]:
         """Returns nothing if nothing new came in time. Raises `Stopped` at the end."""
-        if (is_empty := not self.slots) and not self._was_empty and not self.crew.stopped:
+        if (is_empty := not self.slots) and not self._was_empty and not self.group.stopped:
             log.warning("LoadStreams has no cameras; waiting for another thread to add() one, or to close()")
         self._was_empty = is_empty
         views = self.mailbox.collect(patience_seconds)
@@ -85,7 +85,7 @@ class Fleet:
         """Numbers a repeated name ahead of any suffix: detect.py names its files after the stem."""
         name, copy = UNFIT_FOR_FILE_NAMES.sub("_", address.shown), 1
         stem, suffix = os.path.splitext(name)
-        with self.crew.lock:
+        with self.group.lock:
             while any(slot.name == name for slot in self._named):
                 copy += 1
                 name = f"{stem}_{copy}{suffix}"
@@ -95,7 +95,7 @@ class Fleet:
 
     def _dismiss(self, slot: Slot) -> None:
         self.mailbox.dismiss(slot)
-        with self.crew.lock:
+        with self.group.lock:
             self._named.remove(slot)
 
 

@@ -43,7 +43,7 @@ def address_for_opencv(feed: Feed, target: str) -> Iterator[str]:
         contextlib.closing(WebClient(target, options, feed.timeout_seconds)) as client,
         _Gateway(feed, client, target) as gateway,
     ):
-        serving = feed.crew.spawn(gateway.serve)
+        serving = feed.group.spawn(gateway.serve)
         try:
             yield gateway.url
         except ConnectionError as error:
@@ -73,7 +73,7 @@ class _Gateway(ThreadingTCPServer):
         super().__init__((HOST, 0), _Handler)
         self._client, self._target, self.failure, self.is_done = client, target, "", False
         self.fetcher = Fetcher(feed, client, self._wants_out)
-        self._crew, self._key = feed.crew, secrets.token_bytes()
+        self._group, self._key = feed.group, secrets.token_bytes()
         self._references: dict[str, dict[str, str]] = {}  # By playlist, the URL behind each of our paths.
         self.source_path = self._path_of(target, re.sub(r"\W", "", _suffix(target)))
         self.url = f"http://{HOST}:{self.server_address[1]}{self.source_path}"
@@ -109,7 +109,7 @@ class _Gateway(ThreadingTCPServer):
         return f"/{hmac.digest(self._key, url.encode(errors='replace'), 'sha256').hex()}.{suffix}"
 
     def _wants_out(self) -> bool:
-        return self.is_done or self._crew.stopped
+        return self.is_done or self._group.stopped
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -109,7 +109,7 @@ class Fetcher:
         owner = next((playlist for playlist in self._playlists.values() if url in playlist.numbers), None)
         is_needed = url in self._playlists or any(url in each.keys_and_headers for each in self._playlists.values())
         is_gone = isinstance(error, Refused) and error.status in GONE_STATUSES
-        if is_needed or self._feed.crew.stopped:
+        if is_needed or self._feed.group.stopped:
             may_skip = False
         elif owner and owner.is_finished:
             may_skip = failed[url] = is_gone or (self._feed.slot.has_started and url in failed)

@@ -40,7 +40,7 @@ def play_interlaced(feed: Feed, stream: av.VideoStream, packets: Iterable[av.Pac
     end = av.Packet()  # Brings out the frames that the decoder holds.
     end.stream, shown_hw = stream, None
     for frame in interlaced.decoded(itertools.chain(packets, [end])):
-        feed.crew.check()
+        feed.group.check()
         orientation = probes.orientation_for(-frame.rotation % 360)
         shown_hw = shown_hw or (frame.height, frame.width)[:: -1 if orientation & orientation.TRANSPOSE else 1]
         if not feed.next_was_played():

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from yolo_dali.decoders.events import Decoder
 from yolo_dali.live.catch_up import Turn
 from yolo_dali.render.pictures import Pictures
-from yolo_dali.runtime.threads import Crew
+from yolo_dali.runtime.threads import ThreadGroup
 
 BUFFERED_FRAMES = 64
 CATCH_UP_FRAMES = 5
@@ -55,7 +55,7 @@ class Slot:
     """
 
     def __init__(self, mailbox: Mailbox, name: str = "", shown_address: str = "") -> None:
-        self.name, self.shown_address, self.crew = name, shown_address, Crew(within=mailbox.crew)
+        self.name, self.shown_address, self.group = name, shown_address, ThreadGroup(within=mailbox.group)
         self._mailbox, self.catch_up_turn = mailbox, mailbox.catch_up_turn
         self._lock = threading.RLock()
         self.unread: deque[Arrival] = deque()
@@ -90,7 +90,7 @@ class Slot:
     def put(self, picture: Pictures | None, at: float, is_due: bool = True) -> None:
         """Counts a frame. It has no picture if the stride skips it, or if nobody would have seen it."""
         mailbox = self._mailbox
-        self.crew.check()
+        self.group.check()
         self.decoded += 1
         if not is_due:
             return
@@ -98,9 +98,9 @@ class Slot:
             self.behind, self.dropped = True, self.dropped + 1
             return
         if mailbox.buffered and self.is_finite:
-            mailbox.wait_for_collection(self.crew, lambda: len(self.unread) < BUFFERED_FRAMES)
+            mailbox.wait_for_collection(self.group, lambda: len(self.unread) < BUFFERED_FRAMES)
         with self._lock:
-            self.crew.check()
+            self.group.check()
             self.unread.append(Arrival(picture, at, self.decoded - 1))
             if len(self.unread) > (BUFFERED_FRAMES if mailbox.buffered else 1):
                 self._spent.append(self.unread.popleft())
@@ -139,26 +139,26 @@ class Slot:
 
 
 class Mailbox:
-    def __init__(self, crew: Crew, buffered: bool, outlasts: bool = False) -> None:
+    def __init__(self, group: ThreadGroup, buffered: bool, outlasts: bool = False) -> None:
         """One that `outlasts` the first source to end goes on for as long as any that has started does."""
-        self.crew, self.buffered, self._outlasts = crew, buffered, outlasts
-        self._news, self._collected, self._tried = crew.condition(), crew.condition(), crew.condition()
+        self.group, self.buffered, self._outlasts = group, buffered, outlasts
+        self._news, self._collected, self._tried = group.condition(), group.condition(), group.condition()
         self.catch_up_turn = Turn()
         self.slots: list[Slot] = []  # Replaced and never changed, so it is read without the lock.
         self._consumer_waits = self._consumer_listens = False
         self._left_at, self._absence_seconds = time.monotonic(), 0.0
 
     def admit(self, slots: Sequence[Slot]) -> None:
-        with self.crew.lock:
-            self.crew.check()
+        with self.group.lock:
+            self.group.check()
             self.slots = [*self.slots, *slots]
             self._news.notify_all()
 
     def dismiss(self, slot: Slot) -> None:
         """Stops its camera, without waiting for it."""
-        with self.crew.lock:
+        with self.group.lock:
             self.slots = [other for other in self.slots if other is not slot]
-            slot.crew.stop()
+            slot.group.stop()
         slot.discard()
         self.announce(slot)
 
@@ -176,17 +176,17 @@ class Mailbox:
             self._consumer_listens = False
             self._wake(self._news)
 
-    def wait_for_collection(self, crew: Crew, has_room: Callable[[], bool]) -> None:
+    def wait_for_collection(self, group: ThreadGroup, has_room: Callable[[], bool]) -> None:
         if not has_room():
-            with crew.lock:
-                crew.wait(self._collected, has_room)
+            with group.lock:
+                group.wait(self._collected, has_room)
 
     def wait_for_first_try(self, slots: Sequence[Slot], seconds: float | None = None) -> None:
         """Returns when each has a picture or is down, or one has failed."""
         for slot in slots:
             slot.is_awaited = True
-        with self.crew.lock:
-            self.crew.wait(
+        with self.group.lock:
+            self.group.wait(
                 self._tried,
                 lambda: all(s.has_started or s.error for s in slots) or any(s.failure for s in slots),
                 seconds,
@@ -223,7 +223,7 @@ class Mailbox:
             slot.discard()
 
     def _wake(self, condition: threading.Condition) -> None:
-        with self.crew.lock:
+        with self.group.lock:
             condition.notify_all()
 
     def _listen(self, ready: Callable[[], bool], seconds: float) -> None:
@@ -231,8 +231,8 @@ class Mailbox:
             self._consumer_listens = True  # Before the look, so that no change falls between the two.
             return ready()
 
-        with self.crew.lock:
-            self.crew.wait(self._news, look, seconds)
+        with self.group.lock:
+            self.group.wait(self._news, look, seconds)
         self._consumer_listens = False
 
     def _has_news(self) -> bool:

@@ -17,7 +17,7 @@ from yolo_dali.decoders.mended import MendedCapture
 from yolo_dali.live.address import Kind
 from yolo_dali.live.feed import Feed, duration_slack
 from yolo_dali.render.pictures import Pictures, Pixels
-from yolo_dali.runtime.threads import Crew
+from yolo_dali.runtime.threads import ThreadGroup
 
 DECODER_THREADS = 2  # Each further thread delays every frame by one more.
 OPENCV_TIMEOUT_SECONDS = 30.0  # Its default. One read may have to last until the next key frame.
@@ -35,7 +35,7 @@ class MayBeGarbled(Exception):
     """The first two pictures are the same: a still scene, or interlaced frames that OpenCV has failed to convert."""
 
 
-def open_stream(crew: Crew, url: str, timeout_seconds: float) -> contextlib.AbstractContextManager[Capture]:
+def open_stream(group: ThreadGroup, url: str, timeout_seconds: float) -> contextlib.AbstractContextManager[Capture]:
     """A timeout of zero is none."""
     milliseconds = int(1000 * timeout_seconds)
     settings = {
@@ -44,9 +44,9 @@ def open_stream(crew: Crew, url: str, timeout_seconds: float) -> contextlib.Abst
         cv2.CAP_PROP_N_THREADS: DECODER_THREADS,
     }
     while not _opening.acquire(timeout=0.05):
-        crew.check()
+        group.check()
     try:
-        crew.check()
+        group.check()
         return _released(cv2.VideoCapture(url, cv2.CAP_FFMPEG, [item for pair in settings.items() for item in pair]))
     finally:
         _opening.release()
@@ -61,7 +61,7 @@ def play_directly(feed: Feed, kind: Kind, target: str) -> bool:
     elif kind is Kind.FILE:
         opened = _released(MendedCapture(target))
     else:
-        opened = open_stream(feed.crew, target, timeout_seconds)
+        opened = open_stream(feed.group, target, timeout_seconds)
     with opened as capture:
         if not capture.isOpened():
             raise ConnectionError("no such camera, or it is busy" if kind is Kind.DEVICE else "OpenCV cannot open it")
@@ -72,7 +72,7 @@ def play_directly(feed: Feed, kind: Kind, target: str) -> bool:
             duration = count / fps if feed.slot.is_finite else None
             return _play_remote(feed, cast(cv2.VideoCapture, capture), target, timeout_seconds, duration)
         while capture.grab():
-            feed.crew.check()
+            feed.group.check()
             feed.pace(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
             if not feed.next_was_played():
                 feed.put(*retrieved(feed, capture))
@@ -94,7 +94,7 @@ def _play_remote(feed: Feed, real: cv2.VideoCapture, url: str, timeout_seconds: 
     has_started = bool(duration) or capture.get(cv2.CAP_PROP_FOURCC) == cv2.VideoWriter.fourcc(*"h264")
     grabbed_at = time.monotonic()
     while capture.grab() or (duration and _reads_on(feed, capture, grabbed_at + timeout_seconds)):
-        feed.crew.check()
+        feed.group.check()
         if time.monotonic() - grabbed_at >= timeout_seconds:
             break  # The read timed out, and this frame is what was left in the decoder.
         frame_type, now = chr(int(capture.get(cv2.CAP_PROP_FRAME_TYPE))), capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
@@ -123,7 +123,7 @@ def _play_remote(feed: Feed, real: cv2.VideoCapture, url: str, timeout_seconds: 
 def _reads_on(feed: Feed, capture: Capture, deadline: float) -> bool:
     """A read also fails where a recording's picture pauses and its sound goes on. At the end, each fails at once."""
     for _ in range(MAX_PAUSED_READS):
-        if feed.crew.stopped or time.monotonic() > deadline:
+        if feed.group.stopped or time.monotonic() > deadline:
             break
         if capture.grab():
             return True

@@ -74,12 +74,12 @@ def play_relayed(feed: Feed, connection: Connection, key_packet: av.Packet, rest
     reading, writing = os.pipe()
     with io.FileIO(reading) as read_end, io.FileIO(writing, "w") as write_end:
         _write_ends.add(write_end)
-        outcome = feed.crew.spawn(_write, write_end, stream, packets())
+        outcome = feed.group.spawn(_write, write_end, stream, packets())
         try:
-            with open_stream(feed.crew, f"/dev/fd/{reading}", timeout_seconds=0) as capture:
+            with open_stream(feed.group, f"/dev/fd/{reading}", timeout_seconds=0) as capture:
                 grabbed = 0
                 while capture.grab():
-                    feed.crew.check()
+                    feed.group.check()
                     grabbed += 1
                     if grabbed <= good_frames and not feed.next_was_played():
                         feed.put(*retrieved(feed, capture))
@@ -88,7 +88,7 @@ def play_relayed(feed: Feed, connection: Connection, key_packet: av.Packet, rest
             connection.abandon()
             while read_end.read(1 << 16):  # Frees the writer, and waits for it.
                 pass
-    feed.crew.check()
+    feed.group.check()
     if not has_finished:
         raise ConnectionError("OpenCV cannot decode it")
     outcome.result()

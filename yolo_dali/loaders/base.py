@@ -110,7 +110,7 @@ class Loader:
         if self.transforms:
             raise ValueError("batches() holds letterboxed images, so it cannot be used with transforms")
 
-    def _own_up(self, name: str, decoder: Decoder) -> None:
+    def _report_fallback(self, name: str, decoder: Decoder) -> None:
         """Logs each reason for a fallback once, or raises if fallbacks are forbidden."""
         if decoder.name != "opencv":
             return

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from yolo_dali.decoders.events import Position, Rendered
+from yolo_dali.decoders.events import Rendered
 from yolo_dali.device.card import Card
 from yolo_dali.loaders.batch import Batch, scaled
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.renderer import stack
+from yolo_dali.video.sampling import Position
 
 
 class Slice(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any
 
 import cv2
 
-from yolo_dali.decoders.events import START, Decoded, Position
+from yolo_dali.decoders.events import Decoded
 from yolo_dali.decoders.mended import MendedCapture
 from yolo_dali.decoders.opencv_video import MAX_FAILED_GRABS
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.sources.memory import Source
-from yolo_dali.video.sampling import Picker, Sampling
+from yolo_dali.video.sampling import START, Picker, Position, Sampling
 
 SEEKS = (cv2.CAP_PROP_POS_MSEC, cv2.CAP_PROP_POS_FRAMES, cv2.CAP_PROP_POS_AVI_RATIO)
 OF_THE_LAST_FRAME = tuple(

@@ -19,7 +19,7 @@ from yolo_dali.loaders.batching import Gathering, Slice
 from yolo_dali.loaders.capture import Capture
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.passes import Pass
-from yolo_dali.pipeline.finish import Wants
+from yolo_dali.pipeline.finish import Outputs
 from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.pipeline.renderer import stack
 from yolo_dali.pipeline.videos import Video
@@ -212,8 +212,8 @@ class LoadImages(Loader):
             Video(i, self._source(i), self._sampling_of(i), not batched) if is_video else (i, self._source(i))
             for i, is_video in enumerate(self.video_flag)
         ]
-        wants = Wants(self._fit, not self.transforms, originals, self._as_arrays and not batched, cropping)
-        self._pass, self._batched = Pass(items, wants, self._placed(), self._budget), batched
+        outputs = Outputs(self._fit, not self.transforms, originals, self._as_arrays and not batched, cropping)
+        self._pass, self._batched = Pass(items, outputs, self._placed(), self._budget), batched
         return self._pass
 
     def _source(self, file: int) -> Source:
@@ -287,7 +287,7 @@ class LoadImages(Loader):
                 self._show(event.file, event.capture)
         elif isinstance(event, Routed):
             self.decoders[path] = event.decoder
-            self._own_up(path, event.decoder)
+            self._report_fallback(path, event.decoder)
         elif isinstance(event, Problem):
             self._report(path, event, is_video)
 

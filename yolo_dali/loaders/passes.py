@@ -9,7 +9,7 @@ from typing import TypeVar
 from yolo_dali.decoders.events import Decoder, Event, Rendered, Routed
 from yolo_dali.loaders.base import refuse_if_inherited
 from yolo_dali.loaders.capture import Capture, rest_of
-from yolo_dali.pipeline.finish import Finisher, Wants
+from yolo_dali.pipeline.finish import Finisher, Outputs
 from yolo_dali.pipeline.images import Image
 from yolo_dali.pipeline.reading import start_reading
 from yolo_dali.pipeline.videos import Video
@@ -26,13 +26,13 @@ class Pass:
     """`run` is the one that the caller is working through, and `used` counts the frames that it has had of it."""
 
     def __init__(
-        self, items: Sequence[Image | Video], wants: Wants, placement: Placement, budget_bytes: int | None
+        self, items: Sequence[Image | Video], outputs: Outputs, placement: Placement, budget_bytes: int | None
     ) -> None:
         self.run: Rendered | None = None
         self.used = 0
         self.is_over = self.is_superseded = self._is_closed = False
         self.placement, self.origin = placement, Origin()
-        self._items, self._budget_bytes, self._finisher = items, budget_bytes, Finisher(wants, placement.card)
+        self._items, self._budget_bytes, self._finisher = items, budget_bytes, Finisher(outputs, placement.card)
         self._taken: Iterator[Event] | None = None
         self._busy = threading.RLock()  # Lets another thread call close().
         self._reading = start_reading(items, self._finisher, placement, budget_bytes)
@@ -106,6 +106,6 @@ def _read_taken(capture: Capture, video: Video, last_seconds: float | None, fini
         if not index:
             yield Routed(frame.file, Decoder("opencv", TAKEN, frame.positions[0].number))
         (run,) = finisher.finish([frame])
-        if finisher.wants.arrays:
+        if finisher.outputs.arrays:
             finisher.start_arrays(run)
         yield run

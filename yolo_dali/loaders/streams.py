@@ -79,13 +79,13 @@ class LoadStreams(Loader):
         self._stacker = Stacker(self._card, self._fit)
         self._busy = threading.RLock()  # Lets another thread call close().
         self._fleet = Fleet(self._placed(), self.vid_stride, timeout, bool(buffer), on_error)
-        self._fleet.crew.stop_with(self)
+        self._fleet.group.stop_with(self)
         leak_at_fork(self)
         torch.backends.cudnn.benchmark = True  # As in YOLOv5: the batch's shape changes only with the cameras.
         try:
-            self._fleet.add(addresses, self._own_up_for, START_PATIENCE_SECONDS)
+            self._fleet.add(addresses, self._report_fallback_of, START_PATIENCE_SECONDS)
         except BaseException as error:
-            self._fleet.crew.close(0 if isinstance(error, KeyboardInterrupt) else None)
+            self._fleet.group.close(0 if isinstance(error, KeyboardInterrupt) else None)
             raise
         self._shape_for([View(slot, shown, False) for slot in self._fleet.slots if (shown := slot.shown)])
 
@@ -145,9 +145,9 @@ class LoadStreams(Loader):
 
     def close(self) -> None:
         """Disconnects, and returns promptly."""
-        if self._fleet.crew.inherited:
+        if self._fleet.group.inherited:
             return
-        self._fleet.crew.close(CLOSE_PATIENCE_SECONDS)
+        self._fleet.group.close(CLOSE_PATIENCE_SECONDS)
         with self._busy:
             self._fleet.mailbox.discard()
             self._stacker.close()
@@ -179,7 +179,7 @@ class LoadStreams(Loader):
         """Waits for something new. When the iteration is over, closes and returns nothing."""
         try:
             while not self._quit_pressed():
-                if views := self._fleet.collect(KEY_POLL_SECONDS, self._own_up_for):
+                if views := self._fleet.collect(KEY_POLL_SECONDS, self._report_fallback_of):
                     self.count += 1
                     self._shape_for(views)
                     return views
@@ -189,18 +189,18 @@ class LoadStreams(Loader):
             self.close()
             raise
         self.close()
-        self._fleet.crew.raise_failure()
+        self._fleet.group.raise_failure()
         return []
 
     def _shape_for(self, views: list[View]) -> None:
         self.rect = self._stacker.shape_for({view.slot: view.arrival.picture for view in views})
         self.auto = self._fit.auto and self.rect
 
-    def _own_up_for(self, slot: Slot) -> None:
-        self._own_up(slot.shown_address, slot.decoder)
+    def _report_fallback_of(self, slot: Slot) -> None:
+        self._report_fallback(slot.shown_address, slot.decoder)
 
     def _refuse_fallback(self, slot: Slot) -> None:
-        """Unlike `_own_up`, this leaves the other cameras running."""
+        """Unlike `_report_fallback`, this leaves the other cameras running."""
         if not self._fallback and (decoder := slot.decoder).name == "opencv":
             raise FallbackError(
                 f"{slot.shown_address} needs OpenCV, because {decoder.reason}; fallback=True allows that"

@@ -25,7 +25,7 @@ from yolo_dali.render.geometry import unchanged
 from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.runtime import switching
 from yolo_dali.runtime.limits import usable_cores
-from yolo_dali.runtime.threads import Crew
+from yolo_dali.runtime.threads import ThreadGroup
 
 MAX_THREADS = 6  # One core copies about a thousand frames of 1080p a second.
 PART_BYTES = 16 * 2**20
@@ -45,7 +45,7 @@ class Download:
     """One thread at a time asks for arrays. They are complete after `wait`."""
 
     def __init__(self, card: Card) -> None:
-        self._card, self._crew = card, Crew()
+        self._card, self._group = card, ThreadGroup()
         self._spare = {kind: SpareFrames() for kind in (torch.Tensor, Pictures)}
         self._copying: list[Future[None]] = []
         with card.working():
@@ -67,7 +67,7 @@ class Download:
             self._bring(0, parts)
         else:
             for thread in range(threads):
-                self._copying.append(self._crew.spawn(self._bring_promptly, thread, parts[thread::threads]))
+                self._copying.append(self._group.spawn(self._bring_promptly, thread, parts[thread::threads]))
         return arrays
 
     def wait(self) -> None:
@@ -77,7 +77,7 @@ class Download:
             each.result()
 
     def close(self) -> None:
-        self._crew.close()
+        self._group.close()
 
     def _parts(self, run: Run) -> Iterator[_Part]:
         arrays, starts = [self._spare[type(run)].empty(_shape(run)) for _ in range(len(run))], _starts(run)
@@ -108,17 +108,17 @@ def original(card: Card, pictures: Pictures, index: int) -> Pixels:
 
 
 def _bring(card: Card, part: _Part, scratch_of: Callable[[int], torch.Tensor]) -> None:
-    (run, start, arrays), lane = part, card.thread_lane()
+    (run, start, arrays), stream = part, card.thread_stream()
     count, nbytes = len(arrays), arrays[0].nbytes
     staging = card.keep(PinnedBlocks).array(count * nbytes)
     if isinstance(run, Pictures):
         scratch, pixels = scratch_of(staging.nbytes), run.format
         source, address = run.planes.data_ptr() + start * pixels.nbytes, scratch.data_ptr()
-        card.launch(launches([DrawJob(source, address, pixels, unchanged(pixels.shown_hw), count)]), lane.handle)
+        card.launch(launches([DrawJob(source, address, pixels, unchanged(pixels.shown_hw), count)]), stream.handle)
     else:
         address = run.data_ptr() + start * nbytes
-    lane.copy(staging.ctypes.data, address, staging.nbytes)
-    lane.wait()
+    stream.copy(staging.ctypes.data, address, staging.nbytes)
+    stream.wait()
     _scatter((ctypes.c_void_p * count)(*(array.ctypes.data for array in arrays)), count, staging.ctypes.data, nbytes)
 
 

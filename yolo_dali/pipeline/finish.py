@@ -17,7 +17,7 @@ from yolo_dali.render.geometry import Fit, Geometry
 from yolo_dali.render.pictures import Pictures, PixelFormat
 
 
-class Wants(NamedTuple):
+class Outputs(NamedTuple):
     """What to make of each picture."""
 
     fit: Fit
@@ -28,21 +28,21 @@ class Wants(NamedTuple):
 
 
 class Finisher:
-    def __init__(self, wants: Wants, card: Card | None) -> None:
-        self.wants, self._renderer = wants, Renderer(card, uploads=not wants.arrays)
-        self._download = Download(card) if card and wants.arrays else None
+    def __init__(self, outputs: Outputs, card: Card | None) -> None:
+        self.outputs, self._renderer = outputs, Renderer(card, uploads=not outputs.arrays)
+        self._download = Download(card) if card and outputs.arrays else None
 
     def letterbox_bytes(self, pixels: PixelFormat) -> int:
-        return 3 * sum(math.prod(each.output_hw) for each in self._geometries(pixels)) * self.wants.letterbox
+        return 3 * sum(math.prod(each.output_hw) for each in self._geometries(pixels)) * self.outputs.letterbox
 
     def kept_bytes(self, pixels: PixelFormat) -> int:
         """What one frame takes while it waits."""
-        return self.letterbox_bytes(pixels) + pixels.nbytes * self.wants.originals
+        return self.letterbox_bytes(pixels) + pixels.nbytes * self.outputs.originals
 
     def finish(self, runs: Sequence[Decoded]) -> list[Rendered]:
         drawn = [dict.fromkeys(self._geometries(run.pictures.format)) for run in runs]  # A repeated crop is drawn once.
         placed = [(run.pictures, geometry) for run, own in zip(runs, drawn, strict=True) for geometry in own]
-        images = dict(zip(placed, self._renderer.letterboxes(placed), strict=True)) if self.wants.letterbox else {}
+        images = dict(zip(placed, self._renderer.letterboxes(placed), strict=True)) if self.outputs.letterbox else {}
         for run in runs:
             if self._download and not run.pictures.on_host:
                 self._download.make_room(run.pictures)
@@ -79,15 +79,15 @@ class Finisher:
         self._renderer.close()
 
     def _geometries(self, pixels: PixelFormat) -> list[Geometry]:
-        cropping = self.wants.cropping
-        return cropping.of(pixels.shown_hw) if cropping else [self.wants.fit.place(pixels.shown_hw)]
+        cropping = self.outputs.cropping
+        return cropping.of(pixels.shown_hw) if cropping else [self.outputs.fit.place(pixels.shown_hw)]
 
     def _rendered(self, run: Decoded, images: dict[Placed, torch.Tensor]) -> Rendered:
-        pixels, kept = run.pictures.format, run.pictures if self.wants.originals else None
+        pixels, kept = run.pictures.format, run.pictures if self.outputs.originals else None
         each = [
             Rendered(run.file, run.positions, geometry, images.get((run.pictures, geometry)), kept)
             for geometry in self._geometries(pixels)
         ]
-        if self.wants.cropping:
-            return Rendered(run.file, run.positions, self.wants.fit.place(pixels.shown_hw), None, kept, crops=each)
+        if self.outputs.cropping:
+            return Rendered(run.file, run.positions, self.outputs.fit.place(pixels.shown_hw), None, kept, crops=each)
         return each[0]

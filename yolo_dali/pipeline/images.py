@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from yolo_dali.decoders import jpeg_decoder, jpeg_files
-from yolo_dali.decoders.events import START, Decoded, Decoder, Event, Rendered, Routed
+from yolo_dali.decoders.events import Decoded, Decoder, Event, Rendered, Routed
 from yolo_dali.decoders.opencv_image import read_image_file
 from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.device.pinned import PinnedBlocks
@@ -24,6 +24,7 @@ from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.runtime.limits import usable_cores
 from yolo_dali.sources.memory import Source
+from yolo_dali.video.sampling import START
 
 CARD_THREADS = 4
 MAX_OPENCV_THREADS = 32
@@ -45,21 +46,21 @@ class ImageJobs:
         self._placement, self._finisher, self._budget_bytes = placement, finisher, budget_bytes
         self._job_bytes = min(budget_bytes // (3 * CARD_THREADS), MAX_JOB_BYTES)
         self._batch_bytes = max(self._job_bytes // BYTES_PER_SAMPLE, 1)
-        if finisher.wants.arrays:
+        if finisher.outputs.arrays:
             self._batch_bytes = min(self._batch_bytes, MAX_ARRAY_SAMPLES)
         self._host_bytes = min(budget_bytes // 96, HOST_RUN_BYTES)
-        self._spare = None if finisher.wants.arrays else SpareFrames()
+        self._spare = None if finisher.outputs.arrays else SpareFrames()
         self._batch_files, self._opencv_share = float(MAX_IMAGES_PER_JOB), 0.0
 
     def jobs(self, images: Sequence[Image]) -> Iterator[Job]:
-        cores, start, wants = min(usable_cores(), MAX_OPENCV_THREADS), 0, self._finisher.wants
+        cores, start, wanted = min(usable_cores(), MAX_OPENCV_THREADS), 0, self._finisher.outputs
         if len(images) > 1:
             (first,) = self._on_card(images[:1])
             self._opencv_share = float(isinstance(first, NotExact))
-            if isinstance(first, Pictures) and wants.cropping:
-                wants.cropping.of(first.format.shown_hw)  # Shows how many crops to expect.
+            if isinstance(first, Pictures) and wanted.cropping:
+                wanted.cropping.of(first.format.shown_hw)  # Shows how many crops to expect.
         while start < len(images):
-            letterbox_bytes = 3 * math.prod(wants.fit.target_hw) * (wants.cropping.most if wants.cropping else 1)
+            letterbox_bytes = 3 * math.prod(wanted.fit.target_hw) * (wanted.cropping.most if wanted.cropping else 1)
             threads, nbytes = CARD_THREADS, self._job_bytes
             most = min(self._batch_files, self._batch_bytes / letterbox_bytes)
             if (share := self._opencv_share) > RARE_SHARE:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from yolo_dali.decoders.events import Event, Failed, Rendered
-from yolo_dali.runtime.threads import Crew, Stopped
+from yolo_dali.runtime.threads import Stopped, ThreadGroup
 
-MAX_PLACES = 96  # Each may hold an open file.
+MAX_ENTRIES = 96  # Each may hold an open file.
 MAX_RESULT_BYTES = 2**30
 
 Events = Generator[Event, None, None]
@@ -28,7 +28,7 @@ class Job(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class _Place:
+class _Entry:
     file: int
     job: Job | None = None
     events: deque[Event] = field(default_factory=deque)
@@ -42,45 +42,45 @@ class OrderedQueue:
     be held up by a later one.
     """
 
-    def __init__(self, crew: Crew, budget_bytes: int) -> None:
-        self.crew, self.budget_bytes = crew, budget_bytes
+    def __init__(self, group: ThreadGroup, budget_bytes: int) -> None:
+        self.group, self.budget_bytes = group, budget_bytes
         self.total_bytes = 0  # Of all the frames so far.
-        self._places: deque[_Place] = deque()
-        self._unstarted: deque[_Place] = deque()
+        self._entries: deque[_Entry] = deque()
+        self._unstarted: deque[_Entry] = deque()
         self._reserved_bytes = self._running = self._unread = self._workers = 0
         self._replaced_file, self._is_complete = -1, False
-        self._news, self._room, self._turn, self._vacancy = (crew.condition() for _ in range(4))
+        self._news, self._room, self._turn, self._vacancy = (group.condition() for _ in range(4))
 
     def submit(self, job: Job) -> Callable[[], None]:
         """Waits until few jobs are still to start. Returns a function that waits for this one to end."""
-        place = _Place(
+        entry = _Entry(
             job.file, job._replace(result_bytes=min(job.result_bytes, self.budget_bytes // 2, MAX_RESULT_BYTES))
         )
-        with self.crew.lock:
+        with self.group.lock:
             needs_worker = self._workers < min(job.concurrency, self._running + len(self._unstarted) + 1)
         if needs_worker:  # First, so that one that cannot start leaves no job to be waited for.
-            self.crew.serve(self._serve)
+            self.group.serve(self._serve)
             self._workers += 1
-        with self.crew.lock:
-            self._add(place, lambda: len(self._unstarted) < job.concurrency)
+        with self.group.lock:
+            self._add(entry, lambda: len(self._unstarted) < job.concurrency)
 
         def wait() -> None:
             # Even after a stop: the job may be using what the caller is about to close.
-            with self.crew.lock:
-                self._vacancy.wait_for(lambda: place.is_complete or (self.crew.stopped and not place.has_started))
+            with self.group.lock:
+                self._vacancy.wait_for(lambda: entry.is_complete or (self.group.stopped and not entry.has_started))
 
         return wait
 
     def post(self, first: Event, *others: Event) -> None:
         """Queues events of one file that need no work."""
-        with self.crew.lock:
-            self._add(_Place(first.file, events=deque([first, *others]), is_complete=True), lambda: True)
+        with self.group.lock:
+            self._add(_Entry(first.file, events=deque([first, *others]), is_complete=True), lambda: True)
 
     def complete(self, error: BaseException | None = None) -> None:
         """Nothing more will be submitted. An error takes its turn like any event."""
-        with self.crew.lock:
+        with self.group.lock:
             if error:
-                self._places.append(_Place(-1, events=deque([Failed(-1, error)]), is_complete=True))
+                self._entries.append(_Entry(-1, events=deque([Failed(-1, error)]), is_complete=True))
             self._is_complete = True
             self._news.notify()
 
@@ -89,65 +89,65 @@ class OrderedQueue:
 
     def replace(self, job: Job) -> None:
         """For the reader: the job takes the place of all that is, or will be, queued for the file being read."""
-        with self.crew.lock:
+        with self.group.lock:
             self._replaced_file = job.file
-            while self._places and self._places[0].file == job.file:
+            while self._entries and self._entries[0].file == job.file:
                 self._drop_first()
-            self._places.appendleft(place := _Place(job.file, job))
-            self._start(place, job)
+            self._entries.appendleft(entry := _Entry(job.file, job))
+            self._start(entry, job)
             self._room.notify_all()
-        self.crew.serve(self._run, place, job)
+        self.group.serve(self._run, entry, job)
 
     def take(self, wait: bool = True) -> Event | None:
         """Returns None at the end, or if nothing is ready and it may not wait."""
-        with self.crew.lock:
+        with self.group.lock:
             while True:
-                self.crew.wait(self._news, lambda: not wait or self._has_news())
-                if not (self._places and self._has_news()):
+                self.group.wait(self._news, lambda: not wait or self._has_news())
+                if not (self._entries and self._has_news()):
                     return None
-                place = self._places[0]
-                event = place.events.popleft() if place.events else None
+                entry = self._entries[0]
+                event = entry.events.popleft() if entry.events else None
                 if isinstance(event, Rendered):
-                    place.waiting_bytes -= event.nbytes
+                    entry.waiting_bytes -= event.nbytes
                     self._room.notify_all()
-                if place.is_complete and not place.events:
+                if entry.is_complete and not entry.events:
                     self._drop_first()
                 if event:
                     return event
 
     def discard(self) -> None:
-        """Frees what was never taken. Call it once the crew has stopped."""
-        with self.crew.lock:
-            for place in self._places:
-                place.events.clear()
-            self._places.clear()
+        """Frees what was never taken. Call it once the group has stopped."""
+        with self.group.lock:
+            for entry in self._entries:
+                entry.events.clear()
+            self._entries.clear()
             self._unstarted.clear()
 
-    def _add(self, place: _Place, has_room: Callable[[], bool]) -> None:
-        self.crew.wait(self._vacancy, lambda: len(self._places) < MAX_PLACES and has_room())
-        if self.is_replaced(place.file):
-            place.is_complete = True
+    def _add(self, entry: _Entry, has_room: Callable[[], bool]) -> None:
+        self.group.wait(self._vacancy, lambda: len(self._entries) < MAX_ENTRIES and has_room())
+        if self.is_replaced(entry.file):
+            entry.is_complete = True
             return
-        self._places.append(place)
-        if place.job:
-            self._unstarted.append(place)
+        self._entries.append(entry)
+        if entry.job:
+            self._unstarted.append(entry)
             self._turn.notify()
-        elif len(self._places) == 1:
+        elif len(self._entries) == 1:
             self._news.notify()
 
     def _has_news(self) -> bool:
-        return bool(self._places[0].events) or self._places[0].is_complete if self._places else self._is_complete
+        return bool(self._entries[0].events) or self._entries[0].is_complete if self._entries else self._is_complete
 
     def _drop_first(self) -> None:
-        place = self._places.popleft()
-        place.events.clear()
-        if place.job and place.has_started:
-            self._reserved_bytes -= place.job.result_bytes
+        entry = self._entries.popleft()
+        entry.events.clear()
+        if entry.job and entry.has_started:
+            self._reserved_bytes -= entry.job.result_bytes
             self._unread -= 1
-        elif place.job:
-            self._unstarted.remove(place)
-            place.is_complete = True
-        place.job = None
+        elif entry.job:
+            self._unstarted.remove(entry)
+            entry.is_complete = True
+        entry.job = None
         self._turn.notify()
         self._vacancy.notify()
 
@@ -159,55 +159,55 @@ class OrderedQueue:
         fits = self._reserved_bytes + job.working_bytes + job.result_bytes <= self.budget_bytes
         return not self._unread or (has_turn and fits)
 
-    def _start(self, place: _Place, job: Job) -> None:
-        place.has_started = True
+    def _start(self, entry: _Entry, job: Job) -> None:
+        entry.has_started = True
         self._reserved_bytes += job.working_bytes + job.result_bytes
         self._running += 1
         self._unread += 1
 
     def _serve(self) -> None:
         while True:
-            with self.crew.lock:
-                self.crew.wait(self._turn, self._may_start)
-                place = self._unstarted.popleft()
-                assert place.job
-                self._start(place, job := place.job)
+            with self.group.lock:
+                self.group.wait(self._turn, self._may_start)
+                entry = self._unstarted.popleft()
+                assert entry.job
+                self._start(entry, job := entry.job)
                 self._vacancy.notify()
                 if self._may_start():
                     self._turn.notify()
-            self._run(place, job)
-            del place, job
+            self._run(entry, job)
+            del entry, job
 
-    def _run(self, place: _Place, job: Job) -> None:
+    def _run(self, entry: _Entry, job: Job) -> None:
         try:
             with contextlib.closing(job.work()) as events:
-                while (event := next(events, None)) and self._put(place, event):
+                while (event := next(events, None)) and self._put(entry, event):
                     del event  # Its frames are not ours to keep while the next are decoded.
         except Stopped:
             raise
         except BaseException as error:
-            self._put(place, Failed(job.file, error))
+            self._put(entry, Failed(job.file, error))
         finally:
-            with self.crew.lock:
-                place.is_complete = True
+            with self.group.lock:
+                entry.is_complete = True
                 self._reserved_bytes -= job.working_bytes
                 self._running -= 1
-                self._tell_reader(place)
+                self._tell_reader(entry)
                 self._turn.notify()
                 self._vacancy.notify()
 
-    def _put(self, place: _Place, event: Event) -> bool:
+    def _put(self, entry: _Entry, event: Event) -> bool:
         """Returns once there is room for more, and says whether more is wanted."""
-        with self.crew.lock:
-            if place.job:
-                place.events.append(event)
+        with self.group.lock:
+            if entry.job:
+                entry.events.append(event)
                 if isinstance(event, Rendered):
-                    place.waiting_bytes += event.nbytes
+                    entry.waiting_bytes += event.nbytes
                     self.total_bytes += event.nbytes
-                self._tell_reader(place)
-            self.crew.wait(self._room, lambda: not place.job or place.waiting_bytes <= place.job.result_bytes)
-            return bool(place.job)
+                self._tell_reader(entry)
+            self.group.wait(self._room, lambda: not entry.job or entry.waiting_bytes <= entry.job.result_bytes)
+            return bool(entry.job)
 
-    def _tell_reader(self, place: _Place) -> None:
-        if self._places and self._places[0] is place:
+    def _tell_reader(self, entry: _Entry) -> None:
+        if self._entries and self._entries[0] is entry:
             self._news.notify()

@@ -20,7 +20,7 @@ from yolo_dali.pipeline.ordered import OrderedQueue
 from yolo_dali.pipeline.videos import Video, VideoJobs
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.limits import available_bytes
-from yolo_dali.runtime.threads import Crew, Stopped
+from yolo_dali.runtime.threads import Stopped, ThreadGroup
 
 
 class Reading:
@@ -33,13 +33,13 @@ class Reading:
         placement: Placement,
         budget_bytes: int,
     ) -> None:
-        self._crew, self._finisher = Crew(), finisher
-        self._queue = OrderedQueue(self._crew, budget_bytes)
+        self._group, self._finisher = ThreadGroup(), finisher
+        self._queue = OrderedQueue(self._group, budget_bytes)
         self._videos = VideoJobs(placement, finisher, self._queue)
         self._ahead: deque[Event] = deque()
         self._last_frame = (-1, -1)  # Its file and its number.
-        self._crew.stop_with(self)
-        self._crew.serve(_route, ImageJobs(placement, finisher, budget_bytes), self._videos, items)
+        self._group.stop_with(self)
+        self._group.serve(_route, ImageJobs(placement, finisher, budget_bytes), self._videos, items)
 
     @property
     def total_bytes(self) -> int:
@@ -55,17 +55,17 @@ class Reading:
                 self._finisher.wait_for_arrays()
                 self._prefetch()
         except Stopped:
-            self._crew.raise_failure()
+            self._group.raise_failure()
             return None
         if isinstance(event, Failed):
             raise event.error
         return event
 
     def stop(self) -> None:
-        self._crew.stop()
+        self._group.stop()
 
     def close(self) -> None:
-        self._crew.close()
+        self._group.close()
         self._ahead.clear()
 
     def _prefetch(self) -> None:
@@ -82,7 +82,7 @@ class Reading:
             self._videos.take_over(event, number + 1 if file == event.file else 0)
         if isinstance(event, Rendered):
             self._last_frame = (event.file, event.positions[-1].number)
-            if self._finisher.wants.arrays:
+            if self._finisher.outputs.arrays:
                 self._finisher.start_arrays(event)
         if event:
             self._ahead.append(event)
@@ -98,7 +98,7 @@ class LoneImage:
         self._finisher, self._events = finisher, ImageJobs(placement, finisher, 0).read([image])
 
     def next_event(self) -> Event | None:
-        if isinstance(event := next(self._events, None), Rendered) and self._finisher.wants.arrays:
+        if isinstance(event := next(self._events, None), Rendered) and self._finisher.outputs.arrays:
             self._finisher.start_arrays(event)
             self._finisher.wait_for_arrays()
         return event
@@ -138,7 +138,7 @@ def _route(image_jobs: ImageJobs, video_jobs: VideoJobs, items: Sequence[Any]) -
             queue.complete(error)
         else:
             queue.complete()
-        queue.crew.sleep(None)
+        queue.group.sleep(None)
     finally:
         # Here, since a reading that is dropped is never closed.
         watch.close()

@@ -108,10 +108,10 @@ def draw_on_card(card: Card, runs: Sequence[Placed]) -> torch.Tensor:
         stage, planes = card.keep(CardStage), card.joined([pictures.planes for pictures in distinct])
         images = card.empty(*shape)
         # Flat, since DALI wants one rank throughout. And a plain capsule: torch's own export would synchronise.
-        with stage.running([to_dlpack(planes.view(-1))], draw, stage.lane.handle) as outputs:
+        with stage.running([to_dlpack(planes.view(-1))], draw, stage.stream.handle) as outputs:
             stage.peak_bytes = max(stage.peak_bytes, planes.untyped_storage().nbytes(), images.nbytes)
-            stage.lane.copy_from_dali(images.data_ptr(), outputs)
-            stage.lane.wait()
+            stage.stream.copy_from_dali(images.data_ptr(), outputs)
+            stage.stream.wait()
     return images
 
 

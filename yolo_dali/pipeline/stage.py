@@ -88,7 +88,7 @@ class CardStage(Stage):
 
     def __init__(self, card: Card) -> None:
         super().__init__(card.device, 1)
-        self.lane = card.lane()
+        self.stream = card.new_stream()
         self.peak_bytes = 0  # DALI keeps its last input, and a buffer for its largest output.
 
     def release(self, above_bytes: int = -1) -> None:

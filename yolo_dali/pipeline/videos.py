@@ -61,7 +61,7 @@ class VideoJobs:
     spare: SpareFrames = field(default_factory=SpareFrames)
 
     def submit(self, videos: Sequence[Video]) -> None:
-        spawn, unopened = self.queue.crew.spawn, iter(videos)
+        spawn, unopened = self.queue.group.spawn, iter(videos)
         opening: deque[tuple[Future[tuple[VideoFile, CardVideo | NotExact]], Future[cv2.VideoCapture] | None]] = deque()
         try:
             while True:
@@ -101,9 +101,9 @@ class VideoJobs:
     def _submit_pieces(self, file: VideoFile, video: CardVideo) -> None:
         pixels, budget = video.pixels, self.queue.budget_bytes
         kept_bytes, letterbox_bytes = self.finisher.kept_bytes(pixels), self.finisher.letterbox_bytes(pixels)
-        wants = self.finisher.wants
+        outputs = self.finisher.outputs
         run_bytes = self._run_bytes(
-            DOWNLOADED_RUN_BYTES if wants.arrays else KEPT_RUN_BYTES if wants.originals else RUN_BYTES
+            DOWNLOADED_RUN_BYTES if outputs.arrays else KEPT_RUN_BYTES if outputs.originals else RUN_BYTES
         )
         run_frames = min(max(run_bytes // max(pixels.nbytes, letterbox_bytes), MIN_RUN_FRAMES), MAX_RUN_FRAMES)
         part_bytes = max(run_bytes, self._run_bytes(MIN_RUN_FRAMES * letterbox_bytes))
@@ -119,7 +119,7 @@ class VideoJobs:
         piece_packets, piece_bytes = max(MIN_PIECE_PACKETS, run_frames * 3 // 4), min(budget // 64, MAX_PIECE_BYTES)
         stretches = switching.made_promptly(cut(video.packets, piece_packets, piece_bytes))
         for stretch in stretches:
-            self.queue.crew.check()
+            self.queue.group.check()
             # Where the job of a piece that was too large has failed, the rest of that piece follows.
             if self.queue.is_replaced(file.index) or not (stretch.packets and stretch.packets[0].signature):
                 return
@@ -139,8 +139,8 @@ class VideoJobs:
 
         def work() -> Events:
             yield from news
-            events = read_video(file, first_number, run_frames, self.spare, lambda: not self.queue.crew.stopped)
-            with contextlib.closing(events), contextlib.closing(self.queue.crew.one_ahead(events)) as ahead:
+            events = read_video(file, first_number, run_frames, self.spare, lambda: not self.queue.group.stopped)
+            with contextlib.closing(events), contextlib.closing(self.queue.group.one_ahead(events)) as ahead:
                 yield from self._finished(ahead, self._run_bytes(KEPT_RUN_BYTES))
 
         working_bytes = pixels.nbytes * min(cores, MAX_OPENCV_THREADS)

@@ -25,6 +25,8 @@ class Layout(enum.IntEnum):
     JPEG_422 = 5
     JPEG_440 = 6
     JPEG_420 = 7
+    YUV_422 = 8  # Laid out as a JPEG's planes are, but converted as video is.
+    YUV_420 = 9
 
     @property
     def extra_bits(self) -> int:
@@ -101,8 +103,8 @@ class PixelFormat:
         height, width = self.stored_hw
         if self.layout in (Layout.NV12, Layout.P010):
             return 3 * height * width // (1 if self.layout.extra_bits else 2)
-        chroma_height = (height + 1) // 2 if self.layout in (Layout.JPEG_440, Layout.JPEG_420) else height
-        chroma_width = (width + 1) // 2 if self.layout in (Layout.JPEG_422, Layout.JPEG_420) else width
+        chroma_height = (height + 1) // 2 if self.layout.name[-3:] in ("440", "420") else height
+        chroma_width = (width + 1) // 2 if self.layout.name[-3:] in ("422", "420") else width
         return height * width + (0 if self.layout is Layout.JPEG_GREY else 2 * chroma_height * chroma_width)
 
 

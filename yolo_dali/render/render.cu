@@ -3,7 +3,7 @@
 //
 // Build it without fused multiply-add: that would change the resize weights.
 
-enum Layout { BGR, NV12, P010, JPEG_GREY, JPEG_444, JPEG_422, JPEG_440, JPEG_420 };
+enum Layout { BGR, NV12, P010, JPEG_GREY, JPEG_444, JPEG_422, JPEG_440, JPEG_420, YUV_422, YUV_420 };
 enum Orientation { FLIP_X = 1, FLIP_Y = 2, TRANSPOSE = 4 };
 
 typedef unsigned char Byte;
@@ -50,6 +50,13 @@ __device__ inline Pixel video_pixel(const Job& job, int x, int y) {
   const Byte* chroma = job.source + (job.stored_h + y / 2) * job.stored_w + (x & ~1);
   const int luma = job.source[y * job.stored_w + x];
   return from_yuv(job, 8 * (luma - job.black), 8 * (chroma[0] - 128), 8 * (chroma[1] - 128));
+}
+
+__device__ inline Pixel planar_pixel(const Job& job, int x, int y) {
+  const int halves_y = job.layout == YUV_420, width = job.stored_w / 2, height = job.stored_h >> halves_y;
+  const Byte* u = job.source + job.stored_h * job.stored_w + (y >> halves_y) * width + x / 2;
+  const int luma = job.source[y * job.stored_w + x];
+  return from_yuv(job, 8 * (luma - job.black), 8 * (u[0] - 128), 8 * (u[height * width] - 128));
 }
 
 struct Cubic { int first, weights[4]; };
@@ -139,6 +146,7 @@ __device__ inline Pixel cropped_pixel(const Job& job, int column, int row) {
   if (job.orientation & FLIP_Y) y = job.stored_h - 1 - y;
   if (job.layout == NV12) return video_pixel(job, x, y);
   if (job.layout == P010) return ten_bit_pixel(job, x, y);
+  if (job.layout == YUV_422 || job.layout == YUV_420) return planar_pixel(job, x, y);
   if (job.layout != BGR) return jpeg_pixel(job, x, y);
   const Byte* bgr = job.source + 3 * ((long long)y * job.stored_w + x);
   return {bgr[0], bgr[1], bgr[2]};

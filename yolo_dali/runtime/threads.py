@@ -16,20 +16,20 @@ from yolo_dali.runtime.forks import Origin
 
 T = TypeVar("T")
 
-_crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+_groups: weakref.WeakSet[ThreadGroup] = weakref.WeakSet()
 
 
 class Stopped(BaseException):
-    """Unwinds a thread whose crew was stopped. No handler of failures should catch it."""
+    """Unwinds a thread whose group was stopped. No handler of failures should catch it."""
 
 
-class Crew:
+class ThreadGroup:
     """Daemon threads that share one lock and one stop signal.
 
-    A crew `within` another can be stopped alone. The outer one lends it its lock, stops it too, and joins its threads.
+    A group `within` another can be stopped alone. The outer one lends it its lock, stops it too, and joins its threads.
     """
 
-    def __init__(self, within: Crew | None = None) -> None:
+    def __init__(self, within: ThreadGroup | None = None) -> None:
         self._within, self._stopped = within, False
         self.failure: BaseException | None = None  # What stopped it, if that was a thread that nobody waits for.
         # Re-entrant, because the garbage collector may call `stop` on a thread that holds it.
@@ -40,7 +40,7 @@ class Crew:
         self._origin = Origin()
         self._sleepers: threading.Condition = within._sleepers if within else self.condition()
         if not within:
-            _crews.add(self)
+            _groups.add(self)
 
     @property
     def stopped(self) -> bool:
@@ -75,7 +75,7 @@ class Crew:
         return outcome
 
     def serve(self, work: Callable[..., object], *arguments: Any) -> None:
-        """Starts a thread whose result nobody asks for. If it fails, the crew stops."""
+        """Starts a thread whose result nobody asks for. If it fails, the group stops."""
         self.spawn(work, *arguments).add_done_callback((self._within or self)._stop_if_failed)
 
     def _stop_if_failed(self, outcome: Future[Any]) -> None:
@@ -84,7 +84,7 @@ class Crew:
             self.stop()
 
     def raise_failure(self) -> None:
-        """For the caller, when it finds the crew stopped."""
+        """For the caller, when it finds the group stopped."""
         if failure := self.failure:
             self.failure = None
             raise failure
@@ -140,8 +140,8 @@ class Crew:
 @atexit.register
 def _close_all() -> None:
     """A daemon thread that returns from native code while Python shuts down aborts the process."""
-    crews = list(_crews)
-    for crew in crews:
-        crew.stop()
-    for crew in crews:
-        crew.close()
+    crews = list(_groups)
+    for group in crews:
+        group.stop()
+    for group in crews:
+        group.close()

@@ -12,15 +12,15 @@ import torch
 from ultralytics.utils import LOGGER
 from ultralytics.utils.patches import imread
 
-from yolo_dali.decoders.events import START, Decoder, Event, Opened, Problem, Rendered, Routed
+from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Rendered, Routed
 from yolo_dali.loaders.base import Loader
 from yolo_dali.loaders.passes import Pass
-from yolo_dali.pipeline.finish import Wants
+from yolo_dali.pipeline.finish import Outputs
 from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.pipeline.videos import Video
 from yolo_dali.render.letterbox import letterbox_on_host
 from yolo_dali.render.pictures import Pictures
-from yolo_dali.video.sampling import Sampling
+from yolo_dali.video.sampling import START, Sampling
 
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
@@ -49,12 +49,12 @@ class Reader(Loader):
         self.close()
         files, sampling = list(enumerate(self._files)), Sampling(vid_stride, phase=vid_stride - 1)
         videos = [Video(index, path, sampling, with_capture=True) for index, path in files[self._images :]]
-        self._pass = Pass([*files[: self._images], *videos], Wants(self.fit), self._placed(), self.budget_bytes)
+        self._pass = Pass([*files[: self._images], *videos], Outputs(self.fit), self._placed(), self.budget_bytes)
         for event in iter(self._pass.next_event, None):
             path = self._files[event.file]
             if isinstance(event, Routed):
                 self.decoders[path] = event.decoder
-                self._own_up(path, event.decoder)
+                self._report_fallback(path, event.decoder)
             elif isinstance(event, Opened):
                 assert event.capture
                 yield NextVideo(event.file, event.capture)

@@ -50,6 +50,17 @@ def framer_for(codec: str, extradata: bytes, reorder_depth: int) -> Framer:
     return NalFramer(codec, extradata, reorder_depth)
 
 
+class PlainFramer:
+    """Takes the container's word for key frames. It numbers frames rightly only where each packet shows one at once."""
+
+    def __init__(self) -> None:
+        self._orders = itertools.count()
+
+    def frame(self, coded: av.Packet) -> Packet:
+        role, signature = (Role.RESET, b"key") if coded.is_keyframe else (Role.ORDINARY, b"")
+        return Packet(bytes(coded), role, next(self._orders), signature=signature)
+
+
 class _Vpx:
     def __init__(self) -> None:
         self._orders = itertools.count()

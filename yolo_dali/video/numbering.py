@@ -6,11 +6,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
 
-from yolo_dali.decoders.events import Position
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.video.file import VideoFile
 from yolo_dali.video.packet import MAX_HELD_FRAMES, Packet, Role
-from yolo_dali.video.sampling import Picker
+from yolo_dali.video.sampling import Picker, Position
 
 MAX_DELAY = 256
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from yolo_dali.decoders.events import Position
 from yolo_dali.render.pictures import Layout, PixelFormat
+from yolo_dali.video.sampling import Position
 
 # Mirrored in nvdec.c.
 UNWANTED, IN_ANY_PLACE = -1, -2

@@ -6,6 +6,19 @@ import math
 from typing import NamedTuple
 
 
+class Position(NamedTuple):
+    """A frame's place in its file. `frames_read` and `stamp_ms` are what OpenCV's capture reports once it has it."""
+
+    number: int = 0
+    seconds: float = 0.0
+    frames_read: int = 0
+    stamp_ms: float | None = None  # None where only OpenCV can tell.
+    passed: int = 0  # How many frames a full pass yields before the span.
+
+
+START = Position()
+
+
 class Sampling(NamedTuple):
     stride: int = 1
     phase: int = 0

@@ -10,7 +10,7 @@ from cuda.bindings import driver as cuda
 from yolo_dali.device.driver import check
 
 
-class Lane:
+class CudaStream:
     def __init__(self) -> None:
         self.handle = int(check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)))
         flags = cuda.CUevent_flags.CU_EVENT_BLOCKING_SYNC | cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING
