@@ -70,7 +70,7 @@ def test_boxes_of_a_camera_that_returns_at_another_size(streams, keep, wide, tal
 
 
 def test_bad_arguments():
-    with pytest.raises(ValueError, match="on_error must be 'raise' or 'retry', got 'skip'"):
+    with pytest.raises(ValueError, match="on_error must be 'raise' or 'retry' or 'skip', got 'ignore'"):
         LoadStreams([], on_error="ignore")
     with LoadStreams([], device="cpu", transforms=np.copy) as loader:
         for arguments, message in [({"dtype": 8}, "dtype must be"), ({"include": "x"}, "include"), ({}, "transforms")]:

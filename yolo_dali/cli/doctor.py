@@ -22,6 +22,7 @@ from yolo_dali.cli.comparison import Settings, compare
 from yolo_dali.cli.table import print_table
 from yolo_dali.decoders import probes
 from yolo_dali.decoders.jpeg_decoder import require_exact_jpeg
+from yolo_dali.decoders.nvdec import PROFILES
 from yolo_dali.decoders.nvdec_session import video_limits
 from yolo_dali.device import kernel
 from yolo_dali.device.card import Card, card_of
@@ -31,7 +32,6 @@ from yolo_dali.render.draw import RESIZE_MISMATCH, require_exact_resize
 from yolo_dali.render.pictures import Siting
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.errors import NotExact
-from yolo_dali.video.demux import PROFILES
 from yolo_dali.video.file import REMEDY
 from yolo_dali.video.tags import ColourTags
 

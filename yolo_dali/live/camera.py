@@ -171,7 +171,7 @@ class Camera:
         self.slot.decoder, give_up_at, stutters = Decoder("nvdec"), math.inf, 0
         while True:
             frames_before, packets = feed.frames, _kept(connection.from_key_frame(), unplayed, feed)
-            if not (refusal := attempt(play_with_nvdec, feed, card, connection.stream, packets)):
+            if not (refusal := attempt(play_with_nvdec, feed, self.placement, connection.stream, packets)):
                 return ""
             # After damage or a new format, a camera keeps its last good frame until the next key frame.
             gave_frames, now = feed.frames > frames_before, time.monotonic()

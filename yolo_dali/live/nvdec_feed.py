@@ -8,51 +8,50 @@ from collections.abc import Iterable
 
 import av
 
-from yolo_dali.decoders.decoder_cache import DecoderCache
-from yolo_dali.decoders.nvdec_session import DAMAGE_REPORTED_FOR, Nvdec, video_limits
-from yolo_dali.device.card import Card
+from yolo_dali.decoders.base import Session
+from yolo_dali.decoders.choice import candidates, choose
 from yolo_dali.live.catch_up import in_runs
 from yolo_dali.live.feed import Feed
 from yolo_dali.render.pictures import Pictures
-from yolo_dali.runtime.errors import NotExact
-from yolo_dali.video.demux import codec_of, demuxed
+from yolo_dali.render.placement import Placement
+from yolo_dali.video.demux import codec_of
 from yolo_dali.video.packet import IN_ANY_PLACE, Packet
 
 
-def play_with_nvdec(feed: Feed, card: Card, stream: av.VideoStream, coded: Iterable[av.Packet]) -> None:
+def play_with_nvdec(feed: Feed, placement: Placement, stream: av.VideoStream, coded: Iterable[av.Packet]) -> None:
     """The packets start at a key frame. Raises `NotExact` where the card has to stop."""
-    video_limits(card, codec := codec_of(stream))
-    if codec not in DAMAGE_REPORTED_FOR:
-        raise NotExact(f"NVDEC cannot tell a half-received {codec} frame from a whole one")
-    packets = demuxed(card, stream, coded, may_change_format=not feed.slot.is_finite)
+    decoder, first_packet, rest, _ = choose(
+        candidates(codec_of(stream)), placement, stream, iter(coded), True, may_change_format=not feed.slot.is_finite
+    )
+    packets = itertools.chain([first_packet], rest)
     is_live = not (feed.slot.is_finite or feed.paced)  # The others have no backlog.
     runs = (
         in_runs(packets, float(stream.time_base or 0), feed.connected_at, feed.slot.catch_up_turn)
         if is_live
         else ([packet] for packet in packets)
     )
-    with card.working(), contextlib.closing(runs):
+    with contextlib.closing(runs):
         first = next(runs, None)
         while first:  # New parameters may need another decoder.
             entry, own_runs, first = first[0], itertools.chain([first], runs), None
-            with card.keep(DecoderCache).borrow(entry, delay=0) as decoder:
+            with decoder.session(entry) as session:
                 for run in own_runs:
                     if run[0].format is not entry.format:
                         first = run
                         break
-                    _play_run(feed, decoder, run)
+                    _play_run(feed, session, run)
                 if first or feed.slot.is_finite:
-                    _deliver(feed, decoder.feed([], is_last=True))
+                    _deliver(feed, session.feed([], is_last=True))
 
 
-def _play_run(feed: Feed, decoder: Nvdec, run: list[Packet]) -> None:
+def _play_run(feed: Feed, session: Session, run: list[Packet]) -> None:
     """Frames that a newer one of the run would replace at once are not copied out."""
     shown = [packet for packet in run if not packet.is_discarded]
     # Where the decoder holds frames back, the newest to come out is not among the last to go in.
-    replaced = 0 if feed.slot.is_buffered or decoder.owed else max(len(shown) - feed.vid_stride, 0)
+    replaced = 0 if feed.slot.is_buffered or session.owed else max(len(shown) - feed.vid_stride, 0)
     for packet in shown[replaced:]:
         packet.place = IN_ANY_PLACE
-    ready = decoder.feed(run)
+    ready = session.feed(run)
     for _ in range(replaced):
         feed.put(None, feed.heard_at, feed.next_is_due())
     _deliver(feed, ready)

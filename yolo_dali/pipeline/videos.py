@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import cv2
 
-from yolo_dali.decoders.events import Decoded, Decoder, Event, Opened, Routed
-from yolo_dali.decoders.nvdec_session import video_limits
+from yolo_dali.decoders.choice import candidates
+from yolo_dali.decoders.events import Decoded, Event, Opened, Routed
 from yolo_dali.decoders.opencv_video import read_video
-from yolo_dali.decoders.piecewise import CardVideo, decode_piece, decoder_bytes
+from yolo_dali.decoders.piecewise import DecodableVideo, decode_piece
 from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
@@ -62,7 +62,9 @@ class VideoJobs:
 
     def submit(self, videos: Sequence[Video]) -> None:
         spawn, unopened = self.queue.group.spawn, iter(videos)
-        opening: deque[tuple[Future[tuple[VideoFile, CardVideo | NotExact]], Future[cv2.VideoCapture] | None]] = deque()
+        opening: deque[tuple[Future[tuple[VideoFile, DecodableVideo | NotExact]], Future[cv2.VideoCapture] | None]] = (
+            deque()
+        )
         try:
             while True:
                 for video in itertools.islice(unopened, VIDEOS_OPENED_AHEAD - len(opening)):
@@ -84,21 +86,25 @@ class VideoJobs:
         news = fallback.announcement(refused.file, refused.refusal, first_number, is_takeover=True)
         self.queue.replace(self._opencv_job(refused.video, news, first_number))
 
-    def _open(self, video: Video) -> tuple[VideoFile, CardVideo | NotExact]:
+    def _open(self, video: Video) -> tuple[VideoFile, DecodableVideo | NotExact]:
         card = fallback.attempt(self.placement.decoding_card)
         file = VideoFile(video.file, video.source, video.sampling, for_card=not isinstance(card, NotExact))
-        return file, card if isinstance(card, NotExact) else fallback.attempt(CardVideo, file, card)
+        return file, card if isinstance(card, NotExact) else fallback.attempt(
+            DecodableVideo, file, self.placement, candidates(file.codec)
+        )
 
-    def _submit_file(self, file: VideoFile, on_card: CardVideo | NotExact, capture: cv2.VideoCapture | None) -> None:
+    def _submit_file(
+        self, file: VideoFile, on_card: DecodableVideo | NotExact, capture: cv2.VideoCapture | None
+    ) -> None:
         self.queue.post(Opened(file.index, capture, file.fps))
         if isinstance(on_card, NotExact):
             self.queue.submit(self._opencv_job(file, fallback.announcement(file.index, on_card), 0))
         else:
-            self.queue.post(Routed(file.index, Decoder("nvdec")))
+            self.queue.post(Routed(file.index, on_card.route))
             if failure := fallback.attempt(self._submit_pieces, file, on_card):
                 self.queue.post(fallback.Refused(file.index, file, failure))
 
-    def _submit_pieces(self, file: VideoFile, video: CardVideo) -> None:
+    def _submit_pieces(self, file: VideoFile, video: DecodableVideo) -> None:
         pixels, budget = video.pixels, self.queue.budget_bytes
         kept_bytes, letterbox_bytes = self.finisher.kept_bytes(pixels), self.finisher.letterbox_bytes(pixels)
         outputs = self.finisher.outputs
@@ -108,11 +114,11 @@ class VideoJobs:
         run_frames = min(max(run_bytes // max(pixels.nbytes, letterbox_bytes), MIN_RUN_FRAMES), MAX_RUN_FRAMES)
         part_bytes = max(run_bytes, self._run_bytes(MIN_RUN_FRAMES * letterbox_bytes))
         drawn_bytes = max(min(run_frames * letterbox_bytes, part_bytes), letterbox_bytes)
-        working_bytes = decoder_bytes(pixels) + run_frames * pixels.nbytes + drawn_bytes
-        concurrency = video_limits(video.card, file.codec).decoders
+        working_bytes = video.decoder.working_bytes(pixels) + run_frames * pixels.nbytes + drawn_bytes
+        concurrency = video.decoder.concurrency
 
         def decode(first: Stretch, rest: Iterable[Packet]) -> Events:
-            runs = decode_piece(video.card, file.index, first, rest, run_frames)
+            runs = decode_piece(video.decoder, file.index, first, rest, run_frames)
             with contextlib.closing(runs):
                 yield from switching.made_promptly(fallback.until_refused(file, self._finished(runs, part_bytes)))
 

@@ -44,10 +44,10 @@ class Framer(Protocol):
     def frame(self, coded: av.Packet) -> Packet: ...
 
 
-def framer_for(codec: str, extradata: bytes, reorder_depth: int) -> Framer:
+def framer_for(codec: str, extradata: bytes, reorder_depth: int, is_for_ffmpeg: bool = False) -> Framer:
     if codec in ("vp8", "vp9"):
         return Vp8() if codec == "vp8" else Vp9()
-    return NalFramer(codec, extradata, reorder_depth)
+    return NalFramer(codec, extradata, reorder_depth, is_for_ffmpeg)
 
 
 class PlainFramer:
@@ -109,7 +109,7 @@ class _Found(ctypes.Structure):
     )  # fmt: skip
 
 
-_open = core.function("stream_open", c_void_p, c_bool, c_int)
+_open = core.function("stream_open", c_void_p, c_bool, c_bool, c_int)
 _configure = core.function("stream_configure", c_int, c_void_p, c_char_p, c_size_t)
 _read = core.function("stream_read", c_int, c_void_p, c_void_p, c_size_t)
 _close = core.function("stream_close", None, c_void_p)
@@ -118,8 +118,8 @@ _close = core.function("stream_close", None, c_void_p)
 class NalFramer:
     """H.264 and HEVC. It refuses the first picture whose place the stream does not bear out."""
 
-    def __init__(self, codec: str, extradata: bytes, reorder_depth: int) -> None:
-        self._stream = _open(codec == "hevc", reorder_depth)
+    def __init__(self, codec: str, extradata: bytes, reorder_depth: int, is_for_ffmpeg: bool) -> None:
+        self._stream = _open(codec == "hevc", is_for_ffmpeg, reorder_depth)
         if not self._stream:
             raise MemoryError
         weakref.finalize(self, _close, self._stream).atexit = False

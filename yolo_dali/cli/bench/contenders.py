@@ -18,14 +18,17 @@ from torch.utils.dlpack import from_dlpack
 import yolo_dali
 from yolo_dali.cli import plain_opencv
 from yolo_dali.cli.bench.measure import FINISHED
+from yolo_dali.decoders.choice import choose
 from yolo_dali.decoders.decoder_cache import DecoderCache
+from yolo_dali.decoders.nvdec import NvdecDecoder
 from yolo_dali.decoders.nvdec_session import video_limits
 from yolo_dali.device.card import Card
 from yolo_dali.render.pictures import Pixels
+from yolo_dali.render.placement import Placement
+from yolo_dali.runtime.forks import Origin
 from yolo_dali.runtime.limits import usable_cores
 from yolo_dali.sources.finding import kind_of
 from yolo_dali.video.capture import open_container
-from yolo_dali.video.demux import demuxed
 
 BATCH = 32
 CEILING_PACKETS, CEILING_DELAY, CEILING_RUN_BYTES = 600, 4, 2**22
@@ -81,7 +84,8 @@ def nvdec_ceiling(file: str, card: Card) -> Counts:
     """All the decoders that the card can use, on the file's first packets, over and over. No frame is copied out."""
     with open_container(file) as container:
         stream = container.streams.video[0]
-        packets = list(itertools.islice(demuxed(card, stream, container.demux(stream), False), CEILING_PACKETS))
+        chosen = choose([NvdecDecoder], Placement(card.device, card, "", Origin()), stream, container.demux(stream))
+        packets = [chosen.first, *itertools.islice(chosen.rest, CEILING_PACKETS - 1)]
     video_format = packets[0].format
     decoders, step = (
         video_limits(card, video_format.codec).decoders,

@@ -53,6 +53,7 @@ static Refusal read_sequence_set(Stream* stream, Bits* bits, const uint8_t* nal,
   const int id = golomb_up_to(bits, MAX_SEQUENCE_SETS - 1);
   if (has_format_fields(profile)) {
     const int chroma = golomb_up_to(bits, 3);
+    sequence->has_full_chroma = chroma == 3;
     sequence->has_separate_planes = chroma == 3 && flag(bits);
     sequence->has_chroma = chroma && !sequence->has_separate_planes;
     skip_golombs(bits, 2), flag(bits);
@@ -97,7 +98,7 @@ static Refusal read_picture_set(Stream* stream, Bits* bits, const uint8_t* nal, 
 
 // D.1.3. swscale converts such a picture field by field, however it is coded.
 static bool is_marked_interlaced(const Stream* stream, const H264Sequence* sequence) {
-  if (!stream->has_timing || !sequence->has_structure) return false;
+  if (stream->is_for_ffmpeg || !stream->has_timing || !sequence->has_structure) return false;
   Bits bits = {.at = stream->timing, .end = stream->timing + sizeof stream->timing, .is_unescaped = true};
   field(&bits, sequence->delay_bits);
   const uint32_t structure = field(&bits, 4);  // A frame, either field, both in either order, and then repeats.
@@ -225,6 +226,8 @@ static Refusal read_slice(Stream* stream, Bits* bits, bool is_idr, bool is_refer
   const PictureSet* set = &stream->picture_sets[id];
   const H264Sequence* sequence = &stream->sequence_sets[set->sequence]->h264;
   if (type > I_SLICE || set->h264.has_slice_groups) return RARE_FEATURE;
+  // FFmpeg copies the mistakes of these builds, but only a decoder that has had the first packet knows of them.
+  if (stream->x264_build && stream->x264_build <= (sequence->has_full_chroma ? 150 : 33)) return FAULTY_ENCODER;
 
   if (sequence->has_separate_planes) field(bits, 2);
   const int frame_number = (int)field(bits, sequence->frame_number_bits);

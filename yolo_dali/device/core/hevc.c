@@ -66,7 +66,8 @@ static bool announces_structure(Bits bits) {
 // D.2.3. These structures are single fields, and swscale converts those in another way.
 static bool is_marked_interlaced(const Stream* stream, const HevcSequence* sequence) {
   const int structure = stream->timing[0] >> 4;
-  return stream->has_timing && sequence->has_structure && (structure == 1 || structure == 2 || structure >= 9);
+  return !stream->is_for_ffmpeg && stream->has_timing && sequence->has_structure &&
+         (structure == 1 || structure == 2 || structure >= 9);
 }
 
 // 7.3.2.2.1

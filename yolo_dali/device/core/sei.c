@@ -5,7 +5,7 @@
 #include "stream.h"
 
 enum { TIMING = 1, REGISTERED = 4, UNREGISTERED, RECOVERY_POINT, GRAIN = 19, ORIENTATION = 47, TRANSFER = 147 };
-enum { UUID_BYTES = 16, LAST_FAULTY_X264 = 33 };
+enum { UUID_BYTES = 16 };
 
 static const uint8_t AOM_GRAIN[] = {0xB5, 0x58, 0x90, 0, 1}, LCEVC[] = {0xB4, 0, 0x50, 0};  // ITU-T T.35 codes
 
@@ -16,12 +16,12 @@ static uint32_t summed(Bits* bits) {
   return sum;
 }
 
-// FFmpeg copies the mistakes of x264's first builds. Those that write "0000" are later ones.
-static bool names_faulty_x264(const uint8_t* text) {
-  char digits[4] = "";
+// Those that write "0000" are build 67.
+static int x264_build(const uint8_t* text) {
+  char digits[5] = "";
   int build = 0;
-  sscanf((const char*)text, "x264 - core %3[0-9]", digits), sscanf(digits, "%d", &build);
-  return build > 0 && build <= LAST_FAULTY_X264;
+  sscanf((const char*)text, "x264 - core %4[0-9]", digits), sscanf(digits, "%d", &build);
+  return strcmp(digits, "0000") ? build : 67;
 }
 
 // `head` is the start of the message, padded with zeros.
@@ -29,10 +29,12 @@ static Refusal read_message(Stream* stream, uint32_t type, const uint8_t* head) 
   const bool cancels = head[0] >> 7;
   if (type == TIMING) memcpy(stream->timing, head, MESSAGE_HEAD_BYTES), stream->has_timing = true;
   if (type == RECOVERY_POINT) stream->h264.is_recovery_point = true;
-  if ((type == GRAIN && !cancels) || (type == REGISTERED && !memcmp(head, AOM_GRAIN, sizeof AOM_GRAIN)))
-    return FILM_GRAIN;
+  if ((type == GRAIN && !cancels) || (type == REGISTERED && !memcmp(head, AOM_GRAIN, sizeof AOM_GRAIN))) {
+    if (!stream->is_for_ffmpeg) return FILM_GRAIN;
+    stream->has_grain = stream->has_had_grain = true;
+  }
   if (type == REGISTERED && !memcmp(head, LCEVC, sizeof LCEVC)) return ENHANCED;
-  if (type == UNREGISTERED && !stream->is_hevc && names_faulty_x264(head + UUID_BYTES)) return FAULTY_ENCODER;
+  if (type == UNREGISTERED && x264_build(head + UUID_BYTES)) stream->x264_build = x264_build(head + UUID_BYTES);
   if (type == ORIENTATION && !cancels && (head[0] || head[1] || head[2] >> 5)) return TURNED;
   if (type == TRANSFER) {
     if (stream->resets && head[0] != stream->transfer) return RETAGGED;  // Only the first picture's tags are looked at.

@@ -86,7 +86,8 @@ Refusal begin_picture(Stream* stream, Role role, int picture_set) {
     if (replace(&stream->unit.sequence, sequence->data, sequence->size)) return NO_MEMORY;
   }
   if (!equals(&stream->unit.sequence, sequence->data, sequence->size)) return NEW_PARAMETERS;
-  return is_entry ? gather_headers(stream, set->sequence) : ACCEPTED;
+  // Grain may last from an earlier message, which a decoder that started here would not know.
+  return is_entry && stream->has_grain == stream->has_had_grain ? gather_headers(stream, set->sequence) : ACCEPTED;
 }
 
 // FFmpeg drops or misplaces a picture that comes after its turn.
@@ -153,10 +154,10 @@ static Refusal read_delimited(Stream* stream, const uint8_t* at, const uint8_t* 
 }
 
 // `reorder_depth` is what FFmpeg has made of the stream when it starts to decode.
-EXPORT Stream* stream_open(bool is_hevc, int reorder_depth) {
+EXPORT Stream* stream_open(bool is_hevc, bool is_for_ffmpeg, int reorder_depth) {
   Stream* stream = calloc(1, sizeof *stream);
   if (!stream) return NULL;
-  stream->is_hevc = is_hevc;
+  stream->is_hevc = is_hevc, stream->is_for_ffmpeg = is_for_ffmpeg;
   stream->unit.reorder_depth = reorder_depth < 0 ? 0 : reorder_depth > MAX_HELD ? MAX_HELD : reorder_depth;
   return stream;
 }
@@ -182,7 +183,7 @@ EXPORT Refusal stream_configure(Stream* stream, const uint8_t* record, size_t si
 EXPORT Refusal stream_read(Stream* stream, const uint8_t* packet, size_t size) {
   const uint8_t* end = packet + size;
   stream->unit.nals.size = stream->unit.headers.size = 0;
-  stream->has_picture = stream->has_timing = false;
+  stream->has_picture = stream->has_timing = stream->has_grain = false;
   const Refusal refusal = stream->length_bytes ? read_sized(stream, &packet, end, stream->length_bytes, size)
                                                : read_delimited(stream, packet, end);
   return refusal || stream->has_picture ? refusal : NOT_ONE_PICTURE;

@@ -43,7 +43,7 @@ typedef struct {
 
 typedef struct {
   int frame_number_bits, order_type, order_bits, max_references, reorder_depth;
-  bool has_chroma, has_separate_planes, is_frames_only, declares_depth, has_order_deltas;
+  bool has_chroma, has_full_chroma, has_separate_planes, is_frames_only, declares_depth, has_order_deltas;
   int non_reference_offset, bottom_offset, cycle_length, cycle[255];
   int delay_bits, time_offset_bits;  // Of the timing message, which tells of fields if it `has_structure`.
   bool has_structure;
@@ -98,14 +98,15 @@ typedef struct {
 
 typedef struct {
   Unit unit;
-  bool is_hevc, has_picture, has_ended;
-  int length_bytes;  // 0 where start codes divide a packet.
+  bool is_hevc, is_for_ffmpeg, has_picture, has_ended;  // FFmpeg itself acts on grain, and on marks of interlacing.
+  int length_bytes;                                     // 0 where start codes divide a packet.
   Buffer video_sets[MAX_VIDEO_SETS];
   SequenceSet* sequence_sets[MAX_SEQUENCE_SETS];
   PictureSet picture_sets[MAX_PICTURE_SETS];
 
   // From messages. Only the picture's sequence set tells how to read its timing.
-  bool has_timing;
+  bool has_timing, has_grain, has_had_grain;
+  int x264_build;
   uint8_t timing[MESSAGE_HEAD_BYTES], transfer;
 
   // Orders count from the last reset.
