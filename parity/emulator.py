@@ -67,7 +67,7 @@ class EmulatedCard(Card):
     """It replaces just what calls CUDA."""
 
     name = "an emulated card (the real core and kernels on the CPU, with software decoders)"
-    _current = _on_own_stream = _finish_own_stream = release_cache = lend = staticmethod(contextlib.nullcontext)
+    _current = _on_own_stream = release_cache = lend = staticmethod(contextlib.nullcontext)
     new_stream = HostStream
 
     def __init__(self, render_source=kernel.RENDER):

@@ -131,7 +131,7 @@ def yolov5(request, tmp_path_factory):
 def check(request, record_property):
     """Asserts that LoadImages equals the reference on some files. Returns the spent loader.
 
-    `decoder` is the one that every file must get on the GPU path.
+    `decoder` is the one that every file must get on the GPU path, or "cpu" for either of those.
     """
 
     def expected_steps(paths, **shared):
@@ -154,11 +154,15 @@ def check(request, record_property):
         with LoadImages(paths, device=device, output=output, memory_budget=memory_budget, **shared) as loader:
             assert compare.assert_same_steps(counted(loader), expected_steps(paths, **shared)) > 0
         if decoder:
-            assert {used.name for used in loader.decoders.values()} == {"opencv" if device else decoder}, (
-                loader.decoders
-            )
+            names = {
+                "cpu" if used.is_fallback and (device or decoder == "cpu") else used.name
+                for used in loader.decoders.values()
+            }
+            assert names == {"cpu" if device else decoder}, loader.decoders
         for name, count in frames.items():
-            record_property(name if name == "opencv" or torch.cuda.is_available() else f"{name}, emulated", count)
+            record_property(
+                name if name in ("ffmpeg", "opencv") or torch.cuda.is_available() else f"{name}, emulated", count
+            )
         return loader
 
     return check

@@ -93,7 +93,7 @@ def test_interval_where_timestamps_are_missing(tmp_path, device, container, b_fr
     (batch,) = loader.batches(32)
     assert (batch.frame_numbers, batch.timestamps) == ([0, 25, 50, 75, 100], [0, 1, 2, 3, 4])
     assert_same_bytes(np.stack(batch.originals), np.stack(reference.frames(path)[::25]))
-    assert loader.decoders[str(path)].name == ("opencv" if device else "nvdec")
+    assert loader.decoders[str(path)].name == ("ffmpeg" if device else "nvdec")
 
 
 @pytest.mark.parametrize("wraps_after_seconds", [0.5, 2, 70])

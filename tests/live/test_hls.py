@@ -103,7 +103,7 @@ def test_a_segment_that_fails_once_loses_nothing(streams, site, wide, device, ca
     (server := site()).faults = {"/v0.ts": iter([fault]), "/v4.ts": iter([fault])}
     loader = streams(server.url, buffer=True)
     assert numbers(loader, wide) == EVERY_FRAME
-    assert (loader.cameras[0].decoder.name, loader.cameras[0].reconnects) == ("opencv" if device else "nvdec", 0)
+    assert (loader.cameras[0].decoder.name, loader.cameras[0].reconnects) == ("ffmpeg" if device else "nvdec", 0)
     assert "lost" not in caplog.text
 
 
@@ -112,7 +112,7 @@ def test_a_recording_is_resumed_after_a_longer_outage(streams, site, wide, devic
     (server := site()).faults["/v5.ts"] = iter(faults)
     loader = streams(server.url, buffer=True, timeout=2)
     assert numbers(loader, wide) == EVERY_FRAME
-    assert (loader.cameras[0].decoder.name, loader.cameras[0].reconnects) == ("opencv" if device else "nvdec", 1)
+    assert (loader.cameras[0].decoder.name, loader.cameras[0].reconnects) == ("ffmpeg" if device else "nvdec", 1)
 
 
 def test_either_way_a_segment_is_retried_and_a_recording_resumed(site, play):

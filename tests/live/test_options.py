@@ -25,7 +25,7 @@ def test_transport_options_reach_the_camera_and_keep_the_card(streams, keep, wid
     seen = numbers(loader, wide, 20)
     assert seen == [(seen[0] + step) % 90 for step in range(20)]
     assert (camera.headers["X-Key"], camera.headers["User-Agent"], len(camera.requests)) == ("hunter2", "yolo", 1)
-    assert loader.cameras[0].decoder.name == ("opencv" if device else "nvdec")
+    assert loader.cameras[0].decoder.name == ("ffmpeg" if device else "nvdec")
     assert "hunter" not in caplog.text + "".join(str(warning.message) for warning in warned)
 
 
@@ -70,7 +70,7 @@ def test_an_sdp_file_is_a_live_source(streams, wide, tmp_path, device, monkeypat
         loader = streams(path, timeout=4)
         assert numbers(loader, wide, 1)
         assert {socket.laddr.ip for socket in psutil.Process().net_connections("udp")} == {"127.0.0.1"}
-        assert (loader.frames, loader.cameras[0].decoder.name) == ([float("inf")], "opencv" if device else "nvdec")
+        assert (loader.frames, loader.cameras[0].decoder.name) == ([float("inf")], "ffmpeg" if device else "nvdec")
     finally:
         done.set()
         sender.join()

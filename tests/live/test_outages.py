@@ -44,7 +44,7 @@ def test_a_key_frame_may_take_longer_than_the_timeout(streams, keep, tmp_path, d
     camera = keep(HttpCamera(footage, first=1))  # The key frame is 3 s away.
     loader = streams(camera.url, timeout=2, buffer=True)
     assert numbers(loader, footage, 3) == [0, 1, 2]
-    assert (len(camera.requests), loader.cameras[0].decoder.name) == (1, "opencv" if device else "nvdec")
+    assert (len(camera.requests), loader.cameras[0].decoder.name) == (1, "ffmpeg" if device else "nvdec")
 
 
 def test_the_wait_for_a_key_frame_has_a_limit(streams, keep, tmp_path, monkeypatch):

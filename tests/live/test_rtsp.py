@@ -43,7 +43,7 @@ def test_frames_are_exact_from_a_join_in_mid_gop(
         numbers.append(footage.number_of(im0))
         assert_same_bytes(im[0], reference.boxed(im0, 128))
     assert numbers == [(numbers[0] + step) % 90 for step in range(50)]
-    assert loader.cameras[0].decoder.name == ("opencv" if device else "nvdec")
+    assert loader.cameras[0].decoder.name == ("ffmpeg" if device else "nvdec")
 
 
 def test_a_killed_publisher_returns_at_another_size(rtsp, publish, streams, wide, tall):

@@ -88,7 +88,7 @@ def test_mjpeg_between_h264s(streams, keep, wide, tall, tmp_path, device, output
     for _, im, im0s, _, _ in itertools.islice(loader, 10):
         for footage, image, original in zip((wide, mjpeg, tall), im, im0s, strict=True):
             assert_same_bytes(image, reference.boxed(footage.frames[footage.number_of(original)], 128, auto=False))
-    h264 = "opencv" if device else "nvdec"
+    h264 = "ffmpeg" if device else "nvdec"
     assert [camera.decoder.name for camera in loader.cameras] == [h264, "opencv", h264]
 
 

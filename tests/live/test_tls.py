@@ -53,7 +53,7 @@ def test_a_trusted_server_plays(streams, serve, certificates, wide, device, monk
         monkeypatch.setenv("SSL_CERT_FILE", str(authorities))
         with streams(url, timeout=4) as loader:
             assert numbers(loader, wide, 1)
-            assert loader.cameras[0].decoder.name == ("opencv" if device else "nvdec")
+            assert loader.cameras[0].decoder.name == ("ffmpeg" if device else "nvdec")
 
 
 @pytest.mark.parametrize("whose", ["a stranger's", "another host's"])

@@ -73,7 +73,7 @@ def test_a_picture_that_pauses_while_the_sound_goes_on(tmp_path, device, caplog,
     assert len(reference.frames(path)) < len(expected) == len(times)
     loader = LoadImages(path, 64, vid_stride=vid_stride, device=device)
     assert np.array_equal([item[2] for item in loader], expected[vid_stride - 1 :: vid_stride])
-    assert loader.decoders[str(path)].name == ("opencv" if device else "nvdec")
+    assert loader.decoders[str(path)].name == ("ffmpeg" if device else "nvdec")
     assert not loader.damaged
 
 

@@ -17,7 +17,8 @@ from yolo_dali.video.packet import Packet
 class Session(Protocol):
     """Decodes the packets from one key frame on. `owed` counts the wanted frames that were fed and are not yet out."""
 
-    owed: int
+    @property
+    def owed(self) -> int: ...
 
     def feed(self, packets: Sequence[Packet], is_last: bool = False, room: int = 0) -> Pictures | None:
         """Returns the wanted frames that became ready, in display order and complete. `room` is their usual number."""

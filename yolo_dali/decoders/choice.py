@@ -9,6 +9,7 @@ from typing import NamedTuple
 import av
 
 from yolo_dali.decoders.base import VideoDecoder
+from yolo_dali.decoders.ffmpeg import FfmpegDecoder
 from yolo_dali.decoders.nvdec import NvdecDecoder
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.errors import NotExact
@@ -29,7 +30,7 @@ class Chosen(NamedTuple):
 
 def candidates(codec: str) -> list[Candidate]:
     """The card's decoder comes first."""
-    return [NvdecDecoder]
+    return [NvdecDecoder, FfmpegDecoder]
 
 
 def choose(

@@ -22,5 +22,9 @@ def as_later_opencv_shows(frame: av.VideoFrame, shown_hw: tuple[int, ...], orien
     """Field by field. `shown_hw` is the video's first size, to which OpenCV scales all frames."""
     height, width = shown_hw[::-1] if orientation & Orientation.TRANSPOSE else shown_hw
     image = frame.reformat(width, height, "bgr24", interpolation="BICUBIC", threads=1).to_ndarray()
+    return np.ascontiguousarray(as_shown(image, orientation))
+
+
+def as_shown(image: Pixels, orientation: Orientation) -> Pixels:
     image = image[:: -1 if orientation & Orientation.FLIP_Y else 1, :: -1 if orientation & Orientation.FLIP_X else 1]
-    return np.array(image.swapaxes(0, 1) if orientation & Orientation.TRANSPOSE else image, order="C")
+    return image.swapaxes(0, 1) if orientation & Orientation.TRANSPOSE else image

@@ -18,7 +18,7 @@ MAX_FAILED_GRABS = 64
 
 
 def read_video(
-    video: VideoFile, first_number: int, run_frames: int, spare: SpareFrames, is_wanted: Callable[[], bool]
+    video: VideoFile, first_number: int, run_frames: int, is_wanted: Callable[[], bool]
 ) -> Generator[Event, None, None]:
     """Yields the sampled frames from `first_number` to the end of the file, while `is_wanted` holds.
 
@@ -33,7 +33,12 @@ def read_video(
             yield Decoded(video.index, Pictures.from_bgr(*images), positions)
 
     # With YOLOv5's number of threads: it decides how damage is hidden, and which frames a failed read loses.
-    capture, clock, picker = MendedCapture(video.path), video.clock(), Picker(video.sampling)
+    capture, clock, picker = (
+        MendedCapture(video.path),
+        video.clock(),
+        Picker(video.sampling._replace(first_number=first_number)),
+    )
+    spare = SpareFrames()
     frames = failures = 0
     try:
         for number in itertools.count():
@@ -50,7 +55,7 @@ def read_video(
             if failures:
                 yield from finished_run()
                 yield Problem(video.index, f"damaged at frame {frames}")
-            if picker.wants(number, seconds) and number >= first_number:
+            if picker.wants(number, seconds):
                 if (image := spare.retrieve(capture)) is None:
                     break
                 if run and run[0][0].shape != image.shape:
@@ -69,4 +74,8 @@ def read_video(
     finally:
         capture.release()
     yield from finished_run()
-    yield from video.closing_problems(frames, stopped_early=more_follows)
+    yield from closing_events(video, frames, stopped_early=more_follows)
+
+
+def closing_events(video: VideoFile, frames: int, stopped_early: bool = False) -> list[Event]:
+    return video.closing_problems(frames, stopped_early)

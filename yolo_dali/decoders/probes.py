@@ -161,9 +161,13 @@ def _encode(
     return clip.getvalue()
 
 
-def _read_with_opencv(clip: bytes) -> Pixels | None:
+def read_with_opencv(clip: bytes, most: int) -> list[Pixels]:
     with tempfile.NamedTemporaryFile() as file:
         file.write(clip)
         file.flush()
-        was_read, image = open_capture(file.name, threads=1).read()
-    return image if was_read else None
+        capture = open_capture(file.name, threads=1)
+        return [image for _ in range(most) if (image := capture.read()[1]) is not None]
+
+
+def _read_with_opencv(clip: bytes) -> Pixels | None:
+    return next(iter(read_with_opencv(clip, 1)), None)

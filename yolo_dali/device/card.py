@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -91,19 +90,6 @@ class Card:
             self._per_thread.stream = self.new_stream()
         return self._per_thread.stream
 
-    def joined(self, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The buffers back to back in one. Those that already lie so, as a decoder leaves them, are not copied."""
-        first = buffers[0]
-        if len(buffers) == 1:
-            return first
-        is_one_stretch = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(buffers))
-        if is_one_stretch and first.untyped_storage().data_ptr() == buffers[-1].untyped_storage().data_ptr():
-            return first.as_strided((sum(buffer.nbytes for buffer in buffers),), (1,))
-        are_rows = all(buffer.shape[:-1] == (1,) for buffer in buffers)  # Then no view is needed for each.
-        joined = torch.cat(list(buffers) if are_rows else [buffer.view(-1) for buffer in buffers], dim=-1)
-        self._finish_own_stream()
-        return joined
-
     # The rest calls CUDA.
 
     def _attach(self) -> None:
@@ -130,9 +116,6 @@ class Card:
     def _on_own_stream(self) -> Iterator[None]:
         with self._current(), torch.cuda.stream(self._own_stream):
             yield
-
-    def _finish_own_stream(self) -> None:
-        self._own_stream.synchronize()
 
     def pinned_array(self, nbytes: int) -> np.ndarray:
         """Unlike torch's pinned memory, this goes back to the system when it is dropped."""

@@ -14,25 +14,22 @@ from dataclasses import dataclass, field
 import av
 import cv2
 
-from yolo_dali.decoders import probes
+from yolo_dali.decoders.choice import Candidate, candidates
 from yolo_dali.decoders.events import Decoder
 from yolo_dali.device import captures
-from yolo_dali.live import tls
 from yolo_dali.live.address import Address, Kind, is_hls
 from yolo_dali.live.connection import Connection
+from yolo_dali.live.decoder_feed import play_with
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.gateway import address_for_opencv
-from yolo_dali.live.interlaced_feed import play_interlaced, while_progressive, would_be_garbled
 from yolo_dali.live.mailbox import Slot
-from yolo_dali.live.nvdec_feed import play_with_nvdec
 from yolo_dali.live.opencv_feed import MayBeGarbled, play_directly
-from yolo_dali.live.relay import can_relay, play_relayed
-from yolo_dali.live.web import is_web
 from yolo_dali.pipeline.fallback import attempt
 from yolo_dali.render.placement import Placement
-from yolo_dali.runtime.errors import Damaged, Interrupted, NotExact, Retouched
-from yolo_dali.video.bitstream import INTERLACED
-from yolo_dali.video.capture_options import capture_options, why_opencv_must_read
+from yolo_dali.runtime.errors import Damaged, Interrupted, Retouched
+from yolo_dali.video.capture_options import why_opencv_must_read
+from yolo_dali.video.demux import codec_of
+from yolo_dali.video.tags import decode_alone
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.25, 5.0
 STUTTER_FRAMES, MAX_STUTTERS = 8, 3  # A stream that breaks off this soon after each key frame is made that way.
@@ -109,13 +106,11 @@ class Camera:
     def _play(self, feed: Feed) -> None:
         kind, target = self.address.kind, self.address.resolve()
         reason = "OpenCV reads local cameras" if kind is Kind.DEVICE else why_opencv_must_read(kind is not Kind.FILE)
-        # OpenCV may not check a certificate, and the gateway stands in only for web servers.
-        is_unchecked = tls.is_checked(target, capture_options()) and not is_web(target)
-        if not reason or is_unchecked or self.slot.is_interlaced:
-            reason = self._play_connection(feed, target, reason)
+        if not reason or self.slot.is_interlaced:
+            reason = self._play_connection(feed, target)
         if not reason:
             return
-        self._fall_back(reason)
+        self.slot.decoder = Decoder("opencv", reason, self.slot.decoded if self.slot.is_finite else 0)
         feed.frames, feed.paced = 0, is_hls(target)
         if feed.paced and self.slot.is_finite:  # A finished playlist starts over.
             feed.played = self.slot.decoded
@@ -135,7 +130,7 @@ class Camera:
             raise ConnectionError(shortfall)
         self._warn_of_early_end(shortfall)
 
-    def _play_connection(self, feed: Feed, target: str, why_not_nvdec: str) -> str:
+    def _play_connection(self, feed: Feed, target: str) -> str:
         """Plays the source out, or returns why OpenCV has to open it itself."""
         is_file = self.address.kind is Kind.FILE
         with contextlib.closing(Connection(feed, target, is_file)) as connection:
@@ -148,30 +143,30 @@ class Camera:
             feed.played = self.slot.decoded if is_recording else 0
             if is_recording and not self.slot.is_interlaced and (reason := why_opencv_must_read(live=False)):
                 return reason
-            unplayed: list[av.Packet] = []
-            reason = (
-                INTERLACED if self.slot.is_interlaced else why_not_nvdec or self._try_nvdec(feed, connection, unplayed)
-            )
-            if reason == INTERLACED and not is_file and probes.garbles_interlaced() and not self.slot.is_interlaced:
-                self.slot.is_interlaced = True
-                if is_recording and feed.frames:
-                    raise ConnectionError("it has become interlaced")
-            if reason and is_recording and (is_file or feed.frames):
-                feed.played = self.slot.decoded
-                return reason
-            if reason and not self._try_relay(feed, connection, unplayed, reason):
-                return reason
-            self._warn_of_early_end(connection.shortfall)
-            return ""
+            reason, unplayed = "", list[av.Packet]()
+            for candidate in candidates(codec_of(stream)):
+                if not (refusal := self._try(candidate, reason, feed, connection, unplayed)):
+                    self._warn_of_early_end(connection.shortfall)
+                    return ""
+                reason = refusal if feed.frames else reason or refusal
+                if is_recording and feed.frames:  # Only OpenCV is sure to count its frames as it has so far.
+                    feed.played = self.slot.decoded
+                    break
+            return reason
 
-    def _try_nvdec(self, feed: Feed, connection: Connection, unplayed: list[av.Packet]) -> str:
-        """Plays the connection out, or returns why OpenCV has to, and leaves it the packets that gave no frame."""
-        if isinstance(card := attempt(self.placement.decoding_card), NotExact):
-            return str(card)
-        self.slot.decoder, give_up_at, stutters = Decoder("nvdec"), math.inf, 0
+    def _try(
+        self, candidate: Candidate, reason: str, feed: Feed, connection: Connection, unplayed: list[av.Packet]
+    ) -> str:
+        """Plays the connection out, or returns why another has to, and leaves it the packets that gave no frame."""
+        give_up_at, stutters = math.inf, 0
         while True:
-            frames_before, packets = feed.frames, _kept(connection.from_key_frame(), unplayed, feed)
-            if not (refusal := attempt(play_with_nvdec, feed, self.placement, connection.stream, packets)):
+            packets = itertools.chain(unplayed.copy(), connection.packets) if unplayed else connection.from_key_frame()
+            unplayed.clear()
+            frames_before = feed.frames
+            if (first := next(packets, None)) is None:
+                return ""
+            kept = _kept(itertools.chain([first], packets), unplayed, feed)
+            if not (refusal := attempt(play_with, candidate, reason, feed, self.placement, connection.stream, kept)):
                 return ""
             # After damage or a new format, a camera keeps its last good frame until the next key frame.
             gave_frames, now = feed.frames > frames_before, time.monotonic()
@@ -183,27 +178,12 @@ class Camera:
                 return str(refusal)
             unplayed.clear()
 
-    def _try_relay(self, feed: Feed, connection: Connection, unplayed: list[av.Packet], reason: str) -> bool:
-        self._fall_back(reason)
-        packets = itertools.chain(unplayed, connection.packets) if unplayed else connection.from_key_frame()
-        if key_packet := next(packets, None):
-            stream = connection.stream
-            if self.slot.is_interlaced or would_be_garbled(stream, key_packet):
-                play_interlaced(feed, stream, itertools.chain([key_packet], packets))
-            elif can_relay(stream, key_packet):
-                play_relayed(feed, connection, key_packet, while_progressive(feed, stream, packets))
-            else:
-                return False
-        return True
-
-    def _fall_back(self, reason: str) -> None:
-        self.slot.decoder = Decoder("opencv", reason, self.slot.decoded if self.slot.is_finite else 0)
-
 
 def _is_interlaced(feed: Feed, target: str) -> bool:
-    with contextlib.closing(Connection(feed, target, is_file=False)) as connection:
+    with contextlib.closing(Connection(feed, target, is_file=False)) as connection, contextlib.suppress(Damaged):
         key_packet = next(connection.from_key_frame(), None)
-        return key_packet is not None and would_be_garbled(connection.stream, key_packet)
+        return key_packet is not None and decode_alone(connection.stream, key_packet).interlaced_frame
+    return False
 
 
 def _kept(packets: Iterable[av.Packet], unplayed: list[av.Packet], feed: Feed) -> Iterator[av.Packet]:

@@ -1,4 +1,4 @@
-"""What the three loaders share: their common arguments, and how they own up to a fallback."""
+"""What the three loaders share: their common arguments, and how they report a fallback."""
 
 from __future__ import annotations
 
@@ -26,13 +26,18 @@ Self = TypeVar("Self", bound="Loader")
 CPU_BY_CHOICE = "the CPU was asked for"
 NO_GPU = "no CUDA device is available"
 FORKED = "CUDA was started before this process was forked; start children with the 'spawn' method"
+LIBRARIES = {"ffmpeg": "FFmpeg", "opencv": "OpenCV"}
 
 fallback_log = logging.getLogger("yolo_dali.fallback")
 reasons_logged: set[str] = set()  # By all loaders, since a server makes one for each request.
 
 
 class FallbackError(RuntimeError):
-    """An input needs OpenCV, and the loader was made with `fallback=False`."""
+    """An input needs a decoder on the CPU, and the loader was made with `fallback=False`."""
+
+    @classmethod
+    def of(cls, name: str, decoder: Decoder) -> FallbackError:
+        return cls(f"{name} needs {_explained(decoder)}; fallback=True allows that")
 
 
 def why_cuda_cannot_start() -> str:
@@ -112,13 +117,17 @@ class Loader:
 
     def _report_fallback(self, name: str, decoder: Decoder) -> None:
         """Logs each reason for a fallback once, or raises if fallbacks are forbidden."""
-        if decoder.name != "opencv":
+        if not decoder.is_fallback:
             return
-        where = f" from frame {decoder.from_frame}" if decoder.from_frame else ""
         if not self._fallback:
             self.close()
-            raise FallbackError(f"{name} needs OpenCV{where}, because {decoder.reason}; fallback=True allows that")
+            raise FallbackError.of(name, decoder)
         if decoder.reason not in reasons_logged:
             reasons_logged.add(decoder.reason)
             level = logging.INFO if decoder.reason == CPU_BY_CHOICE else logging.WARNING
-            fallback_log.log(level, "%s is decoded by OpenCV%s, because %s", name, where, decoder.reason)
+            fallback_log.log(level, "%s is decoded by %s", name, _explained(decoder))
+
+
+def _explained(decoder: Decoder) -> str:
+    where = f" from frame {decoder.from_frame}" if decoder.from_frame else ""
+    return f"{LIBRARIES[decoder.name]}{where}, because {decoder.reason}"

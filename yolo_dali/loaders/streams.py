@@ -201,10 +201,8 @@ class LoadStreams(Loader):
 
     def _refuse_fallback(self, slot: Slot) -> None:
         """Unlike `_report_fallback`, this leaves the other cameras running."""
-        if not self._fallback and (decoder := slot.decoder).name == "opencv":
-            raise FallbackError(
-                f"{slot.shown_address} needs OpenCV, because {decoder.reason}; fallback=True allows that"
-            )
+        if not self._fallback and slot.decoder.is_fallback:
+            raise FallbackError.of(slot.shown_address, slot.decoder)
 
     def _quit_pressed(self) -> bool:
         try:

@@ -1,4 +1,4 @@
-"""The one place where a refusal by the card is caught, and its work goes to OpenCV instead."""
+"""The one place where a decoder's refusal is caught, so that another can do its work."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Refused(Event):
-    """The card gives no more of this video. The reader has OpenCV go on from the first frame that it has not had."""
+    """A decoder gives no more of this video. Another goes on from the first frame that the caller has not had."""
 
     video: VideoFile
     refusal: NotExact
+    is_takeover: bool = False  # Whether that decoder had itself taken over.
 
 
 def attempt(work: Callable[..., T], *arguments: Any) -> T | NotExact:
@@ -28,11 +29,13 @@ def attempt(work: Callable[..., T], *arguments: Any) -> T | NotExact:
         return type(refusal)(str(refusal))  # Without the frames that it came through, and their buffers.
 
 
-def until_refused(video: VideoFile, events: Iterable[T]) -> Generator[T | Refused, None, None]:
+def until_refused(
+    video: VideoFile, events: Iterable[T], is_takeover: bool = False
+) -> Generator[T | Refused, None, None]:
     iterator = iter(events)
     while (outcome := attempt(next, iterator, None)) is not None:
         if isinstance(outcome, NotExact):
-            yield Refused(video.index, video, outcome)
+            yield Refused(video.index, video, outcome, is_takeover)
             return
         yield outcome
         del outcome

@@ -25,6 +25,10 @@ class Job(NamedTuple):
     working_bytes: int = 0
     result_bytes: int = 0
     concurrency: int = 1
+    reads_on: bool = False  # It goes on demuxing itself, so the next step can be made only after it.
+
+
+Step = Job | list[Event]  # The events are of one file, and need no work.
 
 
 @dataclass(eq=False, slots=True)
@@ -50,6 +54,30 @@ class OrderedQueue:
         self._reserved_bytes = self._running = self._unread = self._workers = 0
         self._replaced_file, self._is_complete = -1, False
         self._news, self._room, self._turn, self._vacancy = (group.condition() for _ in range(4))
+
+    def start(self, steps: Generator[Step, None, None]) -> None:
+        self.group.serve(self._submit_all, steps)
+
+    def stop(self) -> None:
+        self.group.stop()
+
+    def close(self) -> None:
+        self.group.close()
+
+    def _submit_all(self, steps: Generator[Step, None, None]) -> None:
+        try:
+            with contextlib.closing(steps):
+                for step in steps:
+                    if not isinstance(step, Job):
+                        self.post(*step)
+                    elif step.reads_on:
+                        self.submit(step)()
+                    else:
+                        self.submit(step)
+        except Exception as error:
+            self.complete(error)
+        else:
+            self.complete()
 
     def submit(self, job: Job) -> Callable[[], None]:
         """Waits until few jobs are still to start. Returns a function that waits for this one to end."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from yolo_dali.pipeline.stage import CardStage, Stage
 from yolo_dali.render.draw import DrawJob, launches
 from yolo_dali.render.geometry import Geometry
 from yolo_dali.render.letterbox import pad_on_host, resize_on_host
-from yolo_dali.render.pictures import Pictures, Pixels
+from yolo_dali.render.pictures import Pictures, PixelFormat, Pixels
 
 MAX_HOST_RUN_FRAMES, HOST_RUN_BYTES = 16, 24 * 2**20
 MAX_IDLE_BYTES = 32 * 2**20
@@ -79,17 +78,15 @@ def _planar_letterbox(resized: Pixels, geometry: Geometry) -> Pixels:
 
 
 def draw_on_card(card: Card, runs: Sequence[Placed]) -> torch.Tensor:
-    """All their letterboxes in one complete tensor: (N, 3, H, W) if they have one shape, and otherwise flat.
-
-    Runs of the same pictures must be neighbours, and differ.
-    """
-    # Runs that are alike make one job. The crops of a run share its pictures.
-    distinct = list(dict.fromkeys(pictures for pictures, _ in runs))
-    offsets = dict(zip(distinct, itertools.accumulate((each.nbytes for each in distinct), initial=0), strict=False))
-    groups = []
-    for (pixels, geometry), alike in itertools.groupby(runs, _kind):
-        members = [pictures for pictures, _ in alike]
-        groups.append((offsets[members[0]], pixels, geometry, sum(map(len, members))))
+    """All their letterboxes in one complete tensor: (N, 3, H, W) if they have one shape, and otherwise flat."""
+    groups: list[tuple[int, PixelFormat, Geometry, int]] = []  # Runs that are alike and lie back to back make one job.
+    for pictures, geometry in runs:
+        address, count = pictures.planes.data_ptr(), len(pictures)
+        if groups and groups[-1][1:3] == (pictures.format, geometry):
+            start, pixels, _, earlier = groups[-1]
+            if start + earlier * pixels.nbytes == address:
+                address, count = start, count + groups.pop()[3]
+        groups.append((address, pictures.format, geometry, count))
     nbytes = sum(count * 3 * math.prod(geometry.output_hw) for *_, geometry, count in groups)
     first_hw, *other_hw = {geometry.output_hw for *_, geometry, _ in groups}
     shape = (nbytes,) if other_hw else (sum(count for *_, count in groups), 3, *first_hw)
@@ -97,15 +94,15 @@ def draw_on_card(card: Card, runs: Sequence[Placed]) -> torch.Tensor:
 
     def draw(samples: list[Any]) -> list[Any]:
         canvases.append(canvas := card.empty(nbytes))  # DALI reads it after this returns.
-        source, output, jobs = from_dlpack(samples[0]).data_ptr(), canvas.data_ptr(), []
-        for offset, pixels, geometry, count in groups:
-            jobs.append(DrawJob(source + offset, output, pixels, geometry, count, planar_rgb=True))
+        output, jobs = canvas.data_ptr(), []
+        for address, pixels, geometry, count in groups:
+            jobs.append(DrawJob(address, output, pixels, geometry, count, planar_rgb=True))
             output += count * 3 * math.prod(geometry.output_hw)
         card.launch(launches(jobs), current_dali_stream())
         return [to_dlpack(canvas)]
 
     with card.working():
-        stage, planes = card.keep(CardStage), card.joined([pictures.planes for pictures in distinct])
+        stage, planes = card.keep(CardStage), runs[0][0].planes  # The kernel finds the others where they lie.
         images = card.empty(*shape)
         # Flat, since DALI wants one rank throughout. And a plain capsule: torch's own export would synchronise.
         with stage.running([to_dlpack(planes.view(-1))], draw, stage.stream.handle) as outputs:
@@ -120,10 +117,6 @@ def _split(images: torch.Tensor, runs: Sequence[Placed]) -> list[torch.Tensor]:
         return [images] if len(runs) == 1 else list(images.split([len(pictures) for pictures, _ in runs]))
     shapes = [(len(pictures), 3, *geometry.output_hw) for pictures, geometry in runs]
     return [part.view(shape) for part, shape in zip(images.split(list(map(math.prod, shapes))), shapes, strict=True)]
-
-
-def _kind(run: Placed) -> tuple[Any, Geometry]:
-    return run[0].format, run[1]
 
 
 def stack(parts: Sequence[torch.Tensor], card: Card | None) -> torch.Tensor:

@@ -1,32 +1,35 @@
-"""The jobs that read videos: one for each piece on the card, or one for the whole file with OpenCV."""
+"""The jobs that read videos: one for each piece, or one for all that is left when a decoder has refused."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
+import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import av
 import cv2
 
+from yolo_dali.decoders.base import VideoDecoder
 from yolo_dali.decoders.choice import candidates
-from yolo_dali.decoders.events import Decoded, Event, Opened, Routed
-from yolo_dali.decoders.opencv_video import read_video
+from yolo_dali.decoders.events import Decoded, Decoder, Event, Opened, Routed
+from yolo_dali.decoders.ffmpeg import FfmpegDecoder
+from yolo_dali.decoders.opencv_video import closing_events, read_video
 from yolo_dali.decoders.piecewise import DecodableVideo, decode_piece
-from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
-from yolo_dali.pipeline.ordered import Events, Job, OrderedQueue
-from yolo_dali.pipeline.renderer import HOST_RUN_BYTES, MAX_HOST_RUN_FRAMES
+from yolo_dali.pipeline.ordered import Events, Job, Step
 from yolo_dali.render.pictures import Layout, PixelFormat
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime import switching
-from yolo_dali.runtime.errors import NotExact
+from yolo_dali.runtime.errors import CardFailure, NotExact, Retouched
 from yolo_dali.runtime.limits import usable_cores
+from yolo_dali.runtime.threads import ThreadGroup
 from yolo_dali.sources.memory import Source
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.file import VideoFile
@@ -40,10 +43,10 @@ MAX_PIECE_BYTES = 64 * 2**20
 # A longer run costs less Python for each frame, and more memory, unless its pictures are kept anyway.
 RUN_BYTES, KEPT_RUN_BYTES = 40 * 2**20, 192 * 2**20
 DOWNLOADED_RUN_BYTES = 96 * 2**20  # The BGR of two is on the host at once.
+HOST_RUN_BYTES = 24 * 2**20  # It stays in the processor's cache.
 MIN_RUN_FRAMES, MAX_RUN_FRAMES = 8, 128
-
-CORES_PER_OPENCV_VIDEO, MAX_OPENCV_THREADS = 4, 16
-HOST_AHEAD_BYTES, MAX_HOST_FRAMES_AHEAD = 224 * 2**20, 64  # Enough for short clips to be decoded side by side.
+RUNS_AHEAD = 8  # Of a job whose length is not known.
+CORES_PER_OPENCV_VIDEO = 4
 
 
 class Video(NamedTuple):
@@ -53,114 +56,166 @@ class Video(NamedTuple):
     with_capture: bool  # OpenCV opens files one at a time, so a capture that nobody reads is left out.
 
 
+class _Opened(NamedTuple):
+    file: VideoFile
+    video: DecodableVideo | NotExact
+    capture: cv2.VideoCapture | None
+
+
+class _Runs(NamedTuple):
+    """How many frames are decoded at once, how many bytes of letterboxes are drawn at once, and what it all takes."""
+
+    frames: int
+    drawn_bytes: int
+    working_bytes: int
+    kept_bytes: int  # For each frame that waits.
+
+
 @dataclass
 class VideoJobs:
     placement: Placement
     finisher: Finisher
-    queue: OrderedQueue
-    spare: SpareFrames = field(default_factory=SpareFrames)
+    budget_bytes: int
+    is_replaced: Callable[[int], bool]
+    group: ThreadGroup | None
 
-    def submit(self, videos: Sequence[Video]) -> None:
-        spawn, unopened = self.queue.group.spawn, iter(videos)
-        opening: deque[tuple[Future[tuple[VideoFile, DecodableVideo | NotExact]], Future[cv2.VideoCapture] | None]] = (
-            deque()
+    def steps(self, videos: Sequence[Video]) -> Iterator[Step]:
+        with contextlib.closing(self._opened(videos)) as opened:
+            for file, video, capture in opened:
+                with contextlib.closing(file):
+                    yield [Opened(file.index, capture, file.fps)]
+                    if isinstance(video, NotExact):
+                        yield self._opencv_job(file, fallback.announcement(file.index, video), 0)
+                        continue
+                    yield [Routed(file.index, video.route)]
+                    for step in fallback.until_refused(file, self._pieces(file, video, len(videos))):
+                        yield [step] if isinstance(step, fallback.Refused) else step
+
+    def successor(self, refused: fallback.Refused, first_number: int) -> Job:
+        """FFmpeg can skip to that frame. Where the stream itself is in doubt, only OpenCV shows what YOLOv5 gets."""
+        if refused.is_takeover or not isinstance(refused.refusal, (CardFailure, Retouched)):
+            news = fallback.announcement(refused.file, refused.refusal, first_number, is_takeover=True)
+            return self._opencv_job(refused.video, news, first_number)
+        events = self._by_ffmpeg(refused.video, Decoder("ffmpeg", str(refused.refusal), first_number))
+        return Job(
+            refused.file, lambda: fallback.until_refused(refused.video, events, True), 0, RUNS_AHEAD * HOST_RUN_BYTES
         )
+
+    def _opened(self, videos: Sequence[Video]) -> Generator[_Opened, None, None]:
+        if self.group is None:
+            yield from map(self._open, videos)
+            return
+        unopened, opening = iter(videos), deque[Future[_Opened]]()
         try:
             while True:
                 for video in itertools.islice(unopened, VIDEOS_OPENED_AHEAD - len(opening)):
-                    capture = spawn(open_capture, video.source, 1) if video.with_capture else None
-                    opening.append((spawn(self._open, video), capture))
+                    opening.append(self.group.spawn(self._open, video))
                 if not opening:
                     return
-                opened, capture = opening.popleft()
-                file, on_card = opened.result()
-                with contextlib.closing(file):
-                    self._submit_file(file, on_card, capture.result() if capture else None)
+                yield opening.popleft().result()
         finally:
-            for opened, _ in opening:
+            for opened in opening:
                 if not opened.exception():
-                    opened.result()[0].close()
+                    opened.result().file.close()
 
-    def take_over(self, refused: fallback.Refused, first_number: int) -> None:
-        """For the reader, when it comes to a refusal."""
-        news = fallback.announcement(refused.file, refused.refusal, first_number, is_takeover=True)
-        self.queue.replace(self._opencv_job(refused.video, news, first_number))
+    def _open(self, video: Video) -> _Opened:
+        file = VideoFile(video.file, video.source, video.sampling)
+        decodable = fallback.attempt(DecodableVideo, file, self.placement, candidates(file.codec))
+        return _Opened(file, decodable, open_capture(video.source, 1) if video.with_capture else None)
 
-    def _open(self, video: Video) -> tuple[VideoFile, DecodableVideo | NotExact]:
-        card = fallback.attempt(self.placement.decoding_card)
-        file = VideoFile(video.file, video.source, video.sampling, for_card=not isinstance(card, NotExact))
-        return file, card if isinstance(card, NotExact) else fallback.attempt(
-            DecodableVideo, file, self.placement, candidates(file.codec)
-        )
+    def _pieces(self, file: VideoFile, video: DecodableVideo, videos: int) -> Iterator[Step]:
+        runs, is_on_card = self._runs(video.pixels), video.pixels.layout is not Layout.BGR
+        working_bytes = video.decoder.working_bytes(video.pixels) + runs.working_bytes
+        hurried: Callable[[Iterator[Any]], Iterator[Any]] = switching.made_promptly if is_on_card else iter
 
-    def _submit_file(
-        self, file: VideoFile, on_card: DecodableVideo | NotExact, capture: cv2.VideoCapture | None
-    ) -> None:
-        self.queue.post(Opened(file.index, capture, file.fps))
-        if isinstance(on_card, NotExact):
-            self.queue.submit(self._opencv_job(file, fallback.announcement(file.index, on_card), 0))
-        else:
-            self.queue.post(Routed(file.index, on_card.route))
-            if failure := fallback.attempt(self._submit_pieces, file, on_card):
-                self.queue.post(fallback.Refused(file.index, file, failure))
+        def decode(decoder: VideoDecoder, first: Stretch, rest: Iterable[Packet]) -> Events:
+            with contextlib.closing(decode_piece(decoder, file.index, first, rest, runs.frames)) as decoded:
+                yield from hurried(fallback.until_refused(file, self._finished(decoded, runs)))
 
-    def _submit_pieces(self, file: VideoFile, video: DecodableVideo) -> None:
-        pixels, budget = video.pixels, self.queue.budget_bytes
-        kept_bytes, letterbox_bytes = self.finisher.kept_bytes(pixels), self.finisher.letterbox_bytes(pixels)
-        outputs = self.finisher.outputs
-        run_bytes = self._run_bytes(
-            DOWNLOADED_RUN_BYTES if outputs.arrays else KEPT_RUN_BYTES if outputs.originals else RUN_BYTES
-        )
-        run_frames = min(max(run_bytes // max(pixels.nbytes, letterbox_bytes), MIN_RUN_FRAMES), MAX_RUN_FRAMES)
-        part_bytes = max(run_bytes, self._run_bytes(MIN_RUN_FRAMES * letterbox_bytes))
-        drawn_bytes = max(min(run_frames * letterbox_bytes, part_bytes), letterbox_bytes)
-        working_bytes = video.decoder.working_bytes(pixels) + run_frames * pixels.nbytes + drawn_bytes
-        concurrency = video.decoder.concurrency
-
-        def decode(first: Stretch, rest: Iterable[Packet]) -> Events:
-            runs = decode_piece(video.decoder, file.index, first, rest, run_frames)
-            with contextlib.closing(runs):
-                yield from switching.made_promptly(fallback.until_refused(file, self._finished(runs, part_bytes)))
-
-        piece_packets, piece_bytes = max(MIN_PIECE_PACKETS, run_frames * 3 // 4), min(budget // 64, MAX_PIECE_BYTES)
-        stretches = switching.made_promptly(cut(video.packets, piece_packets, piece_bytes))
-        for stretch in stretches:
-            self.queue.group.check()
-            # Where the job of a piece that was too large has failed, the rest of that piece follows.
-            if self.queue.is_replaced(file.index) or not (stretch.packets and stretch.packets[0].signature):
+        for first, rest in self._cut(video, runs, hurried):
+            if self.is_replaced(file.index):
                 return
-            if not stretch.ends_piece:  # Its job demuxes the rest itself, as it goes.
-                work = functools.partial(decode, stretch, _rest_of_piece(stretches))
-                self.queue.submit(Job(file.index, work, working_bytes, 4 * run_frames * kept_bytes, concurrency))()
+            decoder = video.decoder
+            if isinstance(decoder, FfmpegDecoder):
+                pieces = 1 if rest else videos * max(_estimated_frames(file) / len(first.packets), 1)
+                decoder = decoder.with_threads(math.ceil(usable_cores() / pieces))
+            frames = RUNS_AHEAD * runs.frames // 2 if rest else first.wanted
+            work = functools.partial(decode, decoder, first, rest or ())
+            yield Job(file.index, work, working_bytes, frames * runs.kept_bytes, decoder.concurrency, bool(rest))
+        if not video.numbering.picker.is_over and (problems := closing_events(file, video.numbering.frames)):
+            yield problems
+
+    def _cut(
+        self, video: DecodableVideo, runs: _Runs, hurried: Callable[[Iterator[Stretch]], Iterator[Stretch]] = iter
+    ) -> Iterator[tuple[Stretch, Iterator[Packet] | None]]:
+        """The pieces that hold wanted frames. One that is too large to hold comes with the rest of its packets."""
+        most_bytes = min(self.budget_bytes // 64, MAX_PIECE_BYTES) if self.group else MAX_PIECE_BYTES
+        stretches = hurried(cut(video.packets, max(MIN_PIECE_PACKETS, runs.frames * 3 // 4), most_bytes))
+        for stretch in stretches:
+            if self.group:
+                self.group.check()
+            # Where the job of a piece that was too large has failed, the rest of that piece follows.
+            if not (stretch.packets and stretch.packets[0].signature):
+                return
+            if not stretch.ends_piece:
+                yield stretch, _rest_of_piece(stretches)
             elif stretch.wanted:
-                work = functools.partial(decode, stretch.trimmed(), ())
-                self.queue.submit(Job(file.index, work, working_bytes, stretch.wanted * kept_bytes, concurrency))
-        if not video.numbering.picker.is_over and (problems := file.closing_problems(video.numbering.frames)):
-            self.queue.post(*problems)
+                yield stretch.trimmed(), None
+
+    def _by_ffmpeg(self, refused: VideoFile, route: Decoder) -> Iterator[Event]:
+        """Without the card, which may be what has failed."""
+        file = VideoFile(refused.index, refused.path, refused.sampling._replace(first_number=route.from_frame))
+        with contextlib.closing(file):
+            video = DecodableVideo(file, self.placement._replace(card=None), [FfmpegDecoder])
+            assert isinstance(video.decoder, FfmpegDecoder)
+            decoder, runs = video.decoder.with_threads(usable_cores()), self._runs(video.pixels)
+            news: list[Event] = [Routed(file.index, route)]
+            for first, rest in self._cut(video, runs):
+                for event in self._finished(decode_piece(decoder, file.index, first, rest or (), runs.frames), runs):
+                    yield from (*news, event)
+                    news = []
+            if not video.numbering.picker.is_over:
+                yield from closing_events(file, video.numbering.frames)
 
     def _opencv_job(self, file: VideoFile, news: Sequence[Event], first_number: int) -> Job:
-        cores, pixels = usable_cores(), PixelFormat(Layout.BGR, (max(file.stored_hw[0], 1), max(file.stored_hw[1], 1)))
-        run_bytes = self._run_bytes(HOST_RUN_BYTES)
-        run_frames = min(max(run_bytes // pixels.nbytes, 1), MAX_HOST_RUN_FRAMES) if all(file.stored_hw) else 1
+        pixels = PixelFormat(Layout.BGR, (max(file.stored_hw[0], 1), max(file.stored_hw[1], 1)))
+        runs, group = self._runs(pixels), self.group
 
         def work() -> Events:
             yield from news
-            events = read_video(file, first_number, run_frames, self.spare, lambda: not self.queue.group.stopped)
-            with contextlib.closing(events), contextlib.closing(self.queue.group.one_ahead(events)) as ahead:
-                yield from self._finished(ahead, self._run_bytes(KEPT_RUN_BYTES))
+            frames = runs.frames if all(file.stored_hw) else 1
+            events = read_video(file, first_number, frames, lambda: not (group and group.stopped))
+            with contextlib.closing(events):
+                yield from self._finished(events, runs)
 
-        working_bytes = pixels.nbytes * min(cores, MAX_OPENCV_THREADS)
-        result_bytes = min(MAX_HOST_FRAMES_AHEAD * self.finisher.kept_bytes(pixels), HOST_AHEAD_BYTES)
-        return Job(file.index, work, working_bytes, result_bytes, max(cores // CORES_PER_OPENCV_VIDEO, 2))
+        working_bytes = runs.working_bytes + pixels.nbytes * usable_cores()
+        concurrency = max(usable_cores() // CORES_PER_OPENCV_VIDEO, 2)
+        return Job(file.index, work, working_bytes, RUNS_AHEAD * runs.frames * runs.kept_bytes, concurrency)
 
-    def _run_bytes(self, most: int) -> int:
-        return min(most, self.queue.budget_bytes // 24)
+    def _runs(self, pixels: PixelFormat) -> _Runs:
+        outputs, letterbox_bytes, share = (
+            self.finisher.outputs,
+            self.finisher.letterbox_bytes(pixels),
+            self.budget_bytes // 24,
+        )
+        if pixels.layout is Layout.BGR:
+            fewest, nbytes = 1, HOST_RUN_BYTES
+        else:
+            fewest = MIN_RUN_FRAMES
+            nbytes = DOWNLOADED_RUN_BYTES if outputs.arrays else KEPT_RUN_BYTES if outputs.originals else RUN_BYTES
+        frames = min(max(min(nbytes, share) // max(pixels.nbytes, letterbox_bytes), fewest), MAX_RUN_FRAMES)
+        drawn_bytes = max(min(frames * letterbox_bytes, share), letterbox_bytes)
+        return _Runs(frames, drawn_bytes, frames * pixels.nbytes + drawn_bytes, self.finisher.kept_bytes(pixels))
 
-    def _finished(self, events: Iterable[Event], part_bytes: int) -> Iterator[Event]:
+    def _finished(self, events: Iterable[Event], runs: _Runs) -> Iterator[Event]:
         def finished(event: Event) -> Iterable[Event]:
-            return self.finisher.in_parts(event, part_bytes) if isinstance(event, Decoded) else [event]
+            return self.finisher.in_parts(event, runs.drawn_bytes) if isinstance(event, Decoded) else [event]
 
         return itertools.chain.from_iterable(map(finished, events))
+
+
+def _estimated_frames(file: VideoFile) -> float:
+    return (file.container.duration or 0) / av.time_base * file.fps
 
 
 def _rest_of_piece(stretches: Iterator[Stretch]) -> Iterator[Packet]:

@@ -123,8 +123,7 @@ class Pictures:
         return len(self.data) if isinstance(self.data, tuple) else self.data.shape[0]
 
     def each(self) -> list[Pictures]:
-        """For a run on the card."""
-        return [self] if len(self) == 1 else [Pictures(self.format, one) for one in self.planes.split(1)]
+        return [self] if len(self) == 1 else [Pictures(self.format, self.data[at : at + 1]) for at in range(len(self))]
 
     @property
     def nbytes(self) -> int:

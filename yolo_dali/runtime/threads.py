@@ -6,8 +6,8 @@ import atexit
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import nvidia.dali  # noqa: F401  Its exit handler must be registered first, so that it runs after ours.
@@ -88,16 +88,6 @@ class ThreadGroup:
         if failure := self.failure:
             self.failure = None
             raise failure
-
-    def one_ahead(self, items: Iterator[T]) -> Generator[T, None, None]:
-        """Fetches each item while the caller works on the one before. None ends them."""
-        upcoming = self.spawn(next, items, None)
-        try:
-            while (item := upcoming.result()) is not None:
-                upcoming = self.spawn(next, items, None)
-                yield item
-        finally:
-            wait([upcoming])  # The caller may be about to close `items`.
 
     def check(self) -> None:
         if self.stopped:

@@ -46,7 +46,7 @@ class Framer(Protocol):
 
 def framer_for(codec: str, extradata: bytes, reorder_depth: int, is_for_ffmpeg: bool = False) -> Framer:
     if codec in ("vp8", "vp9"):
-        return Vp8() if codec == "vp8" else Vp9()
+        return Vp8(is_for_ffmpeg) if codec == "vp8" else Vp9(is_for_ffmpeg)
     return NalFramer(codec, extradata, reorder_depth, is_for_ffmpeg)
 
 
@@ -61,9 +61,16 @@ class PlainFramer:
         return Packet(bytes(coded), role, next(self._orders), signature=signature)
 
 
+class PassingFramer:
+    """For FFmpeg on a camera, which needs no order."""
+
+    def frame(self, coded: av.Packet) -> Packet:
+        return Packet(b"", Role.ORDINARY, 0, signature=b"any", coded=coded)
+
+
 class _Vpx:
-    def __init__(self) -> None:
-        self._orders = itertools.count()
+    def __init__(self, is_for_ffmpeg: bool) -> None:
+        self._orders, self._takes_any_profile = itertools.count(), is_for_ffmpeg
 
     def frame(self, coded: av.Packet) -> Packet:
         data = bytes(coded)
@@ -76,7 +83,7 @@ class _Vpx:
 
 class Vp8(_Vpx):
     def _classify(self, data: bytes) -> tuple[Role, bytes]:
-        if data[0] & 0b1110:
+        if data[0] & 0b1110 and not self._takes_any_profile:
             raise NotExact("the video uses one of VP8's simplified profiles")
         if not data[0] & 0b10000:
             return Role.HIDDEN, b""
@@ -89,9 +96,10 @@ class Vp9(_Vpx):
     def _classify(self, data: bytes) -> tuple[Role, bytes]:
         if data[0] >> 6 != 0b10:
             raise Damaged("a VP9 frame header is broken")
-        if data[0] & 0b100000:  # Profiles 1 and 3
+        if data[0] & 0b100000 and not self._takes_any_profile:  # Profiles 1 and 3
             raise NotExact("the VP9 video is not 4:2:0")
-        repeats_a_frame, predicted, shown = (data[0] & bit for bit in (8, 4, 2))
+        flags = data[0] << (data[0] >> 4 == 0b1011)  # Profile 3 has a reserved bit before them.
+        repeats_a_frame, predicted, shown = (flags & bit for bit in (8, 4, 2))
         holds_several = data[-1] >> 5 == 0b110
         if not (repeats_a_frame or shown or holds_several):
             return Role.HIDDEN, b""

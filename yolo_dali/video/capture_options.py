@@ -56,7 +56,7 @@ def why_opencv_must_read(live: bool) -> str:
 def _is_transport(key: str, value: str, live: bool) -> bool:
     if key == "fflags":  # A file would lose its first frames; a camera is only joined later.
         return live and value.lstrip("+") == "nobuffer"
-    if key == "protocol_whitelist":  # Our probes and relays reach OpenCV as files.
+    if key == "protocol_whitelist":  # Our probes reach OpenCV as files.
         return "file" in value.split(",")
     return key in TRANSPORT_KEYS
 

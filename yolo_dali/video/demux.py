@@ -8,7 +8,7 @@ import av
 
 from yolo_dali.render.pictures import PixelFormat
 from yolo_dali.runtime.errors import Damaged, NotExact
-from yolo_dali.video.bitstream import Framer
+from yolo_dali.video.bitstream import Framer, PassingFramer
 from yolo_dali.video.packet import NO_FORMAT, Packet, Role, VideoFormat
 
 
@@ -38,7 +38,7 @@ def framed(
             continue
         if coded.is_corrupt:
             raise Damaged("a packet is incomplete")
-        if coded.has_sidedata("new_extradata"):
+        if coded.has_sidedata("new_extradata") and not isinstance(framer, PassingFramer):
             raise NotExact("the container swaps the codec's parameters")
         packet = frame(coded)
         if packet.signature and packet.signature != current.signature:

@@ -22,7 +22,7 @@ CONTAINERS_WITHOUT_DISPLAY_TIMES = ("avi", "asf")
 
 
 class VideoFile:
-    def __init__(self, index: int, source: Source, sampling: Sampling, for_card: bool) -> None:
+    def __init__(self, index: int, source: Source, sampling: Sampling) -> None:
         self.index, self.sampling, self._file = index, sampling, AsFile(source)
         self.path = path = self._file.path
         self.stream: av.VideoStream | None = None
@@ -33,8 +33,9 @@ class VideoFile:
         self.starts_below_zero = False  # As a clock that is about to wrap does. OpenCV shifts it, from 4.13 on.
         try:
             self.container = open_container(path, headers_only=True)
-            # An MP4's index has all that the card needs. Other containers take FFmpeg's trial decoding.
-            if for_card and "mp4" not in self.container.format.name:
+            # An MP4's index has all that we need of these codecs. The rest takes FFmpeg's trial decoding.
+            is_indexed = all(codec_of(each) in ("h264", "hevc", "vp9") for each in self.container.streams.video[:1])
+            if not (is_indexed and "mp4" in self.container.format.name):
                 self.container.close()
                 self.container, self.is_probed = open_container(path), True
             self.container_name = self.container.format.name

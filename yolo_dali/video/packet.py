@@ -1,9 +1,11 @@
-"""One coded picture on its way to NVDEC."""
+"""One coded picture on its way to a decoder."""
 
 from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+
+import av
 
 from yolo_dali.render.pictures import Layout, PixelFormat
 from yolo_dali.video.sampling import Position
@@ -47,6 +49,7 @@ class Packet:
     order: int  # Rises in display order.
     reorder_depth: int = 0  # How many pictures FFmpeg holds back here.
     signature: bytes = b""
+    coded: av.Packet | None = None  # In place of `data`, where FFmpeg gets it as it came.
 
     # From the container.
     format: VideoFormat = NO_FORMAT

@@ -25,6 +25,7 @@ class Sampling(NamedTuple):
     interval_seconds: float | None = None
     start_seconds: float = 0.0
     end_seconds: float = math.inf
+    first_number: int = 0  # Where a decoder takes over from another.
 
     def estimate(self, frames: float, fps: float) -> int:
         """How many it picks of a video at a steady rate."""
@@ -45,7 +46,7 @@ class Picker:
         self.passed, self.is_over = 0, False
 
     def wants(self, number: int, seconds: float) -> bool:
-        stride, phase, interval_seconds, start_seconds, end_seconds = self._sampling
+        stride, phase, interval_seconds, start_seconds, end_seconds, first_number = self._sampling
         if interval_seconds is None:
             is_due = number % stride == phase
         else:
@@ -56,4 +57,4 @@ class Picker:
             self.passed += is_due
             return False
         self.is_over = seconds >= end_seconds  # Times never go back.
-        return is_due and not self.is_over
+        return is_due and not self.is_over and number >= first_number

@@ -2,11 +2,11 @@ from types import SimpleNamespace
 
 import av
 import pytest
+from yolo_dali.live.nvdec_feed import play_with_nvdec
 
 from tests.live import servers
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.mailbox import Mailbox, Slot
-from yolo_dali.live.nvdec_feed import play_with_nvdec
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.runtime.threads import ThreadGroup
 

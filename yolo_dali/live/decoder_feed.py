@@ -1,29 +1,36 @@
-"""Decodes a camera's packets with NVDEC."""
+"""Plays a camera's packets through one of our decoders."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import av
 
 from yolo_dali.decoders.base import Session
-from yolo_dali.decoders.choice import candidates, choose
+from yolo_dali.decoders.choice import Candidate, choose
+from yolo_dali.decoders.events import Decoder
 from yolo_dali.live.catch_up import in_runs
 from yolo_dali.live.feed import Feed
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.render.placement import Placement
-from yolo_dali.video.demux import codec_of
 from yolo_dali.video.packet import IN_ANY_PLACE, Packet
 
 
-def play_with_nvdec(feed: Feed, placement: Placement, stream: av.VideoStream, coded: Iterable[av.Packet]) -> None:
-    """The packets start at a key frame. Raises `NotExact` where the card has to stop."""
-    decoder, first_packet, rest, _ = choose(
-        candidates(codec_of(stream)), placement, stream, iter(coded), True, may_change_format=not feed.slot.is_finite
-    )
+def play_with(
+    candidate: Candidate,
+    reason: str,
+    feed: Feed,
+    placement: Placement,
+    stream: av.VideoStream,
+    coded: Iterator[av.Packet],
+) -> None:
+    """The packets start at a key frame. Raises `NotExact` where the decoder has to stop."""
+    slot = feed.slot
+    decoder, first_packet, rest, _ = choose([candidate], placement, stream, coded, True, not slot.is_finite)
     packets = itertools.chain([first_packet], rest)
+    slot.decoder = Decoder(decoder.name, reason, slot.decoded if reason and slot.is_finite else 0)
     is_live = not (feed.slot.is_finite or feed.paced)  # The others have no backlog.
     runs = (
         in_runs(packets, float(stream.time_base or 0), feed.connected_at, feed.slot.catch_up_turn)
@@ -49,6 +56,8 @@ def _play_run(feed: Feed, session: Session, run: list[Packet]) -> None:
     shown = [packet for packet in run if not packet.is_discarded]
     # Where the decoder holds frames back, the newest to come out is not among the last to go in.
     replaced = 0 if feed.slot.is_buffered or session.owed else max(len(shown) - feed.vid_stride, 0)
+    if feed.slot.decoder.is_fallback and not session.owed and not feed.slot.will_be_seen():
+        replaced = len(shown)  # Converting takes a core about as long as decoding.
     for packet in shown[replaced:]:
         packet.place = IN_ANY_PLACE
     ready = session.feed(run)

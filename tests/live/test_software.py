@@ -1,8 +1,7 @@
-"""OpenCV decodes from our connection, and gives what it gives on the source itself."""
+"""FFmpeg decodes from our connection, and gives what OpenCV gives on the source itself."""
 
 import os
 import signal
-import threading
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ from tests.live.servers import FileServer, Footage, HttpCamera
 from tests.live.watching import numbers
 from tests.support import eventually
 from yolo_dali import LoadStreams
-from yolo_dali.live import relay
 
 BT709 = {"colorspace": 1, "color_range": 2, "color_primaries": 1, "color_trc": 1}
 
@@ -24,13 +22,13 @@ def assert_plays_as_opencv_does(loader, path):
 
 @pytest.mark.parametrize(
     ("codec", "pix_fmt", "container_format"),
-    [("mjpeg", "yuvj422p", "mpjpeg"), ("h264", "yuv444p", "mpegts"), ("mpeg2video", "yuv420p", "mpegts")],
+    [("mjpeg", "yuvj444p", "mpjpeg"), ("h264", "yuv444p", "mpegts"), ("mpeg2video", "yuv420p", "mpegts")],
 )
 def test_a_camera_sees_one_client(streams, keep, tmp_path, codec, pix_fmt, container_format):
     footage = Footage(tmp_path / "f.mov", count=30, codec=codec, pix_fmt=pix_fmt)
     loader = streams((camera := keep(HttpCamera(footage, container_format))).url, buffer=True)
     assert numbers(loader, footage, 5) == [*range(5)]
-    assert (loader.cameras[0].decoder.name, len(camera.requests)) == ("opencv", 1)
+    assert (loader.cameras[0].decoder.name, len(camera.requests)) == ("ffmpeg", 1)
 
 
 @pytest.mark.colour
@@ -64,26 +62,6 @@ def test_new_parameters_in_the_container(streams, keep, tmp_path):
     (path := tmp_path / "v.flv").write_bytes(first.read_bytes() + second.read_bytes()[13:])
     assert len(reference.frames(path)) == 16
     assert_plays_as_opencv_does(streams(f"{keep(FileServer(tmp_path)).root}/v.flv", buffer=True), path)
-
-
-def test_opencv_opens_without_waiting_for_a_camera(keep, wide, monkeypatch):
-    """It opens one video at a time. Here no camera sends more until it has opened them all."""
-    cameras, opened = [keep(HttpCamera(wide)) for _ in range(4)], threading.Barrier(8, timeout=30)
-    write, real = relay._write, relay.open_stream
-
-    def after_all_have_opened(packets):
-        opened.wait()
-        yield from packets
-
-    def open_stream(*arguments, **settings):
-        capture = real(*arguments, **settings)
-        opened.wait()
-        return capture
-
-    monkeypatch.setattr(relay, "_write", lambda pipe, stream, sent: write(pipe, stream, after_all_have_opened(sent)))
-    monkeypatch.setattr(relay, "open_stream", open_stream)
-    numbers(keep(LoadStreams([camera.url for camera in cameras], device="cpu")), wide, 1)
-    assert [len(camera.requests) for camera in cameras] == [1] * 4
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
