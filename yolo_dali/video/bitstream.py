@@ -16,6 +16,7 @@ from yolo_dali.video.packet import Packet, Role
 
 ROLES = tuple(Role)
 INTERLACED = "the video is interlaced"
+HDR_PLUS = "the video has HDR10+ metadata, by which OpenCV maps each frame's colours anew"
 
 # In the order of stream.h.
 REFUSALS = (
@@ -37,6 +38,8 @@ REFUSALS = (
     (Retouched, "the video is from an early x264, whose faults FFmpeg makes up for"),
     (Retouched, "the stream has a rotation of its own, beside its container's"),
     (NotExact, "the colour tags change within the stream"),
+    (NotExact, "the HDR mastering display changes within the stream"),
+    (Retouched, HDR_PLUS),
 )
 
 

@@ -80,7 +80,8 @@ static Refusal read_sequence_set(Stream* stream, Bits* bits, const uint8_t* nal,
   sequence->has_separate_planes = golomb(bits) == 3 && flag(bits);
   skip_golombs(bits, 2);
   if (flag(bits)) skip_golombs(bits, 4);  // Cropping
-  skip_golombs(bits, 2);
+  sequence->is_deep = golomb(bits) > 0;
+  golomb(bits);
   sequence->order_bits = golomb_up_to(bits, 12) + 4;
   for (int layer = flag(bits) ? 0 : sublayers; layer <= sublayers; layer++) {
     sequence->max_pictures = golomb_up_to(bits, MAX_HELD - 1) + 1;
@@ -199,6 +200,7 @@ static Refusal read_slice(Stream* stream, Bits* bits, int type, bool is_lowest_s
   const PictureSet* set = &stream->picture_sets[id];
   const HevcSequence* sequence = &stream->sequence_sets[set->sequence]->hevc;
   if (is_marked_interlaced(stream, sequence)) return INTERLACED;
+  if (sequence->is_deep && (refusal = follow_hdr(stream, is_first, is_first || role == RESET))) return refusal;
   if (type >= IDR) stream->hevc.leads_first_entry = is_first;
 
   field(bits, set->hevc.extra_bits), golomb_up_to(bits, 2);

@@ -5,9 +5,11 @@
 #include "stream.h"
 
 enum { TIMING = 1, REGISTERED = 4, UNREGISTERED, RECOVERY_POINT, GRAIN = 19, ORIENTATION = 47, TRANSFER = 147 };
+enum { MASTERING_DISPLAY = 137 };
 enum { UUID_BYTES = 16 };
 
 static const uint8_t AOM_GRAIN[] = {0xB5, 0x58, 0x90, 0, 1}, LCEVC[] = {0xB4, 0, 0x50, 0};  // ITU-T T.35 codes
+static const uint8_t HDR10_PLUS[] = {0xB5, 0, 0x3C, 0, 1, 4};
 
 static uint32_t summed(Bits* bits) {
   uint32_t sum = 0, byte;
@@ -34,6 +36,8 @@ static Refusal read_message(Stream* stream, uint32_t type, const uint8_t* head) 
     stream->has_grain = stream->has_had_grain = true;
   }
   if (type == REGISTERED && !memcmp(head, LCEVC, sizeof LCEVC)) return ENHANCED;
+  if (type == REGISTERED && !memcmp(head, HDR10_PLUS, sizeof HDR10_PLUS)) stream->hdr.is_dynamic = true;
+  if (type == MASTERING_DISPLAY) memcpy(stream->hdr.display, head, MASTERING_BYTES), stream->hdr.is_display_new = true;
   if (type == UNREGISTERED && x264_build(head + UUID_BYTES)) stream->x264_build = x264_build(head + UUID_BYTES);
   if (type == ORIENTATION && !cancels && (head[0] || head[1] || head[2] >> 5)) return TURNED;
   if (type == TRANSFER) {
@@ -41,6 +45,18 @@ static Refusal read_message(Stream* stream, uint32_t type, const uint8_t* head) 
     stream->transfer = head[0];
   }
   return ACCEPTED;
+}
+
+// The colour table is made for the first picture. FFmpeg forgets a mastering display when a sequence starts without
+// one.
+Refusal follow_hdr(Stream* stream, bool is_first, bool starts_sequence) {
+  if (starts_sequence) {
+    if (!stream->hdr.is_display_new) memset(stream->hdr.display, 0, MASTERING_BYTES);
+    stream->hdr.is_display_new = false;
+  }
+  if (is_first) memcpy(stream->hdr.first_display, stream->hdr.display, MASTERING_BYTES);
+  if (stream->hdr.is_dynamic) return HDR_PLUS;
+  return memcmp(stream->hdr.display, stream->hdr.first_display, MASTERING_BYTES) ? REMASTERED : ACCEPTED;
 }
 
 Refusal read_messages(Stream* stream, Bits* bits) {

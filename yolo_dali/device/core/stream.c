@@ -6,6 +6,7 @@
 #include <string.h>
 
 static const uint8_t START_CODE[] = {0, 0, 1};
+static const int DOLBY_VISION = 62;  // HEVC's unit types from here on
 static const int64_t ORDERS_PER_RESET = (int64_t)1 << 33;
 
 static bool append(Buffer* buffer, const uint8_t* data, size_t size) {
@@ -119,6 +120,7 @@ static Refusal read_nal(Stream* stream, const uint8_t* nal, size_t size) {
   while (unpadded && !nal[unpadded - 1]) unpadded--;
   if (unpadded < (stream->is_hevc ? 2u : 1u)) return ACCEPTED;
   if (stream->is_hevc && (nal[0] & 1 || nal[1] >> 3)) return ACCEPTED;  // Not in the base layer.
+  if (stream->is_hevc && nal[0] >> 1 >= DOLBY_VISION) return ACCEPTED;  // It changes none of OpenCV's pixels.
   if (!append_nal(&stream->unit.nals, nal, size)) return NO_MEMORY;
   return (stream->is_hevc ? read_hevc_nal : read_h264_nal)(stream, nal, unpadded);
 }

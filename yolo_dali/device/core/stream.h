@@ -5,7 +5,7 @@
 #include "export.h"
 
 enum { MAX_HELD = 16, MAX_SEQUENCE_SETS = 32, MAX_PICTURE_SETS = 256, MAX_VIDEO_SETS = 16 };
-enum { MESSAGE_HEAD_BYTES = 40 };
+enum { MESSAGE_HEAD_BYTES = 40, MASTERING_BYTES = 24 };
 
 // Mirrored in packet.py and bitstream.py.
 typedef enum { ORDINARY, RESET, OPEN_ENTRY, LEADING, HIDDEN, ORPHAN } Role;
@@ -29,6 +29,8 @@ typedef enum {
   FAULTY_ENCODER,
   TURNED,
   RETAGGED,
+  REMASTERED,
+  HDR_PLUS,
 } Refusal;
 
 typedef struct {
@@ -61,7 +63,7 @@ typedef struct {
 
 typedef struct {
   int order_bits, reorder_depth, max_pictures, short_term_count, long_term_count, long_term[32];
-  bool has_separate_planes, has_long_term, has_structure;
+  bool is_deep, has_separate_planes, has_long_term, has_structure;
   HevcReferences short_term[64];
 } HevcSequence;
 
@@ -108,6 +110,10 @@ typedef struct {
   bool has_timing, has_grain, has_had_grain;
   int x264_build;
   uint8_t timing[MESSAGE_HEAD_BYTES], transfer;
+  struct {
+    uint8_t display[MASTERING_BYTES], first_display[MASTERING_BYTES];  // Zeros where there is none.
+    bool is_display_new, is_dynamic;
+  } hdr;
 
   // Orders count from the last reset.
   int64_t resets, last_shown, anchor_order;
@@ -161,6 +167,7 @@ void show_all(Stream*);
 
 // sei.c
 Refusal read_messages(Stream*, Bits*);
+Refusal follow_hdr(Stream*, bool is_first, bool starts_sequence);
 
 // h264.c and hevc.c
 Refusal read_h264_nal(Stream*, const uint8_t* nal, size_t size);
