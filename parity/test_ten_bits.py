@@ -86,19 +86,12 @@ def test_many_gops_among_8_bit_files_of_the_same_size(check, tmp_path, codec, vi
     assert [used.name for used in loader.decoders.values()] == ["nvdec", ROUTE] * 2
 
 
-@pytest.mark.parametrize(
-    ("codec", "settings", "reason"),
-    [
-        ("hevc", {"tags": {"colorspace": BT2020, "color_primaries": BT2020, "color_trc": 16}}, "is HDR"),
-        ("vp9", {"tags": {"colorspace": BT2020, "color_primaries": BT2020, "color_trc": 18}}, "is HDR"),
-        *((codec, {"pix_fmt": "yuv420p12le"}, "not 4:2:0 with 8 or 10 bits") for codec in CODECS),
-    ],
-    ids=["PQ", "HLG", "12-bit HEVC", "12-bit VP9"],
-)
-def test_what_stays_on_opencv(check, tmp_path, codec, settings, reason):
-    path = corpus.video(tmp_path / "v.mkv", count=2, codec=codec, **{"pix_fmt": "yuv420p10le", **settings})
-    (used,) = check(path, "opencv", img_size=64).decoders.values()
-    assert reason in used.reason
+@pytest.mark.parametrize("codec", CODECS)
+def test_12_bits_leave_the_card(check, tmp_path, codec):
+    path = corpus.video(tmp_path / "v.mkv", count=2, codec=codec, pix_fmt="yuv420p12le")
+    (used,) = check(path, img_size=64).decoders.values()
+    assert used.is_fallback
+    assert "not 4:2:0 with 8 or 10 bits" in used.reason
 
 
 @pytest.mark.parametrize(

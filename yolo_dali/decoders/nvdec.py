@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import av
 
-from yolo_dali.decoders import probes
+from yolo_dali.decoders import hdr, probes
 from yolo_dali.decoders.decoder_cache import DecoderCache
 from yolo_dali.decoders.events import DecoderName
 from yolo_dali.decoders.nvdec_session import DAMAGE_REPORTED_FOR, Nvdec, video_limits
@@ -26,10 +26,9 @@ PROFILES = {
     "vp8": (None,),
     "vp9": ("Profile 0", "Profile 2"),
 }
-HDR_TRANSFERS = (16, 18)  # PQ and HLG
 OTHER_COLOURS = (
     "OpenCV converts these colours in a way the kernel does not "
-    "(HDR, wide gamut, an ARM build, or 10 bits in full range or before OpenCV 4.13)"
+    "(8-bit HDR, wide gamut, an ARM build, or 10 bits in full range or before OpenCV 4.13)"
 )
 OVERHEAD_BYTES, SURFACES = 12 * 2**20, 9
 
@@ -46,7 +45,8 @@ class NvdecDecoder:
 
     def framer(self) -> Framer:
         context = self._stream.codec_context
-        return framer_for(self._codec, context.extradata or b"", context.reorder_depth)
+        framer = framer_for(self._codec, context.extradata or b"", context.reorder_depth)
+        return hdr.SteadyMetadata(framer) if self._codec in hdr.CODECS else framer
 
     def pixel_format(self, key_packet: av.Packet) -> PixelFormat:
         card, stream, codec = self._card, self._stream, self._codec
@@ -62,11 +62,12 @@ class NvdecDecoder:
         size_hw, limits = (frame.height, frame.width), video_limits(card, codec, layout.extra_bits)
         if not all(low <= side <= high for low, side, high in zip(limits.min_hw, size_hw, limits.max_hw, strict=True)):
             raise NotExact(f"NVDEC takes {codec} only {limits.sizes}")
-        if layout.extra_bits and frame.color_trc in HDR_TRANSFERS:
-            raise NotExact("the video is HDR")
-        if not (found := card.keep(probes.conversion_for, ColourTags.of(codec, frame))):
+        tags, orientation = ColourTags.of(codec, frame), probes.orientation_for(-frame.rotation % 360)
+        if layout.extra_bits and tags.transfer in hdr.TRANSFERS:
+            return PixelFormat(layout, size_hw, orientation, *card.keep(hdr.Mappings).of(frame, tags))
+        if not (found := card.keep(probes.conversion_for, tags)):
             raise NotExact(OTHER_COLOURS)
-        return PixelFormat(layout, size_hw, probes.orientation_for(-frame.rotation % 360), conversion=found[1])
+        return PixelFormat(layout, size_hw, orientation, found[1])
 
     def working_bytes(self, pixels: PixelFormat) -> int:
         """About what it takes for its reference pictures, and for those on their way out."""

@@ -18,7 +18,7 @@ from yolo_dali.render.pictures import Layout, PixelFormat, Pixels
 from yolo_dali.runtime.errors import NotExact
 
 RESIZE_MISMATCH = "this OpenCV build resizes with arithmetic that the GPU kernel does not reproduce"
-JOB = struct.Struct("2P 2d 22i 4B i q")
+JOB = struct.Struct("3P 2d 22i 4B i q")
 JOBS_PER_LAUNCH = 28  # Mirrored in render.cu.
 
 
@@ -38,8 +38,9 @@ class DrawJob(NamedTuple):
         # OpenCV takes the reciprocal of the scale, which is not always source / resized.
         step_y = 1.0 / (place.resized_hw[0] / place.source_hw[0])
         step_x = 1.0 / (place.resized_hw[1] / place.source_hw[1])
+        table = pixels.table.nodes.data_ptr() if pixels.table else 0
         return JOB.pack(
-            self.source_address, self.output_address, step_y, step_x,
+            self.source_address, self.output_address, table, step_y, step_x,
             pixels.layout, pixels.orientation, *pixels.stored_hw,
             *place.resized_hw, *place.output_hw, place.top, place.left, *place.source_hw, *place.origin_xy,
             *pixels.conversion, *self.fill, self.planar_rgb, self.layers, pixels.nbytes,
@@ -47,11 +48,16 @@ class DrawJob(NamedTuple):
 
 
 def launches(jobs: Sequence[DrawJob]) -> Iterator[kernel.Launch]:
+    yield from _launches("draw", [job for job in jobs if not job.format.table])
+    yield from _launches("draw_mapped", [job for job in jobs if job.format.table])
+
+
+def _launches(name: str, jobs: Sequence[DrawJob]) -> Iterator[kernel.Launch]:
     for start in range(0, len(jobs), JOBS_PER_LAUNCH):
         group = jobs[start : start + JOBS_PER_LAUNCH]
         argument = b"".join(job.pack() for job in group).ljust(JOB.size * JOBS_PER_LAUNCH, b"\0")
         pixels, layers = max(math.prod(job.geometry.output_hw) for job in group), max(job.layers for job in group)
-        yield kernel.Launch(kernel.RENDER, "draw", argument, pixels, len(group), layers)
+        yield kernel.Launch(kernel.RENDER, name, argument, pixels, len(group), layers)
 
 
 def draw(

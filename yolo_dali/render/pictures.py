@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -85,6 +86,14 @@ NO_CONVERSION = Conversion()
 
 
 @dataclass(frozen=True)
+class ColourTable:
+    """The mapping of HDR to SDR, on the card. Tables that were made from the same metadata are equal."""
+
+    metadata: Hashable
+    nodes: torch.Tensor = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
 class PixelFormat:
     """All that is needed to turn a buffer into the picture that OpenCV would show."""
 
@@ -92,6 +101,7 @@ class PixelFormat:
     stored_hw: tuple[int, int]
     orientation: Orientation = Orientation.UPRIGHT
     conversion: Conversion = NO_CONVERSION
+    table: ColourTable | None = None  # Only with P010.
 
     @cached_property
     def shown_hw(self) -> tuple[int, int]:

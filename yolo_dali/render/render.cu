@@ -7,11 +7,13 @@ enum Layout { BGR, NV12, P010, JPEG_GREY, JPEG_444, JPEG_422, JPEG_440, JPEG_420
 enum Orientation { FLIP_X = 1, FLIP_Y = 2, TRANSPOSE = 4 };
 
 typedef unsigned char Byte;
+typedef unsigned long long Node;  // Red, green and blue, in 16 bits each from the lowest.
 
 // Mirrored by JOB in draw.py.
 struct Job {
   const Byte* source;
   Byte* output;
+  const Node* table;  // For HDR: 65 nodes along each of red, green and blue.
   double step_y, step_x;
   int layout, orientation;
   int stored_h, stored_w, resized_h, resized_w, output_h, output_w, top, left;
@@ -36,7 +38,8 @@ __device__ inline Pixel saturate(int b, int g, int r) {
 }
 
 // swscale's vector code has gains of 13 fractional bits, and floors every product on its own.
-__device__ inline int scaled(int eighths, int gain) { return eighths * ((gain + 4) >> 3) >> 16; }
+__device__ inline int coarse(int gain) { return (gain + 4) >> 3; }
+__device__ inline int scaled(int eighths, int gain) { return eighths * coarse(gain) >> 16; }
 
 // All three are in eighths of an 8-bit level, from black and from grey.
 __device__ inline Pixel from_yuv(const Job& job, int y, int u, int v) {
@@ -112,6 +115,68 @@ __device__ inline Pixel ten_bit_pixel(const Job& job, int x, int y) {
                   table_level(job, level + table_steps(job, v, job.v_to_red)));
 }
 
+// Luma and chroma have 17 bits, from black and from grey. The sums wrap around as swscale's do.
+__device__ inline Pixel from_deep_yuv(const Job& job, int y, int u, int v, int bias, int shift) {
+  const unsigned luma = y * coarse(job.luma) + bias;
+  return {(int)(luma + u * coarse(job.u_to_blue)) >> shift,
+          (int)(luma + u * coarse(job.u_to_green) + v * coarse(job.v_to_green)) >> shift,
+          (int)(luma + v * coarse(job.v_to_red)) >> shift};
+}
+
+// A 10-bit pixel in 16-bit RGB. On this route swscale filters chroma only downwards, and from the top of its rows.
+__device__ inline Pixel deep_pixel(const Job& job, int x, int y) {
+  const unsigned short* samples = (const unsigned short*)job.source;
+  const int height = job.stored_h / 2, luma = samples[y * job.stored_w + x] >> 6;
+  const unsigned short* pairs = samples + job.stored_h * job.stored_w + (x & ~1);
+  const Cubic down = cubic(2 * y, height, 1 << 12);
+  int u = 0, v = 0;
+  for (int row = 0; row < 4; ++row) {
+    const unsigned short* pair = pairs + clamp(down.first + row, height - 1) * job.stored_w;
+    u += ((pair[0] >> 6) - 512) * down.weights[row], v += ((pair[1] >> 6) - 512) * down.weights[row];
+  }
+  const Pixel centred = from_deep_yuv(job, 128 * luma - 512 * job.black, u >> 5, v >> 5, (1 << 13) - (1 << 29), 14);
+  return {clamp(centred.b + 32768, 65535), clamp(centred.g + 32768, 65535), clamp(centred.r + 32768, 65535)};
+}
+
+__device__ inline int larger(int a, int b) { return a > b ? a : b; }
+__device__ inline int smaller(int a, int b) { return a < b ? a : b; }
+
+// Tetrahedral interpolation: it crosses the cell one axis at a time, starting where the colour is furthest along.
+// Where two axes tie, the node between them has no weight.
+__device__ inline Pixel looked_up(const Node* table, const Pixel& colour) {
+  enum { BLUE = 1, GREEN = 65, RED = 65 * 65, ACROSS = RED + GREEN + BLUE };
+  const Node* cell = table + (colour.r >> 10) * RED + (colour.g >> 10) * GREEN + (colour.b >> 10);
+  const int r = colour.r & 1023, g = colour.g & 1023, b = colour.b & 1023;
+  const int most = larger(r, larger(g, b)), least = smaller(r, smaller(g, b)), middle = r + g + b - most - least;
+  const int first = r == most ? RED : g == most ? GREEN : BLUE, last = r == least ? RED : g == least ? GREEN : BLUE;
+  const Node nodes[4] = {cell[0], cell[first], cell[ACROSS - last], cell[ACROSS]};
+  const int weights[4] = {1024 - most, most - middle, middle - least, least};
+  Pixel sum = {};
+  for (int at = 0; at < 4; ++at) {
+    sum.r += weights[at] * (int)(nodes[at] & 65535);
+    sum.g += weights[at] * (int)(nodes[at] >> 16 & 65535);
+    sum.b += weights[at] * (int)(nodes[at] >> 32 & 65535);
+  }
+  return {sum.b >> 10, sum.g >> 10, sum.r >> 10};
+}
+
+// After the table, swscale goes to BT.601 YUV, moves chroma as if it were still subsampled, and returns by the video's
+// own matrix.
+__device__ inline Pixel mapped_pixel(const Job& job, int x, int y) {
+  const Cubic down = cubic(4 * y - 2 * job.chroma_down, job.stored_h, 1 << 12);
+  int luma = 0, u = 512, v = 512;
+  for (int tap = 0; tap < 4; ++tap) {
+    const int row = down.first + tap;
+    if (!down.weights[tap] && row != y) continue;  // No row beyond an edge has weight.
+    const Pixel p = looked_up(job.table, deep_pixel(job, x, row));
+    if (row == y) luma = (8414 * p.r + 16519 * p.g + 3208 * p.b + (1 << 14)) >> 16;
+    u += ((14392 * p.b - 4865 * p.r - 9528 * p.g + (1 << 14)) >> 16) * down.weights[tap];
+    v += ((14392 * p.r - 12061 * p.g - 2332 * p.b + (1 << 14)) >> 16) * down.weights[tap];
+  }
+  const Pixel pixel = from_deep_yuv(job, 4 * luma, u >> 10, v >> 10, 1 << 21, 22);
+  return saturate(pixel.b, pixel.g, pixel.r);
+}
+
 // libjpeg's "fancy" upsampling: 3/4 of the nearest sample and 1/4 of the next, on each axis.
 __device__ inline int jpeg_chroma(const Job& job, int plane, int x, int y) {
   const int halves_x = job.layout == JPEG_422 || job.layout == JPEG_420, halves_y = job.layout >= JPEG_440;
@@ -138,12 +203,14 @@ __device__ inline Pixel jpeg_pixel(const Job& job, int x, int y) {
                   luma + ((91881 * v + 32768) >> 16));
 }
 
+template <bool IS_MAPPED>
 __device__ inline Pixel cropped_pixel(const Job& job, int column, int row) {
   const int shown_x = job.crop_x + column, shown_y = job.crop_y + row;
   int x = job.orientation & TRANSPOSE ? shown_y : shown_x;
   int y = job.orientation & TRANSPOSE ? shown_x : shown_y;
   if (job.orientation & FLIP_X) x = job.stored_w - 1 - x;
   if (job.orientation & FLIP_Y) y = job.stored_h - 1 - y;
+  if (IS_MAPPED) return mapped_pixel(job, x, y);
   if (job.layout == NV12) return video_pixel(job, x, y);
   if (job.layout == P010) return ten_bit_pixel(job, x, y);
   if (job.layout == YUV_422 || job.layout == YUV_420) return planar_pixel(job, x, y);
@@ -163,25 +230,30 @@ __device__ inline Tap tap(int index, double step, int size, bool is_column) {
           (int)rintf((1.f - fraction) * 2048.f), (int)rintf(fraction * 2048.f)};
 }
 
+__device__ inline bool is_on_a_pixel(const Tap& tap) { return tap.first_weight == 2048 && !tap.second_weight; }
+
 __device__ inline int blend(const Tap& x, const Tap& y, int a, int b, int c, int d) {
   const int upper = (a * x.first_weight + b * x.second_weight) >> 4;
   const int lower = (c * x.first_weight + d * x.second_weight) >> 4;
   return ((upper * y.first_weight >> 16) + (lower * y.second_weight >> 16) + 2) >> 2;
 }
 
+template <bool IS_MAPPED>
 __device__ inline Pixel resized_pixel(const Job& job, int column, int row) {
-  if (job.crop_w == job.resized_w && job.crop_h == job.resized_h) return cropped_pixel(job, column, row);
+  if (job.crop_w == job.resized_w && job.crop_h == job.resized_h) return cropped_pixel<IS_MAPPED>(job, column, row);
 
   const Tap x = tap(column, job.step_x, job.crop_w, true), y = tap(row, job.step_y, job.crop_h, false);
-  const Pixel a = cropped_pixel(job, x.first, y.first), b = cropped_pixel(job, x.second, y.first);
-  const Pixel c = cropped_pixel(job, x.first, y.second), d = cropped_pixel(job, x.second, y.second);
+  const Pixel a = cropped_pixel<IS_MAPPED>(job, x.first, y.first);
+  if (IS_MAPPED && is_on_a_pixel(x) && is_on_a_pixel(y)) return a;  // As all are from 1920 to 640.
+  const Pixel b = cropped_pixel<IS_MAPPED>(job, x.second, y.first);
+  const Pixel c = cropped_pixel<IS_MAPPED>(job, x.first, y.second);
+  const Pixel d = cropped_pixel<IS_MAPPED>(job, x.second, y.second);
   return {blend(x, y, a.b, b.b, c.b, d.b), blend(x, y, a.g, b.g, c.g, d.g),
           blend(x, y, a.r, b.r, c.r, d.r)};
 }
 
-// The bounds keep the registers that 10 bits could use from slowing the other layouts.
-extern "C" __global__ void __launch_bounds__(128, 8) draw(const Argument argument) {
-  Job job = argument.jobs[blockIdx.y];
+template <bool IS_MAPPED>
+__device__ inline void draw_pixel(Job job) {
   const int at = blockIdx.x * blockDim.x + threadIdx.x, area = job.output_h * job.output_w;
   if (at >= area || (int)blockIdx.z >= job.count) return;
   job.source += blockIdx.z * job.source_bytes;
@@ -190,7 +262,7 @@ extern "C" __global__ void __launch_bounds__(128, 8) draw(const Argument argumen
   const int column = at % job.output_w - job.left, row = at / job.output_w - job.top;
   const bool inside = column >= 0 && column < job.resized_w && row >= 0 && row < job.resized_h;
   const Pixel pixel =
-      inside ? resized_pixel(job, column, row) : Pixel{job.fill[0], job.fill[1], job.fill[2]};
+      inside ? resized_pixel<IS_MAPPED>(job, column, row) : Pixel{job.fill[0], job.fill[1], job.fill[2]};
 
   if (job.planar_rgb) {
     job.output[at] = pixel.r;
@@ -200,4 +272,14 @@ extern "C" __global__ void __launch_bounds__(128, 8) draw(const Argument argumen
     Byte* bgr = job.output + 3LL * at;
     bgr[0] = pixel.b, bgr[1] = pixel.g, bgr[2] = pixel.r;
   }
+}
+
+// The bounds keep the registers that 10 bits could use from slowing the other layouts.
+extern "C" __global__ void __launch_bounds__(128, 8) draw(const Argument argument) {
+  draw_pixel<false>(argument.jobs[blockIdx.y]);
+}
+
+// For the jobs that have a table. As a kernel of its own, it costs the others nothing.
+extern "C" __global__ void __launch_bounds__(128, 4) draw_mapped(const Argument argument) {
+  draw_pixel<true>(argument.jobs[blockIdx.y]);
 }
