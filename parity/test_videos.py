@@ -37,9 +37,9 @@ def test_a_size_that_nvdec_refuses(check, tmp_path):
     assert "NVDEC takes h264 only from" in decoder.reason
 
 
-@pytest.mark.parametrize("codec", ["mpeg4", "mpeg2video", "mjpeg"])
+@pytest.mark.parametrize("codec", ["mpeg4", "mpeg2video"])
 def test_codecs_that_nvdec_would_change(check, tmp_path, codec):
-    path = corpus.video(tmp_path / "v.avi", codec=codec, pix_fmt="yuvj420p" if codec == "mjpeg" else "yuv420p")
+    path = corpus.video(tmp_path / "v.avi", codec=codec)
     (decoder,) = check(path, "opencv").decoders.values()
     assert codec in decoder.reason
 

@@ -10,6 +10,7 @@ import av
 
 from yolo_dali.decoders.base import VideoDecoder
 from yolo_dali.decoders.ffmpeg import FfmpegDecoder
+from yolo_dali.decoders.mjpeg import MjpegDecoder
 from yolo_dali.decoders.nvdec import NvdecDecoder
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.errors import NotExact
@@ -30,7 +31,7 @@ class Chosen(NamedTuple):
 
 def candidates(codec: str) -> list[Candidate]:
     """The card's decoder comes first."""
-    return [NvdecDecoder, FfmpegDecoder]
+    return [MjpegDecoder if codec == "mjpeg" else NvdecDecoder, FfmpegDecoder]
 
 
 def choose(

@@ -1,4 +1,5 @@
-// Decodes sequential Huffman JPEG into the planes that libjpeg gives. A row of the grid serves each file.
+// Decodes sequential Huffman JPEG into the planes that libjpeg gives, or for the frames of a video, FFmpeg. A row of the
+// grid serves each file.
 //
 // Each thread walks one stretch of the scan, from where its predecessor stopped. At first that is a guess, but Huffman
 // codes mostly fall into step by themselves, so a few rounds join the stretches up. Where they do not, as in flat
@@ -12,7 +13,7 @@ typedef unsigned long long State;  // The bit's position, the block within its M
 
 // Mirrored in jpeg_decoder.py, as are `Argument` and the sizes of `Sums` and `Walk`.
 enum Verdict { SOUND, DAMAGED, NEVER_IN_STEP, TOO_STRONG };
-enum { MAX_SERIAL_WALKS = 8192 };
+enum { MAX_SERIAL_WALKS = 8192, MAX_SPARE_BYTES = 8 };
 
 // Blocks finished, and each component's DC value. Garbage may make them wrap.
 struct alignas(16) Sums { unsigned blocks, y, u, v; };
@@ -76,6 +77,26 @@ __device__ inline int look_up(const Huffman& table, int bits) {
   return length << 8 | (length > 16 ? 0 : table.symbols[table.offsets[length] + (bits >> (16 - length))]);
 }
 
+// Webcams leave a few after a frame's last block, and FFmpeg passes over them.
+__device__ inline bool may_have_spare_bytes(const File& file, int index) {
+  return file.plan.is_video && share_interval(file, index, file.plan.stretch_count - 1);
+}
+
+// Whether a walk that writes has stopped where it should. An interval's last block must end in its last byte.
+__device__ inline bool ends_well(const File& file, int index, unsigned blocks, int position, State window) {
+  const unsigned end_block = file.stretches[index].end_block;
+  const int spare_bits = 8 * file.stretches[index + 1].first_byte - position;
+  const bool goes_on = share_interval(file, index, index + 1);
+  if (may_have_spare_bytes(file, index)) {
+    const unsigned unread_bits = 8 * file.stretches[file.plan.stretch_count].first_byte - position;
+    return blocks < end_block ? goes_on : unread_bits < 8 * (1 + MAX_SPARE_BYTES);
+  }
+  if (goes_on) return spare_bits <= 0;
+  if (blocks != end_block || spare_bits < 0 || spare_bits >= 8) return false;
+  const int padding = (int)(window >> 56) >> (8 - spare_bits);  // FFmpeg misses a restart marker after mixed bits.
+  return !file.plan.is_video || padding == 0 || padding == (1 << spare_bits) - 1;
+}
+
 // Adds to the sums, and returns where it stopped. To write, both they and the start must be the true ones.
 template <bool WRITES>
 __device__ inline State walk(const File& file, int index, State start, Sums& sums) {
@@ -84,7 +105,7 @@ __device__ inline State walk(const File& file, int index, State start, Sums& sum
   int position = start >> 16, block = start >> 8 & 255, coefficient = start & 255;
   int next_word = position / 32 + 2, held = 64 - position % 32;
   State window = (word_at(file.scan, next_word - 2) << 32 | word_at(file.scan, next_word - 1)) << position % 32;
-  bool is_damaged = false;
+  bool is_damaged = false, is_dc_wild = false;
 
   while (position < end && (!WRITES || sums.blocks < end_block)) {
     if (held < 32) window |= word_at(file.scan, next_word++) << (32 - held), held += 32;
@@ -101,16 +122,17 @@ __device__ inline State walk(const File& file, int index, State start, Sums& sum
     coefficient = is_dc || size || zeros == 15 ? coefficient + zeros : 63;
     if (WRITES) {
       is_damaged |= length > 16 || value != (short)value || (size && coefficient > 63);
+      // FFmpeg's running DC value has 16 bits, also in blocks outside the picture, which `write_samples` never sees.
+      if (is_dc) is_dc_wild |= (unsigned)value * tables.quantisers[0] + 16384 >= 32768;
       if (value && coefficient <= 63) file.coefficients[64LL * sums.blocks + coefficient] = value;
     }
     if (++coefficient > 63) coefficient = 0, block = block + 1 == mcu_blocks ? 0 : block + 1, ++sums.blocks;
   }
 
-  if (WRITES) {  // An interval's last block must end in its last byte.
-    const bool is_whole = share_interval(file, index, index + 1)
-                              ? position >= end
-                              : sums.blocks == end_block && position <= end && position > end - 8;
-    if (is_damaged || !is_whole) file.verdict = DAMAGED;
+  if (WRITES) {
+    if (held < 8) window |= word_at(file.scan, next_word) << (32 - held);
+    is_damaged |= is_dc_wild && file.plan.is_video;
+    if (is_damaged || !ends_well(file, index, sums.blocks, position, window)) file.verdict = DAMAGED;
   }
   return (State)position << 16 | block << 8 | coefficient;
 }
@@ -191,7 +213,8 @@ extern "C" __global__ void write_coefficients(const Argument batch) {
   const int index = own_index();
   if (index >= file.plan.stretch_count || file.verdict) return;
   Sums sums = sums_before(file, index);
-  walk<true>(file, index, file.walks[index].start, sums);
+  const bool is_spare = sums.blocks >= file.stretches[index].end_block && may_have_spare_bytes(file, index);
+  if (!is_spare) walk<true>(file, index, file.walks[index].start, sums);
 }
 
 // One pass of libjpeg's "islow" inverse DCT, whose constants have 13 fractional bits. Unsigned, as garbage may wrap.
@@ -208,6 +231,24 @@ __device__ inline void inverse_dct(int* line) {
                           9633 * in[1] - 2259 * in[3] - 11362 * in[5] - 6436 * in[7],
                           6437 * in[1] - 11362 * in[3] + 2261 * in[5] + 9633 * in[7],
                           2260 * in[1] - 6436 * in[3] + 9633 * in[5] - 11363 * in[7]};
+  for (int index = 0; index < 4; ++index) {
+    line[index * STEP] = (int)(even[index] + odd[index]) >> SHIFT;
+    line[(7 - index) * STEP] = (int)(even[index] - odd[index]) >> SHIFT;
+  }
+}
+
+// One pass of FFmpeg's "simple" inverse DCT, whose constants have 14 fractional bits.
+template <int STEP, int SHIFT>
+__device__ inline void video_inverse_dct(int* line, unsigned half) {
+  unsigned in[8];
+  for (int index = 0; index < 8; ++index) in[index] = line[index * STEP];
+  const unsigned outer = 16383 * (in[0] + in[4]) + half, inner = 16383 * (in[0] - in[4]) + half;
+  const unsigned outer_turn = 21407 * in[2] + 8867 * in[6], inner_turn = 8867 * in[2] - 21407 * in[6];
+  const unsigned even[] = {outer + outer_turn, inner + inner_turn, inner - inner_turn, outer - outer_turn};
+  const unsigned odd[] = {22725 * in[1] + 19266 * in[3] + 12873 * in[5] + 4520 * in[7],
+                          19266 * in[1] - 4520 * in[3] - 22725 * in[5] - 12873 * in[7],
+                          12873 * in[1] - 22725 * in[3] + 4520 * in[5] + 19266 * in[7],
+                          4520 * in[1] - 12873 * in[3] + 19266 * in[5] - 22725 * in[7]};
   for (int index = 0; index < 4; ++index) {
     line[index * STEP] = (int)(even[index] + odd[index]) >> SHIFT;
     line[(7 - index) * STEP] = (int)(even[index] - odd[index]) >> SHIFT;
@@ -231,8 +272,7 @@ __device__ inline int zigzag_index(int row, int column) {
   return is_late ? 63 - index : index;
 }
 
-// Returns whether all variants of libjpeg agree. Its vector code adds in 16 bits, and its plain code wraps its result.
-__device__ inline bool restore_block(const short* coefficients, const Component& component, int (&block)[64]) {
+__device__ inline void dequantise(const short* coefficients, const Component& component, int (&block)[64]) {
   struct alignas(16) Coded { short at[64]; };
   const Coded coded = *(const Coded*)coefficients;
 #pragma unroll
@@ -240,6 +280,10 @@ __device__ inline bool restore_block(const short* coefficients, const Component&
     const int from = zigzag_index(index / 8, index % 8);
     block[index] = coded.at[from] * component.quantisers[from];
   }
+}
+
+// Returns whether all variants of libjpeg agree. Its vector code adds in 16 bits, and its plain code wraps its result.
+__device__ inline bool restore_still(int (&block)[64]) {
   bool is_agreed = are_within<16384>(block);
 #pragma unroll
   for (int column = 0; column < 8; ++column) inverse_dct<8, 11>(block + column);
@@ -247,6 +291,27 @@ __device__ inline bool restore_block(const short* coefficients, const Component&
 #pragma unroll
   for (int row = 0; row < 8; ++row) inverse_dct<1, 18>(block + 8 * row);
   return is_agreed & are_within<512>(block);
+}
+
+// Returns whether all variants of FFmpeg agree. Between the passes it keeps 16 bits, which wrap or saturate.
+__device__ inline bool restore_video(int (&block)[64]) {
+  bool is_agreed = are_within<16384>(block);
+  block[0] = (unsigned)block[0] + 1024;  // It adds mid-grey here, where it sways the rounding.
+#pragma unroll
+  for (int row = 0; row < 8; ++row) {
+    int* line = block + 8 * row;
+    const bool is_flat = !(line[1] | line[2] | line[3] | line[4] | line[5] | line[6] | line[7]);
+    video_inverse_dct<1, 11>(line, 1024u + (is_flat ? line[0] : 0));  // A flat row has the exact gain, 16384.
+  }
+  is_agreed &= are_within<32768>(block);
+#pragma unroll
+  for (int column = 0; column < 8; ++column) {
+    is_agreed &= block[column] < 32768 - 32;
+    video_inverse_dct<8, 20>(block + column, 32 * 16383);
+  }
+#pragma unroll
+  for (int index = 0; index < 64; ++index) block[index] -= 128;
+  return is_agreed;
 }
 
 // A thread for each block, in the order of the planes.
@@ -265,7 +330,8 @@ extern "C" __global__ void write_samples(const Argument batch) {
   const int coded = mcu * file.plan.mcu_blocks + own->first_block + y % own->down * own->across + x % own->across;
 
   int block[64];
-  if (!restore_block(file.coefficients + 64LL * coded, *own, block)) file.verdict = TOO_STRONG;
+  dequantise(file.coefficients + 64LL * coded, *own, block);
+  if (!(file.plan.is_video ? restore_video(block) : restore_still(block))) file.verdict = TOO_STRONG;
 #pragma unroll
   for (int row = 0; row < 8; ++row) {
     unsigned long long eight = 0;

@@ -7,7 +7,6 @@ import struct
 
 import cv2
 import numpy as np
-import torch
 
 from yolo_dali.decoders import jpeg_files
 from yolo_dali.device import kernel
@@ -18,12 +17,9 @@ from yolo_dali.runtime.errors import NotExact
 
 ARGUMENT = struct.Struct("5P q")
 WALK_BYTES, SUMS_BYTES, BLOCK_BYTES, GROUP_STRETCHES = 48, 16, 128, 64
-VERDICTS = (
-    "",
-    "the JPEG's compressed data is damaged",
-    "too much of the JPEG can only be decoded in sequence",
-    "the JPEG has coefficients so large that libjpeg's variants may disagree",
-)
+DAMAGED = "the JPEG's compressed data is damaged"
+TOO_STRONG = "the JPEG has coefficients so large that libjpeg's variants may disagree"
+VERDICTS = ("", DAMAGED, "too much of the JPEG can only be decoded in sequence", TOO_STRONG)
 ROUNDS = 6  # After these, few stretches of a photo are left to join one after another.
 MISMATCH = "this OpenCV's libjpeg gives other pixels than the GPU kernel"
 SAMPLING_FACTORS = (0x111111, 0x211111, 0x121111, 0x221111)
@@ -44,8 +40,9 @@ def require_exact_jpeg(card: Card) -> None:
 def _decode(card: Card, staged: jpeg_files.Staged) -> list[Pictures | NotExact]:
     if not staged.totals.plans:
         return [NotExact(reason) for _, reason in staged.files]
-    samples, found = _run_kernels(card, staged.buffer, staged.totals)
-    verdicts, start = iter(found), 0
+    with card.working():
+        samples = card.empty(staged.totals.samples)
+        verdicts, start = iter(run_kernels(card, staged.buffer, staged.totals, samples.data_ptr())), 0
     judged = ((pixels, (pixels and VERDICTS[next(verdicts)]) or reason) for pixels, reason in staged.files)
     outcomes: list[Pictures | NotExact] = []
     for (pixels, reason), alike in itertools.groupby(judged):
@@ -58,8 +55,8 @@ def _decode(card: Card, staged: jpeg_files.Staged) -> list[Pictures | NotExact]:
     return outcomes
 
 
-def _run_kernels(card: Card, buffer: np.ndarray, totals: jpeg_files.Totals) -> tuple[torch.Tensor, list[int]]:
-    """Returns the planes back to back, and a verdict for each plan."""
+def run_kernels(card: Card, buffer: np.ndarray, totals: jpeg_files.Totals, samples_address: int) -> list[int]:
+    """Writes the planes, and returns an index in VERDICTS for each plan. Call it inside `card.working()`."""
     sizes = (totals.used_bytes, WALK_BYTES * totals.walks, SUMS_BYTES * totals.groups, BLOCK_BYTES * totals.blocks)
     stretches, verdicts = totals.most_stretches, buffer[: 4 * totals.plans].view(np.int32)
     steps = (
@@ -70,19 +67,18 @@ def _run_kernels(card: Card, buffer: np.ndarray, totals: jpeg_files.Totals) -> t
         ("write_coefficients", stretches),
         ("write_samples", totals.most_blocks),
     )
-    with card.working():
-        stream, buffers = card.thread_stream(), [card.empty(nbytes) for nbytes in (*sizes, totals.samples)]
-        uploaded, _, _, coefficients, samples = buffers
-        argument = ARGUMENT.pack(*(each.data_ptr() for each in buffers), totals.plans_at)
-        try:
-            stream.copy(uploaded.data_ptr(), buffer.ctypes.data, uploaded.nbytes)
-            stream.clear(coefficients.data_ptr(), coefficients.nbytes)
-            launches = (kernel.Launch(kernel.JPEG, name, argument, threads, totals.plans) for name, threads in steps)
-            card.launch(launches, stream.handle)
-            stream.copy(verdicts.ctypes.data, uploaded.data_ptr(), verdicts.nbytes)
-        finally:
-            stream.wait()
-    return samples, verdicts.tolist()
+    stream, buffers = card.thread_stream(), [card.empty(nbytes) for nbytes in sizes]
+    uploaded, _, _, coefficients = buffers
+    argument = ARGUMENT.pack(*(each.data_ptr() for each in buffers), samples_address, totals.plans_at)
+    try:
+        stream.copy(uploaded.data_ptr(), buffer.ctypes.data, uploaded.nbytes)
+        stream.clear(coefficients.data_ptr(), coefficients.nbytes)
+        launches = (kernel.Launch(kernel.JPEG, name, argument, threads, totals.plans) for name, threads in steps)
+        card.launch(launches, stream.handle)
+        stream.copy(verdicts.ctypes.data, uploaded.data_ptr(), verdicts.nbytes)
+    finally:
+        stream.wait()
+    return verdicts.tolist()
 
 
 def _matches_opencv(card: Card) -> bool:

@@ -6,8 +6,9 @@ import contextlib
 import ctypes
 import functools
 import os
+from array import array
 from collections.abc import Callable, Sequence
-from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import NamedTuple
 
 import cv2
@@ -16,27 +17,37 @@ import numpy as np
 from yolo_dali.device import core
 from yolo_dali.render.pictures import Layout, Orientation, PixelFormat
 
+NOT_JPEG = "the card decodes no still image but JPEG"
+DAMAGE = (
+    "the JPEG's headers are damaged or irregular",
+    "the JPEG is cut off or damaged",
+    "the JPEG has a marker out of place",
+)
 # In the order of jpeg.h.
 REFUSALS = (
     "",
     "the file cannot be read",
-    "the card decodes no still image but JPEG",
+    NOT_JPEG,
     "the JPEG is over 128 MiB, or has too many pixels",
     "the JPEG is progressive",
     "the JPEG is lossless, arithmetic-coded or not 8-bit",
     "the JPEG is not grey, or YCbCr in 4:4:4, 4:2:2, 4:4:0 or 4:2:0",
     "the JPEG stores its components in separate scans",
     "the JPEG leaves out a table",
-    "the JPEG's headers are damaged or irregular",
-    "the JPEG is cut off or damaged",
-    "the JPEG has a marker out of place",
+    *DAMAGE,
+    "the MJPEG is not 4:2:2 or 4:2:0",
+    "the width or height is odd",
+    "the MJPEG is made of fields",
+    "the MJPEG has EXIF, or a comment or a marker on which FFmpeg acts",
 )
 REPORT_FIELDS = 6
-A_PATH = -1
+A_PATH, ALL_SAMPLES = -1, 2**62
+PLAN_BYTES = 2**14  # With room to spare.
 
 _read = core.function(
-    "jpeg_read", None, c_void_p, c_void_p, c_int, c_void_p, c_size_t, c_int64, c_void_p, c_void_p, waits=True
+    "jpeg_read", None, c_void_p, c_void_p, c_int, c_bool, c_void_p, c_size_t, c_int64, c_void_p, c_void_p, waits=True
 )
+_place = core.function("jpeg_place", None, c_void_p, c_void_p, c_void_p)
 
 
 class Totals(ctypes.Structure):
@@ -69,10 +80,29 @@ def read(
     while not totals.files:
         buffer = allocate(totals.needed_bytes)
         _read(
-            texts, sizes.ctypes.data, len(files), buffer.ctypes.data, buffer.size, max(enough_samples, 1),
+            texts, sizes.ctypes.data, len(files), False, buffer.ctypes.data, buffer.size, max(enough_samples, 1),
             reports.ctypes.data, ctypes.byref(totals),
         )  # fmt: skip
     return Staged(buffer, totals, [_outcome(buffer, *report) for report in reports[: totals.files].tolist()])
+
+
+def read_frames(
+    frames: Sequence[bytes], offsets: Sequence[int], allocate: Callable[[int], np.ndarray]
+) -> tuple[np.ndarray, Totals, list[int]]:
+    """Reads all of these frames of videos, whose planes are to lie at those offsets. Each gets an index in REFUSALS."""
+    count, totals, sizes = len(frames), Totals(), array("q", map(len, frames))
+    texts, reports = (c_char_p * count)(*frames), (c_int * (count * REPORT_FIELDS))()
+    capacity = sum(sizes) * 9 // 8 + count * PLAN_BYTES  # Only very short restart intervals need more.
+    while totals.files < count:
+        buffer, capacity = allocate(capacity), 2 * capacity
+        address = buffer.ctypes.data
+        _read(
+            texts, sizes.buffer_info()[0], count, True, address, buffer.size, ALL_SAMPLES, reports, ctypes.byref(totals)
+        )
+    refusals = reports[::REPORT_FIELDS]
+    taken = array("q", [offset for offset, refusal in zip(offsets, refusals, strict=True) if not refusal])
+    _place(address, ctypes.byref(totals), taken.buffer_info()[0])
+    return buffer, totals, refusals
 
 
 def _outcome(

@@ -13,7 +13,7 @@
 enum { FIRST_RESTART = 0xD0, END_OF_IMAGE = 0xD9 };
 enum { MAX_FILE_BYTES = 1 << 27, ALIGNMENT = 16, READ_AHEAD_BYTES = 16 };
 
-// Both are mirrored in jpeg.py.
+// Both are mirrored in jpeg_files.py.
 typedef struct {
   int refusal, layout, height, width, exif_at, exif_size;
 } Report;
@@ -29,6 +29,7 @@ static size_t aligned(size_t size) { return (size + ALIGNMENT - 1) / ALIGNMENT *
 typedef struct {
   const char* text;
   int64_t size;
+  bool is_video;
 } Input;
 
 static JpegRefusal judge(const void* signature, int64_t file_bytes, size_t room, size_t* size) {
@@ -98,7 +99,7 @@ static JpegRefusal stage(Input input, uint8_t* buffer, size_t at, size_t room, s
                          Headers* headers) {
   uint8_t* file = buffer + at;
   JpegRefusal refusal = read_file(input, file, room, size);
-  if (refusal || (refusal = read_headers(file, *size, plan, headers))) return refusal;
+  if (refusal || (refusal = read_headers(file, *size, input.is_video, plan, headers))) return refusal;
   const uint8_t* end = file + *size;
   const size_t intervals = (size_t)divide_up(headers->blocks, headers->interval_blocks);
   if (intervals > *size) return CUT_OFF;
@@ -133,15 +134,15 @@ static void add(Batch* batch, Plan* plan, int blocks) {
 
 // `texts` and `sizes` make up the inputs. It reports on files until the buffer is full or they hold enough samples. If
 // not even the first fits, `needed_bytes` is a capacity to try next.
-EXPORT void jpeg_read(const char* const* texts, const int64_t* sizes, int count, uint8_t* buffer, size_t capacity,
-                      int64_t enough_samples, Report* reports, Batch* batch) {
+EXPORT void jpeg_read(const char* const* texts, const int64_t* sizes, int count, bool is_video, uint8_t* buffer,
+                      size_t capacity, int64_t enough_samples, Report* reports, Batch* batch) {
   const size_t plans_at = aligned(sizeof(int) * (size_t)count);
   size_t at = aligned(plans_at + sizeof(Plan) * (size_t)count);
   *batch = (Batch){.plans_at = (int64_t)plans_at, .needed_bytes = (int64_t)at};
   if (at > capacity) return;
   memset(buffer, 0, plans_at);
   while (batch->files < count && batch->samples < enough_samples) {
-    const Input input = {texts[batch->files], sizes[batch->files]};
+    const Input input = {texts[batch->files], sizes[batch->files], is_video};
     Plan* plan = (Plan*)(buffer + plans_at) + batch->plans;
     Headers headers;
     size_t size = 0;
@@ -156,4 +157,28 @@ EXPORT void jpeg_read(const char* const* texts, const int64_t* sizes, int count,
     add(batch, plan, headers.blocks);
     batch->used_bytes = (int64_t)(at += size);
   }
+}
+
+// Gives each plan a place of its own for its planes, as an offset from the kernels' `samples`.
+EXPORT void jpeg_place(uint8_t* buffer, const Batch* batch, const int64_t* offsets) {
+  Plan* plans = (Plan*)(buffer + batch->plans_at);
+  for (int index = 0; index < batch->plans; index++) plans[index].first_sample = offsets[index];
+}
+
+// What is known of a video, as of its latest frame. Mirrored in mjpeg.py.
+typedef struct {
+  int layout, height, width, has_had_own_codes;
+} Video;
+
+// Reads just a frame's headers. FFmpeg keeps a Huffman table until another replaces it, and we start each frame afresh.
+EXPORT JpegRefusal jpeg_follow_video(Video* video, uint8_t* frame, int64_t frame_bytes) {
+  Plan plan;
+  Headers headers;
+  size_t size;
+  JpegRefusal refusal = judge(frame, frame_bytes, SIZE_MAX, &size);
+  if (refusal || (refusal = read_headers(frame, size, true, &plan, &headers))) return refusal;
+  if (headers.lacks_codes && video->has_had_own_codes) return NO_TABLES;
+  video->layout = headers.layout, video->height = plan.components->height, video->width = plan.components->width;
+  video->has_had_own_codes |= headers.has_own_codes;
+  return TAKEN;
 }

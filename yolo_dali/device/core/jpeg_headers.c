@@ -2,14 +2,11 @@
 #include <string.h>
 
 #include "jpeg.h"
+#include "jpeg_codes.h"
 
 enum { BASELINE = 0xC0, EXTENDED, PROGRESSIVE_FRAME, HUFFMAN_TABLES = 0xC4, LAST_FRAME = 0xCF };
 enum { SCAN = 0xDA, QUANTISERS, RESTART_INTERVAL = 0xDD, APP0 = 0xE0, APP1, ADOBE = 0xEE, APP15, COMMENT = 0xFE };
 enum { MAX_SIDE = 65500, MAX_MCU_BLOCKS = 10, MAX_PIXELS = 1 << 28, TABLE_SLOTS = 4 };
-
-typedef struct {
-  uint8_t counts[16], symbols[256];
-} Codes;
 
 // Copies, since the file's own bytes are overwritten as it is read.
 typedef struct {
@@ -54,6 +51,7 @@ static JpegRefusal read_codes(Tables* tables, const uint8_t* data, int size) {
     int symbols = 0;
     for (int length = 1; length <= 16; length++) symbols += data[length];
     if (symbols > 256 || 17 + symbols > size) return BROKEN_HEADER;
+    tables->codes[is_ac][slot] = (Codes){0};
     memcpy(&tables->codes[is_ac][slot], data + 1, (size_t)(16 + symbols));
     tables->has_codes[is_ac][slot] = true;
     data += 17 + symbols, size -= 17 + symbols;
@@ -142,9 +140,68 @@ static JpegRefusal read_segment(Tables* tables, int marker, const uint8_t* data,
   return (marker >= APP0 && marker <= APP15) || marker == COMMENT ? TAKEN : BROKEN_HEADER;
 }
 
-JpegRefusal read_headers(uint8_t* file, size_t size, Plan* plan, Headers* headers) {
+static bool starts_with(const uint8_t* data, int size, const char* text) {
+  return (size_t)size >= strlen(text) && !memcmp(data, text, strlen(text));
+}
+
+// FFmpeg acts on some comments and application segments, and mostly goes on doing so in later frames.
+static JpegRefusal judge_video_note(int marker, const uint8_t* data, int size) {
+  static const char* const comments[] = {"AVID", "CS=ITU601", "Intel(R) JPEG Library", "Metasoft", "MULTISCOPE", NULL};
+  static const char* const applications[] = {"Exif", "LJIF", "_JPS", "colr", "rloc", "xfrm", "mrfx", NULL};
+  if (marker < APP0) return TAKEN;
+  for (const char* const* text = marker == COMMENT ? comments : applications; *text; text++) {
+    if (starts_with(data, size, *text)) return INSTRUCTION;
+  }
+  if (marker == COMMENT) return TAKEN;
+  if (starts_with(data, size, "AVI1") && size > 4 && data[4]) return FIELDS;
+  // It looks for markers within a segment that has no room for a name, and within a JFIF thumbnail.
+  const bool is_searched = size < 4 || (starts_with(data, size, "JFIF") && size > 14 && data[12] && data[13]);
+  return is_searched && memchr(data, 0xFF, (size_t)size) ? BROKEN_HEADER : TAKEN;
+}
+
+// To libjpeg, an AC symbol with no size and fewer than 15 zeros ends the block. To FFmpeg, only the symbol 0 does.
+static bool suit_ffmpeg(const Codes* codes, bool is_ac) {
+  Huffman table;
+  if (!build_huffman(codes, is_ac ? 255 : 15, &table) || !table.ends[16]) return false;
+  for (int zeros = 1; zeros < 15; zeros++) {
+    if (memchr(codes->symbols, zeros << 4, sizeof codes->symbols)) return false;
+  }
+  return true;
+}
+
+// FFmpeg starts with the standard's Huffman tables. It fails at a bad table even if the scan does not use it.
+static JpegRefusal complete_video_tables(Tables* tables, Headers* headers) {
+  for (int slot = 0; slot < TABLE_SLOTS; slot++) {
+    for (int index = 0; tables->has_quantisers[slot] && index < 64; index++) {
+      if (!tables->quantisers[slot][index]) return BROKEN_HEADER;
+    }
+    for (int is_ac = 0; is_ac < 2; is_ac++) {
+      Codes* codes = &tables->codes[is_ac][slot];
+      const Codes* standard = slot < STANDARD_SLOTS ? &STANDARD_CODES[is_ac][slot] : NULL;
+      if (!tables->has_codes[is_ac][slot]) {
+        if (standard) *codes = *standard, tables->has_codes[is_ac][slot] = headers->lacks_codes = true;
+      } else if (!standard || memcmp(codes, standard, sizeof *codes)) {
+        if (!suit_ffmpeg(codes, is_ac)) return BROKEN_HEADER;
+        headers->has_own_codes |= slot < STANDARD_SLOTS;
+      }
+    }
+  }
+  return TAKEN;
+}
+
+// FFmpeg stretches the planes of other samplings by itself, and takes some letters as the names of RGB components.
+static JpegRefusal lay_out_video(const Tables* tables, const Plan* plan, Headers* headers) {
+  const uint8_t* declared = tables->frame + 6;
+  const int factors = declared[1] << 8 | declared[4];
+  if (factors != 0x2111 && factors != 0x2212 && factors != 0x2211) return RARE_SAMPLING;
+  if (declared[0] >= 'A') return RARE_COLOURS;
+  headers->layout = factors == 0x2211 ? YUV_420 : YUV_422;
+  return plan->components->height % 2 || plan->components->width % 2 ? ODD_SIZE : TAKEN;
+}
+
+JpegRefusal read_headers(uint8_t* file, size_t size, bool is_video, Plan* plan, Headers* headers) {
   Tables tables = {0};
-  headers->exif_size = 0;
+  *headers = (Headers){0}, plan->is_video = is_video;
   for (size_t at = 2;;) {
     while (at + 1 < size && file[at] == 0xFF && file[at + 1] == 0xFF) at++;  // Fill bytes
     if (at + 4 > size) return CUT_OFF;
@@ -154,12 +211,15 @@ JpegRefusal read_headers(uint8_t* file, size_t size, Plan* plan, Headers* header
     if ((at += 2 + (size_t)length) > size) return CUT_OFF;
     if (marker == SCAN) {
       headers->scan_start = at;
-      const JpegRefusal refusal = tables.has_frame ? lay_out(&tables, plan, headers) : BROKEN_HEADER;
+      JpegRefusal refusal = tables.has_frame ? lay_out(&tables, plan, headers) : BROKEN_HEADER;
+      if (is_video && !refusal) refusal = lay_out_video(&tables, plan, headers);
+      if (is_video && !refusal) refusal = complete_video_tables(&tables, headers);
       return refusal ? refusal : read_scan(&tables, segment + 4, length - 2, plan);
     }
-    const JpegRefusal refusal = read_segment(&tables, marker, segment + 4, length - 2);
+    JpegRefusal refusal = read_segment(&tables, marker, segment + 4, length - 2);
+    if (is_video && !refusal) refusal = judge_video_note(marker, segment + 4, length - 2);
     if (refusal) return refusal;
-    if (marker == APP1) {
+    if (marker == APP1 && !is_video) {
       memmove(file + headers->exif_size, segment, 2 + (size_t)length);
       headers->exif_size += 2 + (size_t)length;
     }

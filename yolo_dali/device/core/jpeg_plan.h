@@ -28,6 +28,7 @@ typedef struct {
   // Where things start: in bytes among the uploaded data, and in their own units within the batch's other buffers.
   long long scan_at, stretches_at, first_walk, first_group, first_block, first_sample;
   int stretch_count;  // There is one more at either end.
+  int is_video;       // Then it is decoded as FFmpeg does, and not as libjpeg does.
   int component_count, mcus_across, mcu_blocks;
   unsigned block_components;  // Two bits for each block of an MCU.
   Component components[3];

@@ -1,0 +1,117 @@
+"""What the JPEG kernels decode to OpenCV's bytes for a video."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from ctypes import Structure, c_int, c_int64, c_void_p, pointer
+
+import av
+
+from yolo_dali.decoders import jpeg_files, mjpeg_batches, mjpeg_probe, probes
+from yolo_dali.decoders.events import DecoderName
+from yolo_dali.decoders.mjpeg_batches import BATCH_BYTES, Run, SharedBatches
+from yolo_dali.device import core
+from yolo_dali.device.card import Card
+from yolo_dali.render.pictures import Layout, Pictures, PixelFormat
+from yolo_dali.render.placement import Placement
+from yolo_dali.runtime.errors import NotExact, Retouched
+from yolo_dali.video.bitstream import INTERLACED, PlainFramer
+from yolo_dali.video.demux import is_interlaced
+from yolo_dali.video.packet import UNWANTED, Packet, Role
+from yolo_dali.video.tags import ColourTags, decode_alone
+
+PIXEL_FORMATS = {Layout.YUV_422: "yuvj422p", Layout.YUV_420: "yuvj420p"}
+ODD_CODEC_TAGS = ("AVRn", "AVDJ", "CJPG", "MTSJ")  # For these FFmpeg crops, reads other headers, or swaps U and V.
+MISMATCH = "this OpenCV gives other pixels than the GPU kernels for MJPEG with these colour tags"
+MAX_BATCH_FRAMES = 128
+
+_follow = core.function("jpeg_follow_video", c_int, c_void_p, c_void_p, c_int64)
+
+
+class _Video(Structure):
+    """The `Video` of jpeg.c."""
+
+    _fields_ = tuple((name, c_int) for name in ("layout", "height", "width", "has_had_own_codes"))
+
+    def follow(self, coded: av.Packet) -> None:
+        if refusal := _follow(pointer(self), coded.buffer_ptr, coded.size):
+            raise mjpeg_batches.error_for(jpeg_files.REFUSALS[refusal])
+
+
+class MjpegFramer(PlainFramer):
+    """It reads the headers of unwanted frames too, since they can change what FFmpeg does with later ones."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._video = _Video()
+
+    def frame(self, coded: av.Packet) -> Packet:
+        (video := self._video).follow(coded)
+        packet = super().frame(coded)
+        packet.role, packet.signature = Role.RESET, b"%d %d %d" % (video.layout, video.height, video.width)
+        return packet
+
+
+class MjpegDecoder:
+    name: DecoderName = "nvjpeg"
+    concurrency = 4
+
+    def __init__(self, placement: Placement, stream: av.VideoStream, is_live: bool) -> None:
+        self._card, self._stream, self._is_live = placement.decoding_card(), stream, is_live
+        if (tag := stream.codec_context.codec_tag) in ODD_CODEC_TAGS:
+            raise Retouched(f"FFmpeg has its own way with MJPEG that is tagged {tag}")
+
+    def framer(self) -> MjpegFramer:
+        return MjpegFramer()
+
+    def pixel_format(self, key_packet: av.Packet) -> PixelFormat:
+        (video := _Video()).follow(key_packet)
+        layout, size_hw = Layout(video.layout), (video.height, video.width)
+        frame = decode_alone(self._stream, key_packet)
+        # FFmpeg takes a picture for a field if the container's is much taller.
+        if frame.interlaced_frame or is_interlaced(self._stream) or (frame.height, frame.width) != size_hw:
+            raise Retouched(INTERLACED)
+        if frame.format.name != PIXEL_FORMATS[layout]:
+            raise NotExact(f"the pixel format is {frame.format.name}, not {PIXEL_FORMATS[layout]}")
+        if not (conversion := self._card.keep(mjpeg_probe.conversion_for, layout, ColourTags.of("mjpeg", frame))):
+            raise NotExact(MISMATCH)
+        return PixelFormat(layout, size_hw, probes.orientation_for(-frame.rotation % 360), conversion=conversion)
+
+    def working_bytes(self, pixels: PixelFormat) -> int:
+        """About what a batch takes for its coefficients and its scans."""
+        return _batch_frames(pixels) * pixels.nbytes * 9 // 4
+
+    @contextlib.contextmanager
+    def session(self, key_packet: Packet, first_place: int = 0) -> Iterator[MjpegSession]:
+        with self._card.working():
+            yield MjpegSession(self._card, key_packet.format.pixels, self._is_live)
+
+
+class MjpegSession:
+    """It takes packets of one format from `MjpegFramer`, which vouches for the size of their planes."""
+
+    owed = 0
+
+    def __init__(self, card: Card, pixels: PixelFormat, is_live: bool) -> None:
+        self._card, self._pixels, self._batch_frames = card, pixels, _batch_frames(pixels)
+        self._shared = card.keep(SharedBatches) if is_live else None
+
+    def feed(self, packets: Sequence[Packet], is_last: bool = False, room: int = 0) -> Pictures | None:
+        if not (frames := [packet.data for packet in packets if packet.place != UNWANTED]):
+            return None
+        count, nbytes = len(frames), self._pixels.nbytes
+        planes = self._card.empty(max(count, room), nbytes)
+        for first in range(0, count, self._batch_frames):
+            run = Run(frames[first : first + self._batch_frames], planes.data_ptr() + first * nbytes, nbytes)
+            if self._shared:
+                self._shared.decode(run)
+            else:
+                mjpeg_batches.decode(self._card, [run])
+            if run.error:
+                raise type(run.error)(str(run.error))  # The run's own would form a cycle that holds the planes.
+        return Pictures(self._pixels, planes if count >= room else planes[:count])
+
+
+def _batch_frames(pixels: PixelFormat) -> int:
+    return min(max(BATCH_BYTES // pixels.nbytes, 1), MAX_BATCH_FRAMES)
