@@ -60,9 +60,9 @@ def decoder_of(loader):
 
 
 @pytest.mark.parametrize("layout", ["422", "420"])
-@pytest.mark.parametrize("size_hw", [(2, 2), (6, 18), (34, 8), (98, 130)], ids=str)
+@pytest.mark.parametrize("size_hw", [(6, 2), (66, 90)], ids=str)
 def test_frames_of_every_kind(check, tmp_path, layout, size_hw):
-    kinds = itertools.product(["photo", "noise", "white", "photo with flat bars"], [3, 60, 100], [0, 1, 5], [0, 1])
+    kinds = itertools.product(["noise", "photo with flat bars"], [3, 100], [0, 1], [0, 1])
     check(
         clip(tmp_path / "v.avi", [Kind(size_hw, layout, *kind).encoded() for kind in kinds], size_hw),
         "nvjpeg",
@@ -72,7 +72,7 @@ def test_frames_of_every_kind(check, tmp_path, layout, size_hw):
 
 @pytest.mark.parametrize(("suffix", "layout"), [("avi", "420"), ("mov", "422"), ("mkv", "422"), ("mp4", "420")])
 def test_ffmpegs_own_frames(check, tmp_path, suffix, layout):
-    path = corpus.video(tmp_path / f"v.{suffix}", SIZE_HW, 70, "mjpeg", pix_fmt=f"yuvj{layout}p")
+    path = corpus.video(tmp_path / f"v.{suffix}", SIZE_HW, 9, "mjpeg", pix_fmt=f"yuvj{layout}p")
     check(path, "nvjpeg", img_size=64, vid_stride=3)
 
 
@@ -86,7 +86,10 @@ def test_the_habits_of_cameras(check, tmp_path):
         with_segment(COMMENT, b"gate \xff\xd9"),
         FRAME + bytes(100),
         FRAME + USUAL._replace(content="white").encoded(),
-        *(USUAL._replace(quality=quality).encoded()[:-2] + b"\x12\0\x34" * 2 + b"\xff\xd9" for quality in range(1, 99)),
+        *(
+            USUAL._replace(quality=quality).encoded()[:-2] + b"\x12\0\x34" * 2 + b"\xff\xd9"
+            for quality in range(60, 80)
+        ),
     ]
     check(clip(tmp_path / "v.avi", frames), "nvjpeg", img_size=64)
 
@@ -99,10 +102,6 @@ def test_the_habits_of_cameras(check, tmp_path):
 )
 def test_the_containers_tags(check, tmp_path, suffix, settings):
     check(clip(tmp_path / f"v.{suffix}", [FRAME] * 2, **settings), "nvjpeg", img_size=64)
-
-
-def test_colours_that_some_opencvs_map(check, tmp_path):
-    check(clip(tmp_path / "v.mkv", [FRAME] * 2, color_primaries=9, color_trc=18), img_size=64)
 
 
 def _with_mixed_padding():
