@@ -11,7 +11,7 @@ from parity import corpus, reference
 from yolo_dali import LoadImages
 from yolo_dali.cli.main import main
 from yolo_dali.video.capture_options import VARIABLE
-from yolo_dali.video.truncation import is_cut_off
+from yolo_dali.video.damage import damage_in
 
 
 def long_subtitle(folder):
@@ -109,10 +109,10 @@ def test_each_container_shows_a_cut(tmp_path, name, codec, muxing):
     path = corpus.video(tmp_path / name, count=40, codec=codec, options={"g": "10"}, muxing=muxing)
     with av.open(str(path)) as container:
         container_name, whole = container.format.name, path.read_bytes()
-    assert not is_cut_off(path, container_name)
+    assert damage_in(path, container_name, 40) is None
     for share in (0.3, 0.55, 0.9):
         path.write_bytes(whole[: int(len(whole) * share) | 5])
-        assert is_cut_off(path, container_name)
+        assert damage_in(path, container_name, 9) == "cut off or damaged at frame 9"
 
 
 def hidden_start(folder):

@@ -12,9 +12,9 @@ from yolo_dali.runtime.errors import Damaged
 from yolo_dali.sources.memory import AsFile, Source
 from yolo_dali.video.capture import open_container
 from yolo_dali.video.clock import Clock
+from yolo_dali.video.damage import damage_in
 from yolo_dali.video.demux import codec_of
 from yolo_dali.video.sampling import Sampling
-from yolo_dali.video.truncation import is_cut_off
 
 REMEDY = "install opencv-python 5.1 or newer"
 # These stamp a packet with the time at which it is decoded, so that B-frames make every frame late.
@@ -78,8 +78,8 @@ class VideoFile:
             return [Problem(self.index, self._why_no_frames(), unreadable=True)]
         if stopped_early:
             return [Problem(self.index, f"damaged at frame {frames}; the rest is not read")]
-        if is_cut_off(self.path, self.container_name):
-            return [Problem(self.index, f"cut off or damaged at frame {frames}")]
+        if cause := damage_in(self.path, self.container_name, frames):
+            return [Problem(self.index, cause)]
         return []
 
     def _why_no_frames(self) -> str:
