@@ -131,18 +131,12 @@ def test_bench_leaves_out_a_peer_that_imports_but_cannot_run(tmp_path, emulated,
     def without_ffmpeg(files, device):
         raise RuntimeError("Could not load libtorchcodec.\nLikely causes")
 
-    def black(files, device):
-        yield torch.zeros(8, 3, 512, 640, dtype=torch.uint8)
-
     monkeypatch.setattr(race, "card_of", lambda device: emulated)
-    for name, peer in {"stock_dali": black, "pynvvideocodec": black, "torchcodec": without_ffmpeg}.items():
-        monkeypatch.setattr(peers, name, peer)
+    monkeypatch.setattr(peers, "torchcodec", without_ffmpeg)
     files = [str(corpus.video(tmp_path / "v.mp4", count=8))]
     results = race.Race(Bench(torch.device("cpu"), 1), "video", Footage(files, files))._video_peers(files)
-    assert [(result.contender, bool(result.differing_bytes)) for result in results] == [
-        ("ceiling", False), ("stock DALI", True), ("PyNvVideoCodec", True),
-    ]  # fmt: skip
-    assert capsys.readouterr().out == "torchcodec is left out: Could not load libtorchcodec.\n"
+    assert [result.contender for result in results] == ["ceiling"]
+    assert capsys.readouterr().out == "torchcodec on threads is left out: Could not load libtorchcodec.\n"
 
 
 def test_bench_on_a_source(tmp_path):
@@ -153,6 +147,6 @@ def test_bench_on_a_source(tmp_path):
     im_bytes, im0_bytes = 40 * 3 * 512 * 640, 40 * 3 * 160 * 208
     assert [(r["differing_bytes"], r["compared_bytes"]) for r in ours] == [(0, im_bytes), (0, im_bytes + im0_bytes)]
     peers = {result["contender"] for result in results} - {result["contender"] for result in ours}
-    assert peers >= {"YOLOv5's loop", "OpenCV on a thread pool", *["ceiling", "stock DALI"] * torch.cuda.is_available()}
+    assert peers >= {"YOLOv5's loop", "OpenCV on a thread pool", *["ceiling"] * torch.cuda.is_available()}
     assert ours[0]["notes"]["first pass frames/s"] > 0
     assert cv2.imread("yolo-dali-bench/bench.png") is not None

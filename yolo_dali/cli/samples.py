@@ -25,7 +25,7 @@ ENCODERS = {
     "vp9": ("libvpx-vp9", {"deadline": "realtime", "cpu-used": "8", "b": "1M"}),
     "av1": ("libsvtav1", {"preset": "12"}),
 }
-BT709, BT601, BT2020, LIMITED, FULL = 1, 6, 9, 1, 2
+BT709, BT601, BT2020, HLG, LIMITED, FULL = 1, 6, 9, 18, 1, 2
 
 
 def scene(size_hw: tuple[int, int], count: int, seed: int = 0, noise: int = 8) -> Iterator[Pixels]:
@@ -74,6 +74,31 @@ def write_h264(path: Path, frames: Iterable[Pixels], **x264_options: str) -> Pat
 def write_ten_bit_hevc(path: Path, frames: Iterable[Pixels], **x265_options: str) -> Path:
     options = {"g": "60", "x265-params": "log-level=none:scenecut=0", **x265_options}
     return write_video(path, frames, "hevc", options=options, pix_fmt="yuv420p10le")
+
+
+def write_hlg(path: Path, frames: Iterable[Pixels]) -> Path:
+    """As an iPhone that is held upright writes it, but for the Dolby Vision units."""
+    options = {"b": "8M", "g": str(FPS), "x265-params": "log-level=none:scenecut=0"}
+    tags = {
+        "colorspace": BT2020,
+        "color_primaries": BT2020,
+        "color_trc": HLG,
+        "color_range": LIMITED,
+        "codec_tag": "hvc1",
+    }
+    return write_video(path, frames, "hevc", options=options, pix_fmt="yuv420p10le", tags=tags, matrix=(-90, False))
+
+
+def write_mjpeg(path: Path, frames: Iterable[Pixels]) -> Path:
+    """As a webcam sends it: 4:2:2, with the standard Huffman tables."""
+    options = {"qmin": "4", "qmax": "4", "huffman": "default"}
+    tags = {"thread_count": 1}  # Threads would add restart markers.
+    return write_video(path, frames, "mjpeg", options=options, pix_fmt="yuvj422p", tags=tags)
+
+
+def write_mpeg4(path: Path, frames: Iterable[Pixels]) -> Path:
+    """As OpenCV writes it: a key frame every 12, and no B-frames."""
+    return write_video(path, frames, "mpeg4", options={"qmin": "3", "qmax": "3", "g": "12"}, tags={"thread_count": 1})
 
 
 def write_video(path: Path, frames: Iterable[Pixels], codec: str, rate: int = FPS, **settings: Any) -> Path:

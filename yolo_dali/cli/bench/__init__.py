@@ -23,7 +23,7 @@ from yolo_dali.detect.yolov5 import find
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.limits import usable_cores
 
-WORKLOADS = {**workloads.ALL, "cameras": cameras.cameras}
+WORKLOADS = {**workloads.ALL, "cameras": cameras.cameras, "mjpeg-cameras": cameras.mjpeg_cameras}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,14 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", type=Path, help="a YOLOv5 model: adds the detect-* jobs, which race detect.py")
     parser.add_argument("--yolov5", type=Path, metavar="DIR", help="your YOLOv5 (default: this folder, or the package)")
     parser.add_argument("--repeats", type=int, default=3, help="timed runs after the warm-up")
-    parser.add_argument("--scale", type=float, help="shrinks the generated workloads (default: 1, or 0.05 on a CPU)")
+    parser.add_argument(
+        "--scale", type=float, help="shrinks the generated workloads (default: 1, or 0.05 to 0.16 on a CPU)"
+    )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     parser.add_argument("--out", type=Path, default=Path("yolo-dali-bench"), help="the folder for the results")
 
 
 def execute(options: argparse.Namespace) -> int:
     bench = Bench(arguments.device(options.device), arguments.whole("--repeats", options.repeats))
-    scale = (1.0 if bench.on_gpu else 0.05) if options.scale is None else options.scale
+    cpu_scale = min(max(usable_cores(), 5), 16) / 100  # So that a long video has two key frames for each core.
+    scale = (1.0 if bench.on_gpu else cpu_scale) if options.scale is None else options.scale
     if not 0 < scale <= 1:
         raise ValueError(f"--scale must be above 0 and at most 1, got {scale}")
     if options.source and options.only:

@@ -1,4 +1,4 @@
-"""Plays a clip as live MPEG-TS cameras on the loopback address, and prints its port.
+"""Plays a clip as live cameras on the loopback address, in MPEG-TS or multipart JPEG, and prints its port.
 
 Frame n of camera /k is sent at wall-clock time (n + camera_phase(k)) / FPS, so a reader can tell its age.
 """
@@ -33,17 +33,27 @@ def muxed_frames(clip: Path) -> list[bytes]:
     return [whole[start:end] for start, end in itertools.pairwise(ends)]
 
 
+def multipart_frames(clip: Path) -> list[bytes]:
+    header = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n"
+    return [header % packet.size + bytes(packet) + b"\r\n" for packet in looped_packets(clip, 1)]
+
+
 def serve(clip: Path) -> None:
-    frames = muxed_frames(clip)
+    with av.open(clip, "r") as container:
+        is_mjpeg = container.streams.video[0].codec_context.name == "mjpeg"
+    frames = multipart_frames(clip) if is_mjpeg else muxed_frames(clip)
 
     class Camera(BaseHTTPRequestHandler):
         disable_nagle_algorithm = True
 
         def do_GET(self) -> None:
             self.send_response(200)
+            if is_mjpeg:
+                self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
             self.end_headers()
             offset = camera_phase(int(self.path[1:]))
-            first = int(time.time() - 1) * FPS  # Like a real server, start with the cached GOP.
+            # Like a real server, start with the cached GOP, where there are GOPs.
+            first = int(time.time() * FPS) if is_mjpeg else int(time.time() - 1) * FPS
             with contextlib.suppress(OSError):
                 for number in itertools.count(first):
                     time.sleep(max((number + offset) / FPS - time.time(), 0))

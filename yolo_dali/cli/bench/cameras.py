@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import cv2
@@ -24,46 +25,89 @@ from yolo_dali.cli.difference import differing_bytes
 from yolo_dali.cli.samples import FPS, camera_phase, read_stamps
 from yolo_dali.loaders.base import Output
 
-SETTLE_SECONDS, WINDOW_SECONDS = 1.0, 4.0
-MAX_BACKLOG_SECONDS, QUIET_SECONDS = 30, 2
-CAMERAS = 32
+MAX_BACKLOG_SECONDS = 30
+CAMERAS, MAX_DOUBLED_CAMERAS = 32, 256
+HOPED_FOR_RATIO = 4
 KEPT_UP_SHARE, KEPT_UP_AGE_SECONDS = 0.97, 1.0
 
 
 class Reader(NamedTuple):
     next_batch: Callable[[], Any]
     frames_decoded: Callable[[], int]
+    decoders: Callable[[], set[str]] = set
+
+
+class Timing(NamedTuple):
+    """For how long there must be no backlog, the consumer then warms up, and it is watched."""
+
+    quiet_seconds: int
+    settle_seconds: float
+    window_seconds: float
+
+
+THOROUGH, BRIEF = Timing(2, 1.0, 4.0), Timing(1, 0.3, 2.0)
 
 
 Opener = Callable[[list[str]], AbstractContextManager[Reader]]
 
 
 def cameras(bench: Bench, media: Media) -> Iterator[Result]:
-    clip = media.camera_loop()
-    expected = [plain_opencv.model_input(image) for image in plain_opencv.frames(str(clip))]
-    command = [sys.executable, "-m", "yolo_dali.cli.bench.camera_server", str(clip)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
-        assert server.stdout
-        watch = partial(_watch, int(server.stdout.readline()), expected)
+    with _served("1080p cameras", media.camera_loop(), THOROUGH) as watch:
         count = media.scaled(CAMERAS)
         yield watch(count, f"{OURS} NumPy", partial(_ours, bench.device, "numpy"))
         ours = partial(watch, contender=f"{OURS} torch", opener=partial(_ours, bench.device, "torch"))
-        yield from _ladder(ours, 3 * count, step=max(count // 2, 1))
-        yield from _ladder(partial(watch, contender=YOLOV5, opener=_yolov5), count, step=max(count // 4, 1))
+        yield from _ladder(ours, 3 * count, partial(_stepped, max(count // 2, 1)))
+        theirs = partial(watch, contender=YOLOV5, opener=_yolov5)
+        yield from _ladder(theirs, count, partial(_stepped, max(count // 4, 1)))
 
 
-def _ladder(watch: Callable[[int], Result], count: int, step: int) -> Iterator[Result]:
+def mjpeg_cameras(bench: Bench, media: Media) -> Iterator[Result]:
+    """Each limit is found to within a factor of two. Theirs comes first, as it tells where to look for ours."""
+    with _served("1080p MJPEG cameras", media.mjpeg_camera_loop(), BRIEF) as watch:
+        theirs = list(_ladder(partial(watch, contender=YOLOV5, opener=_yolov5), media.scaled(CAMERAS), _doubled))
+        yield from theirs
+        their_limit = int(max(result.notes["cameras"] * result.notes["kept up"] for result in theirs))
+        first = min(max(their_limit, 1) * (HOPED_FOR_RATIO if bench.on_gpu else 1), MAX_DOUBLED_CAMERAS)
+        ours = partial(watch, contender=f"{OURS} torch", opener=partial(_ours, bench.device, "torch"))
+        for result in _ladder(ours, first, _doubled):
+            if their_limit and result.notes["kept up"]:
+                result.notes["x YOLOv5's cameras"] = result.notes["cameras"] / their_limit
+            yield result
+
+
+@contextlib.contextmanager
+def _served(workload: str, clip: Path, timing: Timing) -> Iterator[Callable[..., Result]]:
+    """Gives `_watch`, for cameras that play the clip."""
+    command = [sys.executable, "-m", "yolo_dali.cli.bench.camera_server", str(clip)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        assert server.stdout
+        expected = [plain_opencv.model_input(image) for image in plain_opencv.frames(str(clip))]
+        yield partial(_watch, workload, timing, int(server.stdout.readline()), expected)
+
+
+def _ladder(watch: Callable[[int], Result], count: int, following: Callable[[int, bool], int]) -> Iterator[Result]:
     """Goes up while the cameras are kept up with, or down until they are."""
     yield (result := watch(count))
-    kept_up = result.notes["kept up"]
-    while result.notes["kept up"] == kept_up and (count := count + (step if kept_up else -step)) > 0:
+    kept_up = bool(result.notes["kept up"])
+    while result.notes["kept up"] == kept_up and (count := following(count, kept_up)) > 0:
         yield (result := watch(count))
 
 
-def _settle(reader: Reader, count: int) -> int:
+def _stepped(step: int, count: int, goes_up: bool) -> int:
+    return count + step if goes_up else count - step
+
+
+def _doubled(count: int, goes_up: bool) -> int:
+    """Zero ends the ladder."""
+    if not goes_up:
+        return count // 2
+    return 2 * count if 2 * count <= MAX_DOUBLED_CAMERAS else 0
+
+
+def _settle(reader: Reader, count: int, quiet_seconds: int) -> int:
     """Waits while the loader works off its start-up backlog, faster than the cameras send. Returns for how long."""
     quiet = seconds = 0
-    while quiet < QUIET_SECONDS and seconds < MAX_BACKLOG_SECONDS:
+    while quiet < quiet_seconds and seconds < MAX_BACKLOG_SECONDS:
         before = reader.frames_decoded()
         time.sleep(1)
         is_quiet = KEPT_UP_SHARE * (reader.frames_decoded() - before) <= FPS * count
@@ -71,12 +115,14 @@ def _settle(reader: Reader, count: int) -> int:
     return seconds - quiet
 
 
-def _watch(port: int, expected: list[Any], count: int, contender: str, opener: Opener) -> Result:
+def _watch(
+    workload: str, timing: Timing, port: int, expected: list[Any], count: int, contender: str, opener: Opener
+) -> Result:
     """A consumer that asks for a batch 30 times a second, or as often as it can."""
     ages: list[float] = []
     with opener([f"http://127.0.0.1:{port}/{camera}" for camera in range(count)]) as reader:
-        backlog_seconds = _settle(reader, count)
-        for seconds in (SETTLE_SECONDS, WINDOW_SECONDS):
+        backlog_seconds = _settle(reader, count, timing.quiet_seconds)
+        for seconds in (timing.settle_seconds, timing.window_seconds):
             ages.clear()
             start, cpu_start, frames_before, batches = time.time(), time.process_time(), reader.frames_decoded(), 0
             while time.time() - start < seconds:
@@ -88,15 +134,14 @@ def _watch(port: int, expected: list[Any], count: int, contender: str, opener: O
                 ]
                 time.sleep(max(start + batches / FPS - time.time(), 0))
         elapsed, cpu_seconds = time.time() - start, time.process_time() - cpu_start
-        frames = reader.frames_decoded() - frames_before
+        frames, decoders = reader.frames_decoded() - frames_before, reader.decoders()
     rate, age = frames / elapsed, float(np.percentile(ages, 95))
-    result = Result(
-        "1080p cameras", f"{contender}, {count} cameras", rate, rate, rate, 1000 * cpu_seconds / (frames or 1)
-    )
+    result = Result(workload, f"{contender}, {count} cameras", rate, rate, rate, 1000 * cpu_seconds / (frames or 1))
     last = batch.cpu().numpy()
     result.differing_bytes = differing_bytes(last, np.stack([expected[n % len(expected)] for n in numbers]))
-    result.compared_bytes = last.size
+    result.compared_bytes, result.decoder = last.size, " and ".join(sorted(decoders)) or None
     result.notes = {
+        "cameras": count,
         "cores busy": round(cpu_seconds / elapsed, 2),
         "batches/s": round(batches / elapsed, 1),
         "p95 age ms": round(1000 * age),
@@ -109,7 +154,11 @@ def _watch(port: int, expected: list[Any], count: int, contender: str, opener: O
 @contextlib.contextmanager
 def _ours(device: torch.device, output: Output, urls: list[str]) -> Iterator[Reader]:
     with LoadStreams(urls, device=device, output=output, timeout=60) as loader:
-        yield Reader(lambda: next(loader)[1], lambda: sum(camera.decoded for camera in loader.cameras))
+        yield Reader(
+            lambda: next(loader)[1],
+            lambda: sum(camera.decoded for camera in loader.cameras),
+            lambda: {camera.decoder.name for camera in loader.cameras},
+        )
 
 
 @contextlib.contextmanager

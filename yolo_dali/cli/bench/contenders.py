@@ -38,11 +38,22 @@ Counts = Generator[int, None, None]
 
 
 def our_batches(
-    files: Sequence[str], device: torch.device, originals: bool = True, crops: Any = None, **settings: Any
+    files: Sequence[str],
+    device: torch.device,
+    originals: bool = True,
+    crops: Any = None,
+    in_order: bool = True,
+    decoders: set[str] | None = None,
+    **settings: Any,
 ) -> Counts:
+    """Adds the names of the decoders that ran to `decoders`."""
     with yolo_dali.LoadImages(files, device=device, **settings) as loader:
-        yield from map(len, loader.batches(BATCH, originals=originals, crops=crops))
-        yield FINISHED
+        try:
+            yield from map(len, loader.batches(BATCH, originals=originals, crops=crops, in_order=in_order))
+            yield FINISHED
+        finally:
+            if decoders is not None:
+                decoders.update(decoder.name for decoder in loader.decoders.values())
 
 
 def busy_consumer(files: Sequence[str], device: torch.device) -> Counts:
@@ -68,14 +79,18 @@ def yolov5_loop(files: Sequence[str], auto: bool = True) -> Counts:
             yield 1
 
 
+def pool_threads(files: Sequence[str]) -> int:
+    """FFmpeg has threads of its own, so videos get half the cores."""
+    return usable_cores() if kind_of(files[0]) == "image" else max(usable_cores() // 2, 2)
+
+
 def opencv_pool(files: Sequence[str], auto: bool) -> Counts:
     """With fewer files than threads, each thread reads them all, as it could if there were more."""
 
     def work(share: Sequence[str], report: Callable[[int], bool]) -> None:
         all(map(report, yolov5_loop(share, auto)))
 
-    # FFmpeg has threads of its own, so videos get half the cores.
-    threads = usable_cores() if kind_of(files[0]) == "image" else max(usable_cores() // 2, 2)
+    threads = pool_threads(files)
     shares = [files[index::threads] if len(files) >= threads else files for index in range(threads)]
     return on_threads(work, shares)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import statistics
 import threading
 import time
@@ -42,6 +43,7 @@ class Result:
     times_yolov5: float | None = None
     notes: dict[str, float] = field(default_factory=dict)
     failure: str | None = None
+    decoder: str | None = None
 
     HEADINGS: ClassVar[tuple[str, ...]] = (
         "workload", "contender", "frames/s", "spread", "x YOLOv5", "CPU ms", "first ms", "GPU MiB", "host MiB",
@@ -58,6 +60,7 @@ class Result:
 
     def remarks(self) -> list[str]:
         notes = [f"{name} {value:.5g}" for name, value in self.notes.items()]
+        notes += [f"on {self.decoder}"] if self.decoder else []
         return [*notes, f"FAILED: {self.failure}"] if self.failure else notes
 
     def line(self) -> str:
@@ -94,6 +97,7 @@ class _Peaks:
 class Bench:
     device: torch.device
     repeats: int
+    limit_seconds: float = math.inf  # Ends a whole run early, from its first frame on.
 
     @property
     def on_gpu(self) -> bool:
@@ -108,7 +112,10 @@ class Bench:
         with self._peak_memory() as peaks:
             self._time(run, PEER_WARM_UP_SECONDS if sampled else WARM_UP_SECONDS, sampled)
             rates, cpu_ms, first_ms = zip(
-                *(self._time(run, PEER_SECONDS if sampled else float("inf"), sampled) for _ in range(self.repeats)),
+                *(
+                    self._time(run, PEER_SECONDS if sampled else self.limit_seconds, sampled)
+                    for _ in range(self.repeats)
+                ),
                 strict=True,
             )
         medians = statistics.median(cpu_ms), statistics.median(first_ms)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import os
+import random
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +16,20 @@ import cv2
 
 from yolo_dali.cli import samples
 from yolo_dali.cli.bench.verify import Expected, read_expected
+from yolo_dali.render.pictures import Pixels
 
 FULL_HD, ULTRA_HD, HD, SMALL = (1080, 1920), (2160, 3840), (720, 1280), (432, 768)
 MEGABITS = {ULTRA_HD: 30, FULL_HD: 8, HD: 4, SMALL: 1}
 LOOP_FRAMES = 120
 DISTINCT_FILES = 8
+# Like COCO's: a few shapes are common, and the many others have a long side of 640.
+COCO_SHAPES = (
+    *[(480, 640)] * 14, *[(427, 640)] * 9, *[(640, 480)] * 5, *[(426, 640), (640, 427), (375, 500)] * 3,
+    (428, 640), (425, 640), (360, 640), (612, 612), (640, 640), (333, 500), (500, 375), (640, 426),
+    *((height, 640) for height in range(290, 620, 26)), *((640, width) for width in range(361, 620, 47)),
+)  # fmt: skip
+
+Writer = Callable[[Path, Iterable[Pixels]], Path]
 
 
 class Photo(NamedTuple):
@@ -85,6 +97,34 @@ class Media:
     def short_clips(self, count: int) -> Footage:
         return self._copies([self.clip(HD, 60, seed) for seed in range(min(count, DISTINCT_FILES))], count)
 
+    def looped(self, write: Writer, suffix: str, frames: int, loop_frames: int = samples.FPS) -> Footage:
+        """1080p. The loop is short, since making it and reading it with OpenCV take most of the time."""
+        clip = write(
+            self.folder / f"loop{suffix}", samples.scene(FULL_HD, min(loop_frames, max(self.scaled(frames), 4)))
+        )
+        loops = self.scaled(frames // loop_frames)
+        return Footage([str(samples.write_looped(self.folder / f"looped{suffix}", clip, loops))], [str(clip)] * loops)
+
+    def small_mpeg4_clips(self, count: int) -> Footage:
+        seeds = range(min(self.scaled(count), DISTINCT_FILES))
+        clips = [
+            samples.write_mpeg4(self.folder / f"small-{seed}.mp4", samples.scene((240, 320), 60, seed))
+            for seed in seeds
+        ]
+        return self._copies(clips, count)
+
+    def coco(self, count: int) -> Footage:
+        """They are links, as so many copies would take seconds to make."""
+        picks = random.Random(0).choices(range(len(COCO_SHAPES)), k=self.scaled(count))
+        originals = {pick: self.folder / f"coco-{pick}.jpg" for pick in picks}
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda pick: Photo(COCO_SHAPES[pick]).write(originals[pick], pick), originals))
+        made_of = [str(originals[pick]) for pick in picks]
+        files = [str(self.folder / f"coco-link-{index:05}.jpg") for index in range(len(picks))]
+        for original, file in zip(made_of, files, strict=True):
+            os.link(original, file)
+        return Footage(files, made_of)
+
     def photos(self, count: int, kinds: Sequence[Photo] = (Photo(),) * DISTINCT_FILES) -> Footage:
         originals = [self.folder / f"photo-{index}{kind.suffix}" for index, kind in enumerate(kinds)]
         for seed, (path, kind) in enumerate(zip(originals, kinds, strict=True)):
@@ -95,6 +135,10 @@ class Media:
         """Numbered 1080p frames as a camera sends them: 4 Mbit/s, no B-frames, a key frame every second."""
         frames = samples.stamped(samples.scene(FULL_HD, samples.FPS * max(self.scaled(20), 4)))
         return samples.write_h264(self.folder / "camera.mp4", frames, b="4M", g="30", bf="0")
+
+    def mjpeg_camera_loop(self) -> Path:
+        frames = samples.stamped(samples.scene(FULL_HD, 3 * samples.FPS))
+        return samples.write_mjpeg(self.folder / "camera.avi", frames)
 
     def _copies(self, originals: list[Path], count: int) -> Footage:
         """They last until the next are made."""

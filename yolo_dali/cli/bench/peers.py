@@ -1,4 +1,4 @@
-"""Other GPU loaders, as their own examples use them. None gives OpenCV's bytes. The last two are optional."""
+"""Other GPU loaders, as their own examples use them. None gives OpenCV's bytes. torchcodec is optional."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from yolo_dali.cli.bench.contenders import BATCH, Counts, on_threads
 from yolo_dali.render.geometry import PAD_GREY, Fit
 from yolo_dali.runtime.limits import usable_cores
 
-STOCK_SEQUENCE, STOCK_IMAGES = 30, 64
+STOCK_IMAGES = 64
 
 Batches = Iterator[torch.Tensor]
 
@@ -33,33 +33,17 @@ def counted(batches: Callable[[], Batches]) -> Counts:
     yield from map(len, batches())
 
 
-def stock_dali(files: Sequence[str], device: torch.device) -> Batches:
-    """DALI's video reader, resize and pad. It never ends."""
-    geometry = Fit((640, 640)).place(next(plain_opencv.frames(files[0])).shape[:2])
-    pipeline = Pipeline(batch_size=1, num_threads=4, device_id=device.index)
-    with pipeline:
-        video = fn.readers.video(device="gpu", filenames=[files[0]], sequence_length=STOCK_SEQUENCE, initial_fill=1)
-        resized = fn.resize(video, size=geometry.resized_hw, interp_type=types.INTERP_LINEAR, antialias=False)
-        pipeline.set_outputs(_padded(resized, geometry.output_hw, "FCHW"))
-    while True:
-        yield from_dlpack(pipeline.run()[0][0])
-
-
-def stock_dali_on_images(files: Sequence[str], device: torch.device, auto: bool) -> Batches:
+def stock_dali(files: Sequence[str], device: torch.device, auto: bool) -> Batches:
     """DALI's file reader, its GPU decoder, resize and pad. It never ends."""
     output_hw = Fit((640, 640), auto=auto).place(next(plain_opencv.frames(files[0])).shape[:2]).output_hw
     pipeline = Pipeline(batch_size=STOCK_IMAGES, num_threads=usable_cores(), device_id=device.index, exec_dynamic=True)
     with pipeline:
         images = fn.decoders.image(fn.readers.file(files=list(files))[0], device="mixed")
         resized = fn.resize(images, resize_longer=640, interp_type=types.INTERP_LINEAR, antialias=False)
-        pipeline.set_outputs(_padded(resized, output_hw, "CHW"))
+        padding: dict[str, Any] = {"crop": output_hw, "out_of_bounds_policy": "pad", "fill_values": PAD_GREY}
+        pipeline.set_outputs(fn.crop_mirror_normalize(resized, dtype=types.UINT8, output_layout="CHW", **padding))
     while True:
         yield from_dlpack(pipeline.run()[0].as_tensor())
-
-
-def _padded(resized: Any, output_hw: tuple[int, int], layout: str) -> Any:
-    padding = {"crop": output_hw, "out_of_bounds_policy": "pad", "fill_values": PAD_GREY}
-    return fn.crop_mirror_normalize(resized, dtype=types.UINT8, output_layout=layout, **padding)
 
 
 def torchcodec(files: Sequence[str], device: torch.device, part: int = 0, parts: int = 1) -> Batches:
@@ -84,19 +68,6 @@ def torchcodec_on_threads(files: Sequence[str], device: torch.device, threads: i
         stream.synchronize()
 
     return on_threads(work, range(threads))
-
-
-def pynvvideocodec(files: Sequence[str], device: torch.device) -> Batches:
-    library = importlib.import_module("PyNvVideoCodec")
-    for file in files:
-        decoder = library.ThreadedDecoder(file, 2 * BATCH, device.index, output_color_type=library.OutputColorType.RGBP)
-        try:
-            while frames := decoder.get_batch_frames(BATCH):
-                batch = _letterbox(torch.stack([from_dlpack(frame) for frame in frames]))
-                torch.cuda.current_stream(device).synchronize()  # The next call reuses the frames.
-                yield batch
-        finally:
-            decoder.end()
 
 
 def _letterbox(rgb: torch.Tensor) -> torch.Tensor:

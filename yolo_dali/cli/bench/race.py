@@ -6,7 +6,7 @@ import itertools
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,8 +21,9 @@ from yolo_dali.device.card import Card, card_of
 from yolo_dali.sources.finding import kind_of
 
 BATCHES, TUPLES = f"{OURS} batches(32)", f"{OURS} NumPy tuples"
-POOL, STOCK_DALI = "OpenCV on a thread pool", "stock DALI"
-RIVALS = ("ceiling", "torchcodec on threads", STOCK_DALI, POOL)
+POOL, STOCK_DALI, TORCHCODEC = "OpenCV on a thread pool", "stock DALI", "torchcodec on threads"
+RIVALS = ("ceiling", TORCHCODEC, STOCK_DALI, POOL)
+BRIEF_RUN_SECONDS, BRIEF_CHECK_SECONDS = 2.0, 4.0
 FIRST_PASS = """
 import sys, time
 start = time.perf_counter()
@@ -53,6 +54,23 @@ class Race:
         yield from self._peers(engine)
         yield self.our_batches(BATCHES)
 
+    def briefly(self, in_order: bool = True) -> Iterator[Result]:
+        """One sample of a peer or two, then ours. The limits keep it brief even if a slow decoder gets the files."""
+        (files, made_of, _), bench = self.footage, self.bench
+        once = replace(self, bench=replace(bench, repeats=1))  # It shares our rates.
+        yield once.measure(YOLOV5, partial(contenders.yolov5_loop, files), sampled=True)
+        if bench.on_gpu and kind_of(files[0]) == "image":
+            yield from once._stock_dali(files, auto=False)  # It needs one shape for all.
+        limited = replace(self, bench=replace(bench, limit_seconds=BRIEF_RUN_SECONDS))
+        result = limited._timed_batches(BATCHES if in_order else f"{BATCHES} in_order=False", in_order=in_order)
+        counts = verify.on_device(files, made_of, bench.device, BRIEF_CHECK_SECONDS, in_order)
+        result.differing_bytes, result.compared_bytes = counts
+        yield result
+
+    def as_fits_the_device(self, engine: str) -> Iterator[Result]:
+        """Without a GPU each pass takes seconds, so only the batches are timed."""
+        return self.everyone(engine) if self.bench.on_gpu else self.against_peers(engine)
+
     def everyone(self, engine: str) -> Iterator[Result]:
         """Also our first pass, and our tuples."""
         files, device = self.footage.files, self.bench.device
@@ -67,7 +85,7 @@ class Race:
     def our_batches(self, name: str, **settings: Any) -> Result:
         files, device = self.footage.files, self.bench.device
         settings |= {"auto": self.footage.auto}
-        result = self.measure(name, partial(contenders.our_batches, files, device, **settings))
+        result = self._timed_batches(name, **settings)
         counts = verify.in_batches(files, device, self.footage.expected(), **settings)
         result.differing_bytes, result.compared_bytes = counts
         return result
@@ -83,37 +101,47 @@ class Race:
             result.notes = {f"x {peer}": rate / self.rates[peer] for peer in RIVALS if peer in self.rates}
         return result
 
+    def _timed_batches(self, name: str, **settings: Any) -> Result:
+        decoders: set[str] = set()
+        run = partial(contenders.our_batches, self.footage.files, self.bench.device, decoders=decoders, **settings)
+        result = self.measure(name, run)
+        result.decoder = " and ".join(sorted(decoders))
+        return result
+
     def _peers(self, engine: str) -> Iterator[Result]:
         """`engine` names the decoder that a GPU gives these files."""
-        # Where we use OpenCV too, all run at a like pace, so the pool is timed as we are.
-        (files, _, auto), sampled = self.footage, self.bench.on_gpu
-        yield self.measure(YOLOV5, partial(contenders.yolov5_loop, files, auto), sampled)
-        yield self.measure(POOL, partial(contenders.opencv_pool, files, auto), sampled and engine != "opencv")
+        (files, _, auto), on_gpu = self.footage, self.bench.on_gpu
+        yield self.measure(YOLOV5, partial(contenders.yolov5_loop, files, auto), sampled=on_gpu)
+        # At a pace like ours the pool is timed as we are, unless each of its threads would read everything.
+        sampled = (on_gpu and engine != "opencv") or len(files) < contenders.pool_threads(files)
+        yield self.measure(POOL, partial(contenders.opencv_pool, files, auto), sampled)
         if engine == "nvdec":
             yield from self._video_peers([file for file in files if kind_of(file) == "video"])
-        elif engine == "nvjpeg" and self.bench.on_gpu:
-            images = [file for file in files if kind_of(file) == "image"]
-            yield from self._gpu_peer(STOCK_DALI, partial(peers.stock_dali_on_images, auto=auto), images)
+        elif engine == "nvjpeg" and on_gpu:
+            yield from self._stock_dali([file for file in files if kind_of(file) == "image"], auto)
 
-    def _gpu_peer(
-        self, name: str, loader: Callable[[Sequence[str], torch.device], peers.Batches], files: Sequence[str]
-    ) -> Iterator[Result]:
-        if (first := peers.first_batch(name, batches := partial(loader, files, self.bench.device))) is None:
-            return
-        result = self.measure(name, partial(peers.counted, batches), sampled=True)
-        expected = [frame[0] for frame in itertools.islice(verify.read_expected(files, self.footage.auto), 8)]
-        result.differing_bytes = sum(map(differing_bytes, first.numpy(), expected))
-        result.compared_bytes = sum(image.size for image in expected[: len(first)])
-        yield result
+    def _stock_dali(self, images: Sequence[str], auto: bool) -> Iterator[Result]:
+        batches = partial(peers.stock_dali, images, self.bench.device, auto)
+        timed = partial(self.measure, STOCK_DALI, partial(peers.counted, batches), sampled=True)
+        return _if_it_runs(STOCK_DALI, batches, timed, verify.read_expected(images, auto))
 
     def _video_peers(self, videos: Sequence[str]) -> Iterator[Result]:
         device = self.bench.device
         if not (card := card_of(device)):
             return
         yield self.ceiling(videos[0], card)
-        yield from self._gpu_peer(STOCK_DALI, peers.stock_dali, videos)
-        yield from self._gpu_peer("PyNvVideoCodec", peers.pynvvideocodec, videos)
-        yield from self._gpu_peer("torchcodec", peers.torchcodec, videos)
-        if "torchcodec" in self.rates:
-            threads = video_limits(card, "h264").decoders
-            yield self.measure("torchcodec on threads", partial(peers.torchcodec_on_threads, videos, device, threads))
+        run = partial(peers.torchcodec_on_threads, videos, device, video_limits(card, "h264").decoders)
+        batches, timed = partial(peers.torchcodec, videos, device), partial(self.measure, TORCHCODEC, run)
+        yield from _if_it_runs(TORCHCODEC, batches, timed, verify.read_expected(videos, self.footage.auto))
+
+
+def _if_it_runs(
+    name: str, batches: Callable[[], peers.Batches], timed: Callable[[], Result], frames: Iterator[verify.Expected]
+) -> Iterator[Result]:
+    """A GPU peer's result, with its first few images compared."""
+    if (first := peers.first_batch(name, batches)) is None:
+        return
+    result, expected = timed(), [frame[0] for frame in itertools.islice(frames, 8)]
+    result.differing_bytes = sum(map(differing_bytes, first.numpy(), expected))
+    result.compared_bytes = sum(image.size for image in expected[: len(first)])
+    yield result

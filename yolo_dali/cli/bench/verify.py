@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -46,6 +47,28 @@ def in_tuples(files: Sequence[str], device: torch.device, expected: Iterable[Exp
     """The same, of `im` and `im0`."""
     with LoadImages(files, device=device) as loader:
         return _count((item[1:3] for item in loader), expected)
+
+
+def on_device(
+    files: Sequence[str], made_of: Sequence[str], device: torch.device, limit_seconds: float, in_order: bool = True
+) -> tuple[int, int]:
+    """As `in_batches`, where a few frames are repeated. They are compared on the device, for at most so long."""
+    loops = {file: [torch.from_numpy(im).to(device) for im, _ in read_expected([file])] for file in set(made_of)}
+    missing = dict(enumerate(image for file in made_of for image in loops[file]))
+    nothing, deadline = torch.from_numpy(NOTHING), time.monotonic() + limit_seconds
+    differing = compared = 0
+    with LoadImages(files, device=device) as loader:
+        for batch in loader.batches(BATCH, in_order=in_order):
+            expected = [missing.pop(index, nothing) for index in batch.indices]
+            compared += batch.images.numel()
+            if all(image.shape == batch.images.shape[1:] for image in expected):
+                differing += int(torch.count_nonzero(batch.images != torch.stack(expected)))
+            else:
+                differing += batch.images.numel()
+            if time.monotonic() > deadline:
+                return differing, compared
+    missing_bytes = sum(image.numel() for image in missing.values())
+    return differing + missing_bytes, compared + missing_bytes
 
 
 def _count(actual: Iterable[Sequence[Pixels]], expected: Iterable[Sequence[Pixels]]) -> tuple[int, int]:

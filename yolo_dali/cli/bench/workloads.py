@@ -47,7 +47,7 @@ def own_files(bench: Bench, source: str) -> Iterator[Result]:
 
 def full_hd(bench: Bench, media: Media) -> Iterator[Result]:
     race = Race(bench, "1080p H.264", media.long_video(FULL_HD, LONG_FRAMES))
-    yield from race.everyone("nvdec")
+    yield from race.as_fits_the_device("nvdec")
     if bench.on_gpu:
         yield race.our_batches(WITHOUT_ORIGINALS, originals=False)
         yield race.our_batches(f"{WITHOUT_ORIGINALS}, 1 GiB", originals=False, memory_budget=2**30)
@@ -60,17 +60,17 @@ def full_hd(bench: Bench, media: Media) -> Iterator[Result]:
 
 def ultra_hd(bench: Bench, media: Media) -> Iterator[Result]:
     race = Race(bench, "4K H.264", media.long_video(ULTRA_HD, 2400))
-    yield from race.everyone("nvdec")
+    yield from race.as_fits_the_device("nvdec")
     if bench.on_gpu:
         yield race.our_batches(WITHOUT_ORIGINALS, originals=False)
 
 
 def small_frames(bench: Bench, media: Media) -> Iterator[Result]:
-    return Race(bench, "432p H.264", media.long_video(SMALL, 24_000)).everyone("nvdec")
+    return Race(bench, "432p H.264", media.long_video(SMALL, 24_000)).as_fits_the_device("nvdec")
 
 
 def short_clips(bench: Bench, media: Media) -> Iterator[Result]:
-    return Race(bench, "two-second 720p clips", media.short_clips(200)).everyone("nvdec")
+    return Race(bench, "two-second 720p clips", media.short_clips(200)).as_fits_the_device("nvdec")
 
 
 def ten_bits(bench: Bench, media: Media) -> Iterator[Result]:
@@ -79,6 +79,26 @@ def ten_bits(bench: Bench, media: Media) -> Iterator[Result]:
     if card := card_of(bench.device):
         yield race.ceiling(race.footage.files[0], card)
     yield race.our_batches(BATCHES)
+
+
+def mjpeg(bench: Bench, media: Media) -> Iterator[Result]:
+    return Race(bench, "1080p MJPEG", media.looped(samples.write_mjpeg, ".avi", 4800)).briefly()
+
+
+def hlg(bench: Bench, media: Media) -> Iterator[Result]:
+    return Race(bench, "1080p HLG", media.looped(samples.write_hlg, ".mov", 2400)).briefly()
+
+
+def mpeg4(bench: Bench, media: Media) -> Iterator[Result]:
+    return Race(bench, "1080p MPEG-4", media.looped(samples.write_mpeg4, ".mp4", 1800, loop_frames=36)).briefly()
+
+
+def mpeg4_clips(bench: Bench, media: Media) -> Iterator[Result]:
+    return Race(bench, "two-second 240p MPEG-4 clips", media.small_mpeg4_clips(100)).briefly()
+
+
+def coco(bench: Bench, media: Media) -> Iterator[Result]:
+    return Race(bench, "JPEGs of COCO's shapes", media.coco(20_000)).briefly(in_order=False)
 
 
 def photos(bench: Bench, media: Media) -> Iterator[Result]:
@@ -240,9 +260,14 @@ ALL: dict[str, Callable[[Bench, Media], Iterator[Result]]] = {
     "432p": small_frames,
     "clips": short_clips,
     "10-bit": ten_bits,
+    "hlg": hlg,
+    "mjpeg": mjpeg,
+    "mpeg4": mpeg4,
+    "mpeg4-clips": mpeg4_clips,
     "jpeg": photos,
     "small-jpeg": small_photos,
     "mixed-jpeg": mixed_photos,
+    "coco": coco,
     "other-images": photos_for_opencv,
     "interval": sampling,
     "span": span,
