@@ -78,4 +78,5 @@ def read_video(
 
 
 def closing_events(video: VideoFile, frames: int, stopped_early: bool = False) -> list[Event]:
-    return video.closing_problems(frames, stopped_early)
+    problem = video.closing_problems(frames, stopped_early)
+    return [Problem(video.index, *problem)] if problem else []

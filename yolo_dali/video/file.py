@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import av
 import cv2
 
-from yolo_dali.decoders.events import Event, Problem
 from yolo_dali.runtime.errors import Damaged
 from yolo_dali.sources.memory import AsFile, Source
 from yolo_dali.video.capture import open_container
@@ -72,15 +71,14 @@ class VideoFile:
         except (av.FFmpegError, IndexError):  # PyAV raises IndexError for a stream that appears late.
             raise Damaged("the container cannot be read on") from None
 
-    def closing_problems(self, frames: int, stopped_early: bool = False) -> list[Event]:
-        """What is wrong with a file in which that many frames were found."""
+    def closing_problems(self, frames: int, stopped_early: bool = False) -> tuple[str, bool] | None:
+        """What is wrong with a file in which that many frames were found: (cause, is_unreadable)."""
         if not frames:
-            return [Problem(self.index, self._why_no_frames(), unreadable=True)]
+            return self._why_no_frames(), True
         if stopped_early:
-            return [Problem(self.index, f"damaged at frame {frames}; the rest is not read")]
-        if cause := damage_in(self.path, self.container_name, frames):
-            return [Problem(self.index, cause)]
-        return []
+            return f"damaged at frame {frames}; the rest is not read", False
+        cause = damage_in(self.path, self.container_name, frames)
+        return (cause, False) if cause else None
 
     def _why_no_frames(self) -> str:
         if self.unreadable_because:
