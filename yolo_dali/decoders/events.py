@@ -42,15 +42,18 @@ class Opened(Event):
 
 @dataclass(slots=True)
 class Routed(Event):
+    """The decoder of the runs that follow."""
+
     decoder: Decoder
 
 
 @dataclass(slots=True)
 class Decoded(Event):
-    """A run of a video's frames, or of still images from this file on."""
+    """A run of a video's frames, or of still images. Those have a file each in `files`, and `file` is the first."""
 
     pictures: Pictures
     positions: Sequence[Position] = (START,)
+    files: Sequence[int] = ()
 
 
 @dataclass(slots=True)
@@ -63,6 +66,7 @@ class Rendered(Event):
     pictures: Pictures | None
     arrays: Sequence[tuple[Any, Any]] = ()
     crops: Sequence[Rendered] = ()  # The same frames once for each crop, in place of `images`.
+    files: Sequence[int] = ()  # As in `Decoded`.
 
     @property
     def nbytes(self) -> int:

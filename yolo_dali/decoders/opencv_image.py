@@ -1,35 +1,65 @@
-"""Reads a still image with OpenCV: the reference itself, and so the fallback."""
+"""Reads still images with OpenCV: the reference itself, and so the fallback."""
 
 from __future__ import annotations
 
 import mmap
 import os
 import stat
+from collections.abc import Sequence
 
 import cv2
 
-from yolo_dali.decoders.events import Decoded, Event, Problem
+from yolo_dali.decoders.events import DecoderName
+from yolo_dali.decoders.image_base import Outcome
 from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.runtime.arguments import MAX_PIXELS
+from yolo_dali.runtime.errors import NotExact
 from yolo_dali.sources.memory import AsFile, InMemory, Source
 from yolo_dali.video.capture import read_image
 
 WITHOUT_WAITING = os.O_RDONLY | os.O_NONBLOCK  # Opening a pipe waits for a writer, and nothing interrupts that.
 TOO_LARGE = f"its header claims more than OpenCV's limit of {MAX_PIXELS:,} pixels, or {2**20:,} on a side"
+CUT_OFF = "cut off: the end of the picture is missing"
 JPEG_START, JPEG_SCAN, JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 
 
-def read_image_file(file: int, source: Source, spare: SpareFrames | None) -> list[Event]:
-    """Ends with the picture, or with why there is none."""
+class CutOff(Pictures):
+    """A picture whose end OpenCV has made up."""
+
+
+class OpenCvImages:
+    """Each picture is a run of its own, on the host. What it refuses is unreadable."""
+
+    name: DecoderName = "opencv"
+
+    def __init__(self, batch_bytes: int, spare: SpareFrames | None) -> None:
+        self._batch_bytes, self._spare = batch_bytes, spare
+
+    def decode(self, sources: Sequence[Source]) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        nbytes = 0
+        for source in sources:
+            try:
+                outcomes.append(outcome := _read(source, self._spare))
+            except Exception:
+                if not outcomes:
+                    raise
+                break  # The error comes again when that image is the first, so those before it are not lost.
+            if isinstance(outcome, Pictures) and (nbytes := nbytes + outcome.nbytes) > self._batch_bytes:
+                break
+        return outcomes
+
+
+def _read(source: Source, spare: SpareFrames | None) -> Outcome:
     if isinstance(source, InMemory):
         if source.problem:
-            return [Problem(file, source.problem, unreadable=True)]
+            return NotExact(source.problem)
         if not isinstance(source.content, bytes):
-            return [Decoded(file, Pictures.from_bgr(source.content.copy()))]
+            return Pictures.from_bgr(source.content.copy())
     try:
         opened = AsFile(source)
-        problems = [Problem(file, "cut off: the end of the picture is missing")] * is_cut_off_jpeg(opened.path)
+        kind = CutOff if is_cut_off_jpeg(opened.path) else Pictures
         pixels = read_image(opened.path)
         if pixels is None:
             raise ValueError("it is damaged, or not in a format that OpenCV reads")
@@ -42,8 +72,8 @@ def read_image_file(file: int, source: Source, spare: SpareFrames | None) -> lis
     except ValueError as error:
         cause = str(error)
     else:
-        return [*problems, Decoded(file, Pictures.from_bgr(spare.copy(pixels) if spare else pixels))]
-    return [Problem(file, cause, unreadable=True)]
+        return kind.from_bgr(spare.copy(pixels) if spare else pixels)
+    return NotExact(cause)
 
 
 def is_cut_off_jpeg(path: str) -> bool:

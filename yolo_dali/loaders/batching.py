@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -16,15 +16,18 @@ from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.renderer import stack
 from yolo_dali.video.sampling import Position
 
+T = TypeVar("T")
+
 
 class Slice(NamedTuple):
-    """Some frames of a run."""
+    """Some frames of a run. Without `indices`, they are the next ones of an ordered pass."""
 
     run: Rendered
     start: int
     stop: int
     paths: list[str]
     fps: float = 0.0
+    indices: Sequence[int] = ()
 
     @property
     def positions(self) -> Sequence[Position]:
@@ -44,65 +47,81 @@ class Slice(NamedTuple):
 
 @dataclass
 class _Group:
-    """Frames of one shape, and how many bytes had come before the first."""
+    """Frames of one kind, and how many bytes had come before the first."""
 
     since_bytes: int
     slices: list[Slice] = field(default_factory=list)
     indices: list[int] = field(default_factory=list)
 
 
-class Gathering:
+class Gathering(Generic[T]):
     """The batches that are being filled. A still image waits for its like while `patience_bytes` of others come.
 
     That bounds memory, since a waiting image holds the buffers of those that were decoded with it.
+    A batch has runs of one `kind_of`, and `assemble` makes it from their slices and each frame's index.
     """
 
-    def __init__(self, size: int, dtype: torch.dtype, card: Card | None, patience_bytes: int = 0) -> None:
-        self._size, self._dtype, self._card, self._patience_bytes = size, dtype, card, patience_bytes
-        self._groups: dict[tuple[int, int], _Group] = {}  # The oldest is first.
+    def __init__(
+        self,
+        size: int,
+        kind_of: Callable[[Rendered], Hashable],
+        assemble: Callable[[list[Slice], list[int]], T],
+        patience_bytes: int = 0,
+    ) -> None:
+        self._size, self._kind_of, self._assemble, self._patience_bytes = size, kind_of, assemble, patience_bytes
+        self._groups: dict[Hashable, _Group] = {}  # The oldest is first.
         self._count = self._nbytes = 0
 
     def missing(self, run: Rendered) -> int:
         """No slice of the run may have more frames."""
-        group = self._groups.get(run.geometry.output_hw)
+        group = self._groups.get(self._kind_of(run))
         return self._size - len(group.indices) if group else self._size
 
-    def overdue(self, run: Rendered, is_still: bool) -> Batch | None:
+    def overdue(self, run: Rendered) -> T | None:
         """A short batch that has to come before the run is added."""
-        for shape, group in self._groups.items():
-            if shape != run.geometry.output_hw:
-                may_wait = is_still and self._nbytes - group.since_bytes < self._patience_bytes
-                return None if may_wait else self._assemble(shape)
+        own_kind = self._kind_of(run)
+        for kind, group in self._groups.items():
+            if kind != own_kind:
+                may_wait = run.files and self._nbytes - group.since_bytes < self._patience_bytes
+                return None if may_wait else self._batch(kind)
         return None
 
-    def add(self, part: Slice, is_still: bool) -> Iterator[Batch]:
-        while batch := self.overdue(part.run, is_still):
+    def add(self, part: Slice) -> Iterator[T]:
+        while batch := self.overdue(part.run):
             yield batch
-        group = self._groups.setdefault(shape := part.run.geometry.output_hw, _Group(self._nbytes))
+        if (group := self._groups.get(kind := self._kind_of(part.run))) is None:
+            group = self._groups[kind] = _Group(self._nbytes)
         group.slices.append(part)
-        group.indices += range(self._count, self._count + len(part.paths))
+        group.indices += part.indices or range(self._count, self._count + len(part.paths))
         self._count += len(part.paths)
         self._nbytes += part.run.nbytes * len(part.paths) // len(part.run.positions)
         if len(group.indices) == self._size:
-            yield self._assemble(shape)
+            yield self._batch(kind)
 
-    def flush(self) -> Iterator[Batch]:
-        return map(self._assemble, list(self._groups))
+    def flush(self) -> Iterator[T]:
+        return map(self._batch, list(self._groups))
 
-    def _assemble(self, shape: tuple[int, int]) -> Batch:
-        group = self._groups.pop(shape)
-        slices = group.slices
-        images = stack([part.images for part in slices], self._card)
-        positions = [position for part in slices for position in part.positions]
-        frames = [(part.run, index) for part in slices for index in range(part.start, part.stop)]
-        original = functools.cache(Frame)  # A picture's crops share one, so that a pickle holds it once.
-        return Batch(
-            scaled(images, self._dtype),
-            [path for part in slices for path in part.paths],
-            [position.number for position in positions],
-            [position.seconds for position in positions],
-            [run.geometry for run, _ in frames],
-            [original(run.pictures, self._card, index) for run, index in frames if run.pictures is not None],
-            [part.fps for part in slices for _ in part.paths],
-            group.indices,
-        )
+    def _batch(self, kind: Hashable) -> T:
+        group = self._groups.pop(kind)
+        return self._assemble(group.slices, group.indices)
+
+
+def shape_of(run: Rendered) -> tuple[int, int]:
+    return run.geometry.output_hw
+
+
+def make_batch(dtype: torch.dtype, card: Card | None, slices: list[Slice], indices: list[int]) -> Batch:
+    images = stack([part.images for part in slices], card)
+    positions = [position for part in slices for position in part.positions]
+    frames = [(part.run, index) for part in slices for index in range(part.start, part.stop)]
+    original = functools.cache(Frame)  # A picture's crops share one, so that a pickle holds it once.
+    return Batch(
+        scaled(images, dtype),
+        [path for part in slices for path in part.paths],
+        [position.number for position in positions],
+        [position.seconds for position in positions],
+        [run.geometry for run, _ in frames],
+        [original(run.pictures, card, index) for run, index in frames if run.pictures is not None],
+        [part.fps for part in slices for _ in part.paths],
+        indices,
+    )

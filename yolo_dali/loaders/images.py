@@ -6,8 +6,8 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import cv2
 import torch
@@ -15,7 +15,7 @@ import torch
 from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Rendered, Routed
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.loaders.batch import Batch
-from yolo_dali.loaders.batching import Gathering, Slice
+from yolo_dali.loaders.batching import Gathering, Slice, make_batch, shape_of
 from yolo_dali.loaders.capture import Capture
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.passes import Pass
@@ -30,6 +30,7 @@ from yolo_dali.sources.memory import InMemory, Source
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.sampling import Sampling
 
+T = TypeVar("T")
 Item = tuple[str, Any, Any, cv2.VideoCapture | None, str]
 FROM_CAPTURE = ("cap", "frames", "orientation")
 MAX_PATIENCE_BYTES = 2**30
@@ -74,7 +75,7 @@ class LoadImages(Loader):
         self._skips_errors = arguments.choice("on_error", on_error, "raise", "skip") == "skip"
         super().__init__(img_size, stride, auto, transforms, device, output, fallback)
 
-        everything = find_sources(path)
+        everything = self._find(path)
         own = everything[shard_id::num_shards]
         self.files, self.video_flag = [str(source) for source, _ in own], [kind == "video" for _, kind in own]
         self.nf, self._in_memory = len(own), {source.name: source for source, _ in own if isinstance(source, InMemory)}
@@ -123,7 +124,7 @@ class LoadImages(Loader):
         own = self._start(batched=False) if self._pass is None or self._batched else self._pass
         if (run := self._next_run(own)) is None:
             raise StopIteration
-        (_, index, _, (path,), _), card = self._use(own, run, 1), own.placement.card
+        (_, index, _, (path,), *_), card = self._use(own, run, 1), own.placement.card
         if run.pictures:
             image, original = None, Frame(run.pictures, card, index)
         else:
@@ -166,10 +167,12 @@ class LoadImages(Loader):
         size = arguments.whole("size", size)
         self._require_batchable(dtype)
         cropping = None if crops is None else Cropping(crops, self._fit)
-        own = self._start(batched=True, originals=bool(originals), cropping=cropping)
+        # Crops are read in order: their number, and whether they raise, depends on each picture's size.
+        own = self._start(True, bool(originals), cropping, in_order=bool(in_order or cropping))
         card = own.placement.card
         patience_bytes = 0 if in_order else min((self._budget or default_budget(card)) // 2, MAX_PATIENCE_BYTES)
-        return own.closed_at_error(self._batches(own, Gathering(size, dtype, card, patience_bytes), cropping))
+        gathering = Gathering(size, shape_of, functools.partial(make_batch, dtype, card), patience_bytes)
+        return own.closed_at_error(self._batches(own, gathering, cropping))
 
     def keep(self, paths: Iterable[str]) -> None:
         """Narrows `files` to these, each once, and starts afresh. A stride takes the same frames of them as before."""
@@ -192,8 +195,13 @@ class LoadImages(Loader):
         else:
             self._rewind()
 
+    def _find(self, path: Inputs) -> Sequence[tuple[Source, str]]:
+        """Each source with its kind."""
+        return find_sources(path)
+
     def _rewind(self) -> None:
-        self.mode, self.count = "image", 0
+        self.mode, self.count, self._frames_used = "image", 0, 0
+        self._index_less_file = 0
         self._video: int | None = None
         self._release_capture()
         if any(self.video_flag):
@@ -203,7 +211,9 @@ class LoadImages(Loader):
         else:
             self.cap: Any = None
 
-    def _start(self, batched: bool, originals: bool = True, cropping: Cropping | None = None) -> Pass:
+    def _start(
+        self, batched: bool, originals: bool = True, cropping: Cropping | None = None, in_order: bool = True
+    ) -> Pass:
         if self._pass:  # Until then, a seek of `cap` holds.
             self._pass.is_superseded = not self._pass.is_over
             self.close()
@@ -212,7 +222,9 @@ class LoadImages(Loader):
             Video(i, self._source(i), self._sampling_of(i), not batched) if is_video else (i, self._source(i))
             for i, is_video in enumerate(self.video_flag)
         ]
-        outputs = Outputs(self._fit, not self.transforms, originals, self._as_arrays and not batched, cropping)
+        outputs = Outputs(
+            self._fit, not self.transforms, originals, self._as_arrays and not batched, cropping, in_order
+        )
         self._pass, self._batched = Pass(items, outputs, self._placed(), self._budget), batched
         return self._pass
 
@@ -222,7 +234,7 @@ class LoadImages(Loader):
     def _sampling_of(self, file: int) -> Sampling:
         return self._sampling._replace(phase=self._sampling.stride - 1) if file == self._late_video else self._sampling
 
-    def _batches(self, own: Pass, gathering: Gathering, cropping: Cropping | None) -> Iterator[Batch]:
+    def _batches(self, own: Pass, gathering: Gathering[T], cropping: Cropping | None) -> Iterator[T]:
         while True:
             try:
                 if (run := self._next_run(own)) and cropping and not run.crops:
@@ -234,13 +246,13 @@ class LoadImages(Loader):
             if run is None:
                 yield from gathering.flush()
                 return
-            first, is_still = run.crops[0] if run.crops else run, self.mode == "image"
-            if batch := gathering.overdue(first, is_still):
+            first = run.crops[0] if run.crops else run
+            if batch := gathering.overdue(first):
                 yield batch
                 continue
             for part in self._use(own, run, math.ceil(gathering.missing(first) / (len(run.crops) or 1))).by_crop():
                 own.check()
-                yield from gathering.add(part, is_still)
+                yield from gathering.add(part)
 
     def _next_run(self, own: Pass) -> Rendered | None:
         """The run that holds the next frame. Reports what happened on the way there."""
@@ -251,7 +263,7 @@ class LoadImages(Loader):
             if (run := own.run) and own.used < len(run.positions):
                 return run
             own.run = None
-            if (event := own.next_event()) is None:
+            if (event := self._next_event(own)) is None:
                 self.count, self._video = self.nf, None
                 self._release_capture()
                 break
@@ -261,20 +273,22 @@ class LoadImages(Loader):
                 self._take_note(event)
         return None
 
+    def _next_event(self, own: Pass) -> Event | None:
+        return own.next_event()
+
     def _use(self, own: Pass, run: Rendered, most: int) -> Slice:
         """Moves the attributes on over the run's next frames."""
         start, stop = own.used, min(own.used + most, len(run.positions))
         own.used, last = stop, run.positions[stop - 1]
-        self.timestamp = last.seconds
-        if self.mode == "video":
-            paths = [self.files[run.file]] * (stop - start)
-            self.frame = max(self.frame, last.passed) + stop - start
-            if self._shows(run.file):
-                self.cap.position = last
-        else:
-            paths, self.count = self.files[run.file + start : run.file + stop], run.file + stop
-            self.decoders |= dict.fromkeys(paths, self.decoders[self.files[run.file]])
-        return Slice(run, start, stop, paths, self._fps if self.mode == "video" else 0.0)
+        self.timestamp, self._frames_used = last.seconds, self._frames_used + stop - start
+        if files := run.files[start:stop]:
+            paths, self.count = [self.files[file] for file in files], max(self.count, files[-1] + 1)
+            self.decoders |= dict.fromkeys(paths, self._decoder)
+            return Slice(run, start, stop, paths, indices=[file + self._index_less_file for file in files])
+        self.frame = max(self.frame, last.passed) + stop - start
+        if self._shows(run.file):
+            self.cap.position = last
+        return Slice(run, start, stop, [self.files[run.file]] * (stop - start), self._fps)
 
     def _take_note(self, event: Event) -> None:
         path, is_video = self.files[event.file], self.video_flag[event.file]
@@ -286,7 +300,9 @@ class LoadImages(Loader):
             if event.capture and not self._shows(event.file):
                 self._show(event.file, event.capture)
         elif isinstance(event, Routed):
-            self.decoders[path] = event.decoder
+            self.decoders[path] = self._decoder = event.decoder
+            # Up to the next such event come the images from this file on, each once, though in any order.
+            self._index_less_file = self._frames_used - event.file
             self._report_fallback(path, event.decoder)
         elif isinstance(event, Problem):
             self._report(path, event, is_video)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,11 +11,15 @@ import torch
 
 from yolo_dali.decoders.events import Decoded, Rendered
 from yolo_dali.device.card import Card
+from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.download import Download
 from yolo_dali.pipeline.renderer import Placed, Renderer
 from yolo_dali.render.crops import Cropping
+from yolo_dali.render.draw import require_exact_resize
 from yolo_dali.render.geometry import Fit, Geometry
 from yolo_dali.render.pictures import Pictures, PixelFormat
+from yolo_dali.render.upload import upload
+from yolo_dali.runtime.errors import NotExact
 
 
 class Outputs(NamedTuple):
@@ -25,12 +30,20 @@ class Outputs(NamedTuple):
     originals: bool = True
     arrays: bool = False
     cropping: Cropping | None = None
+    in_order: bool = True  # Otherwise, a still image may come early, in a run of its like.
 
 
 class Finisher:
     def __init__(self, outputs: Outputs, card: Card | None) -> None:
         self.outputs, self._renderer = outputs, Renderer(card, uploads=not outputs.arrays)
         self._download = Download(card) if card and outputs.arrays else None
+        # Arrays, and the input of `transforms`, would only have to come back.
+        self._upload_card = card if outputs.letterbox and not outputs.arrays else None
+
+    @property
+    def uploads(self) -> bool:
+        """Whether pictures that were decoded on the host are meant to go to the card."""
+        return self._upload_card is not None
 
     def letterbox_bytes(self, pixels: PixelFormat) -> int:
         return 3 * sum(math.prod(each.output_hw) for each in self._geometries(pixels)) * self.outputs.letterbox
@@ -40,13 +53,12 @@ class Finisher:
         return self.letterbox_bytes(pixels) + pixels.nbytes * self.outputs.originals
 
     def finish(self, runs: Sequence[Decoded]) -> list[Rendered]:
-        drawn = [dict.fromkeys(self._geometries(run.pictures.format)) for run in runs]  # A repeated crop is drawn once.
-        placed = [(run.pictures, geometry) for run, own in zip(runs, drawn, strict=True) for geometry in own]
-        images = dict(zip(placed, self._renderer.letterboxes(placed), strict=True)) if self.outputs.letterbox else {}
-        for run in runs:
-            if self._download and not run.pictures.on_host:
-                self._download.make_room(run.pictures)
-        return [self._rendered(run, images) for run in runs]
+        """Pictures on the host are uploaded and take the kernel. Where the card refuses, they stay."""
+        if self._upload_card and any(run.pictures.on_host for run in runs):
+            finished = fallback.attempt(self._finish_uploaded, self._upload_card, runs)
+            if not isinstance(finished, NotExact):
+                return finished
+        return self._finish(runs)
 
     def in_parts(self, run: Decoded, most_bytes: int) -> Iterator[Rendered]:
         """Finishes a video's run a few frames at a time, where its letterboxes are too large to make at once."""
@@ -78,6 +90,21 @@ class Finisher:
         self._download = None
         self._renderer.close()
 
+    def _finish_uploaded(self, card: Card, runs: Sequence[Decoded]) -> list[Rendered]:
+        require_exact_resize(card)
+        on_host = [run.pictures for run in runs if run.pictures.on_host]
+        moved = dict(zip(on_host, upload(card, on_host), strict=True))
+        return self._finish([dataclasses.replace(run, pictures=moved.get(run.pictures, run.pictures)) for run in runs])
+
+    def _finish(self, runs: Sequence[Decoded]) -> list[Rendered]:
+        drawn = [dict.fromkeys(self._geometries(run.pictures.format)) for run in runs]  # A repeated crop is drawn once.
+        placed = [(run.pictures, geometry) for run, own in zip(runs, drawn, strict=True) for geometry in own]
+        images = dict(zip(placed, self._renderer.letterboxes(placed), strict=True)) if self.outputs.letterbox else {}
+        for run in runs:
+            if self._download and not run.pictures.on_host:
+                self._download.make_room(run.pictures)
+        return [self._rendered(run, images) for run in runs]
+
     def _geometries(self, pixels: PixelFormat) -> list[Geometry]:
         cropping = self.outputs.cropping
         return cropping.of(pixels.shown_hw) if cropping else [self.outputs.fit.place(pixels.shown_hw)]
@@ -85,9 +112,10 @@ class Finisher:
     def _rendered(self, run: Decoded, images: dict[Placed, torch.Tensor]) -> Rendered:
         pixels, kept = run.pictures.format, run.pictures if self.outputs.originals else None
         each = [
-            Rendered(run.file, run.positions, geometry, images.get((run.pictures, geometry)), kept)
+            Rendered(run.file, run.positions, geometry, images.get((run.pictures, geometry)), kept, files=run.files)
             for geometry in self._geometries(pixels)
         ]
         if self.outputs.cropping:
-            return Rendered(run.file, run.positions, self.outputs.fit.place(pixels.shown_hw), None, kept, crops=each)
+            whole = self.outputs.fit.place(pixels.shown_hw)
+            return Rendered(run.file, run.positions, whole, None, kept, crops=each, files=run.files)
         return each[0]

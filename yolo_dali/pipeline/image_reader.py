@@ -1,0 +1,120 @@
+"""Reads some still images: on the card where that is exact, and the rest with OpenCV."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+
+from yolo_dali.decoders.card_images import ArrayImages, JpegImages, is_array
+from yolo_dali.decoders.events import Decoded, Decoder, Event, Problem, Rendered, Routed
+from yolo_dali.decoders.image_base import CardImageDecoder, Outcome, files_in
+from yolo_dali.decoders.opencv_image import CUT_OFF, CutOff, OpenCvImages
+from yolo_dali.pipeline import fallback
+from yolo_dali.pipeline.finish import Finisher
+from yolo_dali.pipeline.ordered import Events
+from yolo_dali.render.pictures import Pictures, PixelFormat
+from yolo_dali.render.placement import Placement
+from yolo_dali.render.upload import gather
+from yolo_dali.runtime.errors import NotExact
+from yolo_dali.sources.memory import Source
+from yolo_dali.video.sampling import START
+
+
+class ImageReader:
+    """Any thread may use it. `opencv_share` and `batch_files` tell what the latest images were like."""
+
+    def __init__(self, placement: Placement, finisher: Finisher, batch_samples: int, opencv: OpenCvImages) -> None:
+        self._placement, self._finisher, self._opencv = placement, finisher, opencv
+        self._jpegs, self._arrays = JpegImages(placement, batch_samples), ArrayImages(placement, batch_samples)
+        self._latest: CardImageDecoder = self._jpegs
+        self.opencv_share = 0.0
+
+    @property
+    def batch_files(self) -> float:
+        return self._latest.batch_files
+
+    def peek(self, source: Source) -> tuple[int, int] | None:
+        """Takes a first impression. Returns the size, if the card is likely to decode the image."""
+        size_hw = fallback.attempt(self._decoder_for(source).peek, source)
+        self.opencv_share = float(isinstance(size_hw, NotExact))
+        return None if isinstance(size_hw, NotExact) else size_hw
+
+    def read(self, file: int, sources: Sequence[Source]) -> Events:
+        """`sources` are those of this file and the next ones."""
+        done = 0
+        while done < len(sources):
+            done += yield from self._batch(file + done, sources[done:])
+
+    def _batch(self, file: int, sources: Sequence[Source]) -> Generator[Event, None, int]:
+        """Reads as many as make a batch, and returns their number."""
+        (decoder, outcomes), done = self._on_card(file, sources), 0
+        for _, stretch in itertools.groupby(outcomes, lambda outcome: isinstance(outcome, NotExact)):
+            alike = list(stretch)
+            if runs := [run for run in alike if isinstance(run, Rendered)]:
+                yield from (Routed(file + done, decoder), *runs)
+                done += sum(len(run.files) for run in runs)
+            else:
+                refusals = [refusal for refusal in alike if isinstance(refusal, NotExact)]
+                yield from self._with_opencv(file + done, sources[done : done + len(refusals)], refusals)
+                done += len(refusals)
+        return done
+
+    def _decoder_for(self, source: Source) -> CardImageDecoder:
+        self._latest = decoder = self._arrays if is_array(source) else self._jpegs
+        return decoder
+
+    def _on_card(self, file: int, sources: Sequence[Source]) -> tuple[Decoder, Sequence[Rendered | NotExact]]:
+        """Deals with as many of them as make a batch."""
+        decoder, alike = self._decoder_for(sources[0]), list(next(itertools.groupby(sources, is_array))[1])
+        if isinstance(outcomes := fallback.attempt(decoder.decode, alike), NotExact):
+            outcomes = [outcomes] * len(alike)
+        count, refused = sum(map(files_in, outcomes)), sum(isinstance(outcome, NotExact) for outcome in outcomes)
+        self.opencv_share = (self.opencv_share + refused / count) / 2
+        finished = fallback.attempt(self._finished, file, outcomes)
+        return Decoder(decoder.name), [finished] * count if isinstance(finished, NotExact) else finished
+
+    def _finished(self, file: int, outcomes: Sequence[Outcome]) -> list[Rendered | NotExact]:
+        """Where order is not wanted, photos of one format become one run. None passes a refusal, which may raise."""
+        turns: list[NotExact | None] = []
+        groups: list[tuple[list[Pictures], list[int]]] = []
+        open_groups: dict[PixelFormat, tuple[list[Pictures], list[int]]] = {}
+        in_order = self._finisher.outputs.in_order
+        for outcome in outcomes:
+            if isinstance(outcome, NotExact):
+                turns.append(outcome)
+                open_groups.clear()
+                file += 1
+                continue
+            if in_order or (group := open_groups.get(outcome.format)) is None:
+                group = open_groups[outcome.format] = ([], [])
+                groups.append(group)
+                turns.append(None)
+            group[0].append(outcome)
+            group[1].extend(range(file, file := file + len(outcome)))
+        pictures = gather(self._placement.decoding_card(), [members for members, _ in groups]) if groups else []
+        runs = [_still(own, files) for own, (_, files) in zip(pictures, groups, strict=True)]
+        rendered = iter(self._finisher.finish(runs))
+        return [refusal or next(rendered) for refusal in turns]
+
+    def _with_opencv(self, file: int, sources: Sequence[Source], refusals: Sequence[NotExact]) -> Iterator[Event]:
+        done = 0
+        while done < len(sources):
+            events: list[Event] = []
+            for outcome in self._opencv.decode(sources[done:]):
+                events += _opencv_events(file + done, outcome, refusals[done])
+                done += 1
+            rendered = iter(self._finisher.finish([event for event in events if isinstance(event, Decoded)]))
+            events = [next(rendered) if isinstance(event, Decoded) else event for event in events]
+            del outcome  # The allocator gives its memory to the next picture.
+            yield from events
+
+
+def _opencv_events(file: int, outcome: Outcome, card_refusal: NotExact) -> list[Event]:
+    if isinstance(outcome, NotExact):
+        return [Problem(file, str(outcome), unreadable=True)]
+    problems = [Problem(file, CUT_OFF)] * isinstance(outcome, CutOff)
+    return [*fallback.announcement(file, card_refusal), *problems, _still(outcome, [file])]
+
+
+def _still(pictures: Pictures, files: Sequence[int]) -> Decoded:
+    return Decoded(files[0], pictures, (START,) * len(files), files)
