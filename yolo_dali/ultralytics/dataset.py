@@ -1,19 +1,17 @@
-"""Groups the reader's frames into the batches of Ultralytics' `LoadImagesAndVideos`."""
+"""Gives the reader's batches the form and the attributes of Ultralytics' `LoadImagesAndVideos`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-import cv2
 import torch
 from ultralytics.data.loaders import LoadImagesAndVideos
 
-from yolo_dali.decoders.events import Rendered
 from yolo_dali.loaders.batching import Slice
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.renderer import stack
 from yolo_dali.render.geometry import PAD_GREY
-from yolo_dali.ultralytics.reader import NextVideo, Reader
+from yolo_dali.ultralytics.reader import Reader
 from yolo_dali.ultralytics.results import Original
 
 
@@ -54,62 +52,27 @@ class Dataset(LoadImagesAndVideos):
     def __init__(self, theirs: LoadImagesAndVideos, reader: Reader) -> None:
         theirs.close()
         self.__dict__.update(vars(theirs))
-        self.reader, self.count = reader, 0
+        self.reader, self.count, self.frame = reader, 0, 0
 
     def __iter__(self) -> Iterator[Batch]:
-        held: list[Slice] = []
-        prefixes: list[str] = []
-
-        def flushed() -> Iterator[Batch]:
-            nonlocal held, prefixes
-            if held:
-                batch = [path for part in held for path in part.paths], Originals(held, self.reader), prefixes
-                held, prefixes = [], []
-                yield batch
-
-        for item in self.reader.read(self.vid_stride):
-            if isinstance(item, NextVideo):
-                yield from flushed()
-                self._begin(item)
-                continue
-            start, end = 0, self._usable_frames(item)
-            while start < end:
-                stop = min(start + self.bs - len(prefixes), end)
-                paths, more_prefixes = self._advance(item.file, start, stop)
-                held.append(Slice(item, start, stop, paths))
-                prefixes += more_prefixes
-                start = stop
-                if len(prefixes) == self.bs:
-                    yield from flushed()
-        yield from flushed()
+        video = None
+        for slices in self.reader.slices(self.bs):
+            paths, run = [path for part in slices for path in part.paths], slices[0].run
+            if run.files:
+                numbers = [file + 1 for part in slices for file in part.run.files[part.start : part.stop]]
+                self.mode, self.count = "image", numbers[-1]
+                labels = [f"image {number}/{self.nf}" for number in numbers]
+            else:
+                # The reader's own attributes may have moved on to the next video.
+                before, video = self.frame if run.file == video else 0, run.file
+                self.mode, self.count, self.frame = "video", video, before + len(paths)
+                self.fps, self.frames = self.reader.headers[video]
+                labels = [
+                    f"video {video + 1}/{self.nf} (frame {n + 1}/{self.frames})" for n in range(before, self.frame)
+                ]
+            prefixes = [f"{label} {path}: " for label, path in zip(labels, paths, strict=True)]
+            yield paths, Originals(slices, self.reader), prefixes
         self.count = self.nf
 
     def close(self) -> None:
         self.reader.close()
-
-    def _begin(self, video: NextVideo) -> None:
-        if not video.capture.isOpened():
-            raise FileNotFoundError(f"Failed to open video {self.files[video.file]}")
-        self.mode, self.count, self.frame = "video", video.file, 0
-        self.fps = video.capture.get(cv2.CAP_PROP_FPS)
-        self.frames = int(video.capture.get(cv2.CAP_PROP_FRAME_COUNT) / self.vid_stride)
-        video.capture.release()
-
-    def _usable_frames(self, run: Rendered) -> int:
-        """Ultralytics ends a video at the count in its header, or at the first failed read, even in mid-stride."""
-        if run.file < self.ni:
-            return len(run.positions)
-        if run.positions[0].frames_read <= run.positions[0].number:
-            return 0
-        return min(len(run.positions), self.frames - self.frame) if self.frames > 0 else len(run.positions)
-
-    def _advance(self, file: int, start: int, stop: int) -> tuple[list[str], list[str]]:
-        """Moves the attributes over some of a run's frames. Returns their paths and log prefixes."""
-        if file < self.ni:
-            self.mode, self.count = "image", file + stop
-            paths = self.files[file + start : file + stop]
-            return paths, [f"image {n}/{self.nf} {path}: " for n, path in enumerate(paths, file + start + 1)]
-        path, numbers = self.files[file], range(self.frame + 1, self.frame + 1 + stop - start)
-        self.frame = numbers[-1]
-        prefixes = [f"video {file + 1}/{self.nf} (frame {n}/{self.frames}) {path}: " for n in numbers]
-        return [path] * len(numbers), prefixes

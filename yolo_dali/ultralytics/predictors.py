@@ -46,7 +46,7 @@ class OurLoader(BasePredictor):
             model = self.model
             takes_any_shape = model.format == "pt" or (getattr(model, "dynamic", False) and model.format != "imx")
             auto = self.args.rect and takes_any_shape
-            reader = Reader(theirs.files, theirs.ni, self.imgsz, int(model.stride), auto, self.device)
+            reader = Reader(theirs, self.imgsz, int(model.stride), auto, self.device)
             self.dataset: Any = Dataset(theirs, reader)
         elif reason not in self._reasons_logged:
             self._reasons_logged.add(reason)
