@@ -27,6 +27,12 @@ STRUCTURES = {
         "keyint=18:min-keyint=18:open-gop=0:radl=2",
     ],
 }
+# FFmpeg's own encoders. A B-frame after a key frame of theirs refers to the GOP before.
+OLDER_STRUCTURES = {
+    "mpeg2video": ["g=12:bf=0", "g=15:bf=2", "g=15:bf=2:flags=+cgop"],
+    "mpeg4": ["g=12:bf=0", "g=15:bf=2", "g=20:bf=1:flags=+cgop"],
+    "mjpeg": ["huffman=default", "huffman=optimal"],
+}
 
 
 @dataclass(frozen=True)
@@ -39,15 +45,21 @@ class Packet:
 
 @functools.cache
 def source(folder, codec, structure, seed=0):
-    """A transport stream, whose key frames each bring their parameters."""
-    options = {"x264-params" if codec == "h264" else "x265-params": f"{structure}:scenecut=0"}
-    path = folder / f"{codec}-{structure}-{seed}.ts".replace(":", "-")
-    return corpus.video(path, count=FRAMES, codec=codec, options=options, rate=RATE, seed=seed)
+    """A transport stream if that can hold the codec, so that each key frame brings its parameters."""
+    if codec in STRUCTURES:
+        options = {"x264-params" if codec == "h264" else "x265-params": f"{structure}:scenecut=0"}
+    else:
+        options = dict(option.split("=") for option in f"{structure}:sc_threshold=1000000000".split(":"))
+    suffix, pix_fmt = ("mkv", "yuvj422p") if codec == "mjpeg" else ("ts", "yuv420p")
+    path = folder / f"{codec}-{structure}-{seed}.{suffix}".replace(":", "-")
+    return corpus.video(path, count=FRAMES, codec=codec, options=options, pix_fmt=pix_fmt, rate=RATE, seed=seed)
 
 
 def packets_of(path):
     with av.open(str(path)) as container:
-        return [Packet(bytes(p), p.pts, p.dts, p.is_keyframe) for p in container.demux(video=0) if p.size]
+        ticks = int(container.streams.video[0].time_base / TICK)
+        coded = (packet for packet in container.demux(video=0) if packet.size)
+        return [Packet(bytes(p), p.pts * ticks, p.dts * ticks, p.is_keyframe) for p in coded]
 
 
 def shifted(packets, ticks):
@@ -76,11 +88,12 @@ def write(path, template, packets):
     return path
 
 
-def random_video(sources, folder, seed):
+def random_video(sources, folder, seed, codecs=STRUCTURES):
     """Returns the file, and what was done to make it."""
     rng = random.Random(seed)
-    codec, suffix = rng.choice(list(STRUCTURES)), rng.choice(["mp4", "mkv", "ts"])
-    structures = rng.choices(STRUCTURES[codec], k=rng.choice([1, 1, 2]))
+    codec = rng.choice(list(codecs))
+    suffix = rng.choice(["mp4", "mkv", "mov" if codec == "mjpeg" else "ts"])
+    structures = rng.choices(codecs[codec], k=rng.choice([1, 1, 2]))
     clips = [source(sources, codec, rng.choice(structures), rng.randrange(2)) for _ in range(rng.choice([1, 2, 2, 3]))]
     parts, story = [], []
     for clip in clips:

@@ -49,7 +49,7 @@ def with_message(folder, codec, kind, bits, first=0, options=None):
 def test_film_grain(check, tmp_path, codec, first):
     plain, path = with_message(tmp_path, codec, 19, grain(codec), first)
     assert (reference.frames(plain)[-1] != reference.frames(path)[-1]).mean() > 0.3
-    assert "film grain" in check(path, "opencv", img_size=64).decoders[str(path)].reason
+    assert "film grain" in check(path, "ffmpeg", img_size=64).decoders[str(path)].reason
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_each_message_goes_to_the_decoder_that_is_exact_for_it(card, tmp_path, c
     for item, expected in zip(loader, reference.fields_mended(path), strict=True):
         assert_same_bytes(item[2], expected)
     decoder = loader.decoders[str(path)]
-    assert (decoder.name, reason in decoder.reason) == ("opencv" if reason else "nvdec", True)
+    assert (decoder.is_fallback, reason in decoder.reason) == (bool(reason), True), decoder
 
 
 def test_a_stream_is_not_turned_by_a_message_that_opencv_ignores(card, tmp_path):

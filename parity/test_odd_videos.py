@@ -27,12 +27,12 @@ ODDITIES = {
     "fragmented": ("nvdec", {"muxing": {"movflags": "frag_keyframe+empty_moov"}}),
     "a single frame": ("nvdec", {"count": 1}),
     "several slices": ("nvdec", {"options": {"slices": "4"}}),
-    "lossless": ("opencv", {"options": {"qp": "0"}}),
-    "10-bit H.264": ("opencv", {"pix_fmt": "yuv420p10le"}),
-    "4:2:2": ("opencv", {"pix_fmt": "yuv422p"}),
-    "4:4:4": ("opencv", {"pix_fmt": "yuv444p"}),
-    "odd height": ("opencv", {"codec": "vp9", "size_hw": (161, 208)}),
-    "odd width": ("opencv", {"codec": "vp9", "size_hw": (160, 209)}),
+    "lossless": ("ffmpeg", {"options": {"qp": "0"}}),
+    "10-bit H.264": ("ffmpeg", {"pix_fmt": "yuv420p10le"}),
+    "4:2:2": ("ffmpeg", {"pix_fmt": "yuv422p"}),
+    "4:4:4": ("ffmpeg", {"pix_fmt": "yuv444p"}),
+    "odd height": ("cpu", {"codec": "vp9", "size_hw": (161, 208)}),
+    "odd width": ("cpu", {"codec": "vp9", "size_hw": (160, 209)}),
 }
 
 
@@ -40,7 +40,8 @@ ODDITIES = {
 def test_every_suffix(check, tmp_path, suffix):
     codec = CODEC_OF_SUFFIX.get(suffix, "h264")
     settings = {"options": {"bf": "0"}, "pix_fmt": "rgb8" if codec == "gif" else "yuv420p"}
-    check(corpus.video(tmp_path / f"v.{suffix}", codec=codec, **settings), "nvdec" if codec == "h264" else "opencv")
+    decoder = {"h264": "nvdec", "gif": "opencv"}.get(codec, "ffmpeg")
+    check(corpus.video(tmp_path / f"v.{suffix}", codec=codec, **settings), decoder)
 
 
 def test_webm_when_it_is_named(card, tmp_path):
@@ -79,7 +80,7 @@ def test_a_frame_count_that_is_too_low(check, tmp_path):
 @pytest.mark.parametrize("codec", ["h264", "mpeg4"])
 def test_an_avi_with_dropped_frames(check, tmp_path, codec, caplog):
     path = corpus.video(tmp_path / "v.avi", codec=codec, options={"bf": "0"}, times=[0, 1, 2, 6, 7, 11, 12, 13])
-    loader = check(path, "nvdec" if codec == "h264" else "opencv")
+    loader = check(path, "nvdec" if codec == "h264" else "ffmpeg")
     assert (loader.frames, loader.frame) == (14, 8)
     assert "damaged" not in caplog.text
 

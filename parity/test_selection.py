@@ -19,7 +19,7 @@ from yolo_dali.decoders.nvdec_session import Nvdec
 
 SHORT_GOPS = {"g": "10", "sc_threshold": "0"}
 OPEN_GOPS = {"x265-params": "keyint=12:min-keyint=12:scenecut=0:open-gop=1"}
-ROUTES = ["nvjpeg", "nvjpeg", "opencv", "nvdec", "nvdec", "opencv"]
+ROUTES = ["nvjpeg", "nvjpeg", "opencv", "nvdec", "nvdec", "ffmpeg"]
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +94,7 @@ def test_any_combination(files, device, sampling, span, is_open, boxes, letterbo
         for batch, following in itertools.pairwise(batches):
             assert len(batch) == size or batch.images.shape[1:] != following.images.shape[1:]
         routes = [decoder.name for decoder in loader.decoders.values()]
-        assert routes == (["opencv"] * len(loader) if device else ROUTES[shard::shards])
+        assert routes == (["opencv"] * 3 + ["ffmpeg"] * 3 if device else ROUTES)[shard::shards]
 
 
 def test_a_job_resumes_with_the_same_tuples(files, device):

@@ -40,13 +40,19 @@ def assert_sampled_as_the_reference(path, device=None, **sampling):
     return loader.decoders[str(path)]
 
 
+# By the seed: half are for NVDEC, and the others for FFmpeg without a card, and for FFmpeg and MJPEG with one.
+WAYS = [(splicing.STRUCTURES, None), (splicing.OLDER_STRUCTURES, None)] * 2
+WAYS += [(splicing.STRUCTURES, None), (splicing.STRUCTURES, "cpu")]
+
+
 def test_any_cut_join_and_retiming(card, sources, tmp_path, record_property, seed):
-    path, story = splicing.random_video(sources, tmp_path, seed)
+    codecs, device = WAYS[seed % len(WAYS)]
+    path, story = splicing.random_video(sources, tmp_path, seed, codecs)
     rng = random.Random(-seed)
     samplings = [{"vid_stride": 1}, {"vid_stride": rng.randint(2, 60)}, {"interval": rng.choice([0.1, 0.5, 1, 2.3])}]
     print(story, samplings)
-    used, *_ = [assert_sampled_as_the_reference(path, **sampling) for sampling in samplings]
-    record_property("route", "nvdec" if used.name == "nvdec" else "handed over" if used.from_frame else "opencv")
+    used, *_ = [assert_sampled_as_the_reference(path, device, **sampling) for sampling in samplings]
+    record_property("route", "handed over" if used.from_frame else used.name)
 
 
 @pytest.mark.parametrize("vid_stride", [1, 10, 30])

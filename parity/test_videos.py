@@ -33,14 +33,14 @@ def test_any_even_size(check, tmp_path, half_height, half_width, img_size):
 
 
 def test_a_size_that_nvdec_refuses(check, tmp_path):
-    (decoder,) = check(corpus.video(tmp_path / "v.mp4", (24, 40)), "opencv").decoders.values()
+    (decoder,) = check(corpus.video(tmp_path / "v.mp4", (24, 40)), "ffmpeg").decoders.values()
     assert "NVDEC takes h264 only from" in decoder.reason
 
 
 @pytest.mark.parametrize("codec", ["mpeg4", "mpeg2video"])
 def test_codecs_that_nvdec_would_change(check, tmp_path, codec):
     path = corpus.video(tmp_path / "v.avi", codec=codec)
-    (decoder,) = check(path, "opencv").decoders.values()
+    (decoder,) = check(path, "ffmpeg").decoders.values()
     assert codec in decoder.reason
 
 
@@ -109,7 +109,7 @@ def folder(tmp_path_factory):
 )
 def test_arguments_on_a_mixed_folder(check, folder, device, arguments):
     decoders = [used.name for used in check(folder, device=device, **arguments).decoders.values()]
-    assert decoders[2:] == (["opencv"] * 4 if device else ["nvdec", "nvdec", "nvdec", "opencv"])
+    assert decoders[2:] == (["ffmpeg"] * 4 if device else ["nvdec", "nvdec", "nvdec", "ffmpeg"])
 
 
 def test_torch_output(check, folder, device):

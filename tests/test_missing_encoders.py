@@ -26,7 +26,7 @@ def without(monkeypatch):
 @pytest.mark.parametrize("codec", ["h264", "hevc", "vp8", "vp9"])
 def test_video_falls_back_with_the_true_reason(without, check, tmp_path, codec):
     without(codec)
-    (used,) = check(corpus.video(tmp_path / "v.mkv", codec=codec), "opencv").decoders.values()
+    (used,) = check(corpus.video(tmp_path / "v.mkv", codec=codec), "cpu").decoders.values()
     assert f"PyAV has no absent-{codec} encoder" in used.reason
 
 

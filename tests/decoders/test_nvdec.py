@@ -17,7 +17,7 @@ from yolo_dali.video.bitstream import framer_for
 
 def taken_over(check, clip, **settings):
     (used,) = check(clip, device="cpu", img_size=64, **settings).decoders.values()
-    assert used.name == "opencv"
+    assert used.is_fallback
     return used
 
 

@@ -115,7 +115,7 @@ def test_a_fallback_is_told_and_logged_once(card, tmp_path, caplog):
     paths = [corpus.video(tmp_path / name, codec="mpeg4") for name in ("a.avi", "b.avi")]
     loader = LoadImages(paths)
     list(loader)
-    assert [(used.name, "mpeg4" in used.reason) for used in loader.decoders.values()] == [("opencv", True)] * 2
+    assert [(used.name, "mpeg4" in used.reason) for used in loader.decoders.values()] == [("ffmpeg", True)] * 2
     assert [(r.levelno, "a.avi is decoded by OpenCV" in r.message) for r in caplog.records] == [(logging.WARNING, True)]
 
 

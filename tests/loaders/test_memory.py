@@ -73,7 +73,9 @@ def test_a_mixed_list_keeps_its_order(tmp_path, device, output):
             assert label.startswith("video" if path in (names[0], names[3]) else "image")
             np.asarray(im0)[:] = 0
     routes = ["nvdec", "array", "array", "nvdec"] + ["nvjpeg"] * 5
-    assert [loader.decoders[name].name for name in names] == (["opencv"] * 9 if device else routes)
+    assert [loader.decoders[name].name for name in names] == (
+        ["ffmpeg", "opencv", "opencv", "ffmpeg"] + ["opencv"] * 5 if device else routes
+    )
 
 
 def test_cap_seeks_in_memory(tmp_path, card):

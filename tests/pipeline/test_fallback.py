@@ -156,9 +156,9 @@ STAGES = {"decoder": (Nvdec, "feed"), "operator": (renderer, "DrawJob")}
 @pytest.mark.parametrize("vid_stride", [1, 7])
 @pytest.mark.parametrize("calls", [0, 4])
 @pytest.mark.parametrize("stage", STAGES)
-def test_opencv_takes_over_at_the_same_frame(long_clip, check, monkeypatch, stage, calls, vid_stride):
+def test_ffmpeg_takes_over_at_the_same_frame(long_clip, check, monkeypatch, stage, calls, vid_stride):
     fail_from_call(monkeypatch, *STAGES[stage], calls)
-    loader = check([long_clip] * 2, "opencv", img_size=64, vid_stride=vid_stride, memory_budget=2**25)
+    loader = check([long_clip] * 2, "ffmpeg", img_size=64, vid_stride=vid_stride, memory_budget=2**25)
     assert loader.decoders[str(long_clip)].reason == "the card ran out of memory"
 
 
@@ -167,14 +167,18 @@ def test_no_room_for_the_originals_is_a_fallback_too(long_clip, check, card, mon
         raise CardFailure("no room")
 
     monkeypatch.setattr(download.Download, "make_room", refuse)
-    assert check(long_clip, "opencv", img_size=64).decoders[str(long_clip)].reason == "no room"
+    assert check(long_clip, "ffmpeg", img_size=64).decoders[str(long_clip)].reason == "no room"
 
 
 @pytest.mark.parametrize("error", [AttributeError("ours"), RuntimeError("ours"), SystemExit("ours")], ids=repr)
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_mistake_of_ours_is_raised_after_the_earlier_frames(long_clip, card, tmp_path, monkeypatch, stage, error):
     fail_from_call(monkeypatch, *STAGES[stage], 0, error)
-    items = iter(LoadImages([corpus.video(tmp_path / "a.avi", codec="mpeg4"), shutil.copy(long_clip, tmp_path)], 64))
+    items = iter(
+        LoadImages(
+            [corpus.video(tmp_path / "a.gif", codec="gif", pix_fmt="rgb8"), shutil.copy(long_clip, tmp_path)], 64
+        )
+    )
     assert len(list(itertools.islice(items, 8))) == 8
     with pytest.raises(type(error), match=r"^ours$"):
         next(items)
@@ -186,7 +190,7 @@ def test_a_card_that_really_runs_out_of_memory(long_clip, check):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**23) / torch.cuda.mem_get_info()[1])
     try:
-        check(long_clip, "opencv")
+        check(long_clip, "ffmpeg")
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 

@@ -57,7 +57,7 @@ INTACT = {
 
 @pytest.mark.parametrize("kind", INTACT)
 def test_no_word_of_damage(check, tmp_path, device, caplog, kind):
-    loader = check(INTACT[kind](tmp_path), "opencv" if "VP9" in kind else "nvdec", device=device, img_size=64)
+    loader = check(INTACT[kind](tmp_path), "ffmpeg" if "VP9" in kind else "nvdec", device=device, img_size=64)
     assert [record.message for record in caplog.records if record.name == "yolo_dali"] == []
     assert loader.damaged == {}
 

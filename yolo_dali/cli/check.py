@@ -143,7 +143,7 @@ def _case(verdict: Verdict, requires_gpu: bool) -> junit.Case:
 def _print(verdicts: list[Verdict], proved: int) -> None:
     rows = [(v.file, v.decoder, _frames(v), v.differing_bytes, _note(v)) for v in verdicts]
     print_table([("file", "decoder", "frames", "differing bytes", "note"), *rows])
-    both_opencv = sum(verdict.decoder == "opencv" for verdict in verdicts)
+    on_cpu = sum(verdict.decoder in ("ffmpeg", "opencv") for verdict in verdicts)
     print(f"\n{sum(not v.matches for v in verdicts)} of {len(verdicts)} files differ. {proved} match on the GPU.")
-    if both_opencv:
-        print(f"For {both_opencv} of them both sides were OpenCV, so nothing was proved about the GPU there.")
+    if on_cpu:
+        print(f"For {on_cpu} of them both sides decoded on the CPU, so nothing was proved about the GPU there.")

@@ -48,8 +48,8 @@ def execute(options: argparse.Namespace) -> int:
         rows.append((name, *sizes, verdict.decoder, rate, verdict.differing_bytes))
         tiles.append(_tile(images[0], " to ".join(sizes)))
     print_table(rows)
-    if all(verdict.decoder == "opencv" for verdict in verdicts):
-        print("Both sides were OpenCV, so nothing was proved about the GPU. `yolo-dali doctor` says why.")
+    if not any(verdict.is_proved for verdict in verdicts):
+        print("Both sides ran on the CPU, so nothing was proved about the GPU. `yolo-dali doctor` says why.")
     print("Contact sheet:", difference.write_png(options.out / "contact-sheet.png", np.hstack(tiles)))
     return 0 if all(verdict.matches for verdict in verdicts) else 1
 

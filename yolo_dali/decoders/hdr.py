@@ -78,12 +78,12 @@ class Mappings:
             clip = _trial_clip(metadata)
             with av.open(io.BytesIO(clip), "r") as container:
                 trial = next(container.decode(video=0))
-            if ColourTags.of(tags.codec, trial) != tags or (shown := probes._read_with_opencv(clip)) is None:
+            if ColourTags.of(tags.codec, trial) != tags or (shown := probes.shown_by_opencv(clip)) is None:
                 return None
             table = self._table(trial, metadata)
             with card.working():
                 planes = card.upload(torch.from_numpy(probes.as_from_nvdec(trial)))
-                for _, conversion in probes._conversions(tags.siting):
+                for _, conversion in probes.conversions(tags.siting):
                     pixels = PixelFormat(Layout.P010, TRIAL_HW, conversion=conversion, table=table)
                     if draws_the_same(card, planes, pixels, shown):
                         break
@@ -119,7 +119,9 @@ def _trial_clip(metadata: Metadata) -> bytes:
         x265 += ":master-display=G({2},{3})B({4},{5})R({0},{1})WP({6},{7})L({9},{8})".format(*units)
     settings = dict(zip(("colorspace", "color_range", "color_primaries", "color_trc"), tags[2:6], strict=True))
     options = {"chroma_sample_location": probes.SITINGS[tags.siting], "x265-params": x265}
-    return probes._encode(probes._noise(tags.pixel_format, TRIAL_HW), tags.codec, "matroska", settings, 0, **options)
+    return probes.encode_clip(
+        probes.noise_frame(tags.pixel_format, TRIAL_HW), tags.codec, "matroska", settings, 0, **options
+    )
 
 
 class SteadyMetadata:

@@ -115,7 +115,7 @@ def _outcome(
     return pixels, "OpenCV refuses the JPEG's EXIF" if orientation is None else ""
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=4096)
 def _format(layout: int, height: int, width: int, orientation: Orientation) -> PixelFormat:
     return PixelFormat(Layout(layout), (height, width), orientation)
 

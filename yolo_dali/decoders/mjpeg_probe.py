@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from yolo_dali.decoders import mjpeg_batches
-from yolo_dali.decoders.probes import COPIES, _conversions, _read_with_opencv
+from yolo_dali.decoders.probes import COPIES, conversions, shown_by_opencv
 from yolo_dali.device.card import Card
 from yolo_dali.render.draw import draws_the_same
 from yolo_dali.render.pictures import Conversion, Layout, PixelFormat
@@ -32,9 +32,9 @@ def conversion_for(card: Card, layout: Layout, tags: ColourTags) -> Conversion |
         return None
     planes = card.empty(PixelFormat(layout, TRIAL_HW).nbytes)
     mjpeg_batches.decode(card, [run := mjpeg_batches.Run([file], planes.data_ptr(), planes.nbytes)])
-    if run.error or (shown := _read_with_opencv(clip)) is None:
+    if run.error or (shown := shown_by_opencv(clip)) is None:
         return None
-    for _, conversion in _conversions(tags.siting):
+    for _, conversion in conversions(tags.siting):
         if draws_the_same(card, planes, PixelFormat(layout, TRIAL_HW, conversion=conversion), shown):
             return conversion
     return None

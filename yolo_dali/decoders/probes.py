@@ -50,7 +50,7 @@ SITINGS = {
 TRIAL_HW = {Layout.NV12: (64, 64), Layout.P010: (70, 76)}
 
 
-def _conversions(siting: Siting) -> Iterator[tuple[str, Conversion]]:
+def conversions(siting: Siting) -> Iterator[tuple[str, Conversion]]:
     for (name, limited), heeded in itertools.product(MATRICES.items(), dict.fromkeys([siting, CENTRED])):
         yield f"{name}, limited range", Conversion(16, 65536 * 255 // 219, *limited, *heeded)
         yield f"{name}, full range", Conversion(0, 65536, *(int(gain * 224 / 255) for gain in limited), *heeded)
@@ -64,27 +64,27 @@ def conversion_for(card: Card, tags: ColourTags) -> tuple[str, Conversion] | Non
         # A PyAV that lost the siting would report the centre for every video.
         if tags.siting == CENTRED and not conversion_for(card, tags._replace(siting=Siting(0, 0))):
             return None
-    frame = _noise(tags.pixel_format, size_hw := TRIAL_HW[layout])
+    frame = noise_frame(tags.pixel_format, size_hw := TRIAL_HW[layout])
     settings = dict(zip(("colorspace", "color_range", "color_primaries", "color_trc"), tags[2:6], strict=True))
     options = {"chroma_sample_location": SITINGS[tags.siting]} if layout.extra_bits else {}
     try:
-        clip = _encode(frame, tags.codec, "matroska", settings, 0, **options)
+        clip = encode_clip(frame, tags.codec, "matroska", settings, 0, **options)
         with av.open(io.BytesIO(clip), "r") as container:
             decoded = next(container.decode(video=0))
     except av.FFmpegError:
         return None
-    shown = _read_with_opencv(clip)
+    shown = shown_by_opencv(clip)
     if shown is None or ColourTags.of(tags.codec, decoded) != tags:
         return None
     with card.working():
         planes = card.upload(torch.from_numpy(as_from_nvdec(decoded)))
-        for name, conversion in _conversions(tags.siting):
+        for name, conversion in conversions(tags.siting):
             if draws_the_same(card, planes, PixelFormat(layout, size_hw, conversion=conversion), shown):
                 return name, conversion
     return None
 
 
-def _noise(pixel_format: str, size_hw: tuple[int, int]) -> av.VideoFrame:
+def noise_frame(pixel_format: str, size_hw: tuple[int, int]) -> av.VideoFrame:
     frame, rng = av.VideoFrame(size_hw[1], size_hw[0], pixel_format), np.random.default_rng(0)
     for plane in frame.planes:
         pairs = np.frombuffer(rng.bytes(plane.buffer_size), np.uint16)
@@ -105,7 +105,7 @@ def orientation_for(clockwise_degrees: int) -> Orientation:
     if not clockwise_degrees:
         return Orientation.UPRIGHT
     frame = av.VideoFrame.from_ndarray(Orientation.marker(), format="bgr24").reformat(format="yuv420p")
-    shown = _read_with_opencv(_encode(frame, "mpeg2", "mp4", {}, clockwise_degrees))
+    shown = shown_by_opencv(encode_clip(frame, "mpeg2", "mp4", {}, clockwise_degrees))
     return Orientation.UPRIGHT if shown is None else Orientation.of_marker(shown)
 
 
@@ -119,7 +119,7 @@ def garbles_interlaced() -> bool | None:
     """None if there is no way to find out."""
     frame = av.VideoFrame.from_ndarray(np.full((96, 64), 128, np.uint8), format="yuv420p")
     try:
-        shown = _read_with_opencv(_encode(frame, "mpeg2", "mp4", {"flags": av.codec.context.Flags.interlaced_dct}))
+        shown = shown_by_opencv(encode_clip(frame, "mpeg2", "mp4", {"flags": av.codec.context.Flags.interlaced_dct}))
     except NotExact:
         return None
     return shown is None or bool(np.abs(shown.astype(int) - 130).max() > 8)
@@ -133,7 +133,7 @@ def missing_encoder(codec: str) -> str:
     return f"PyAV has no {encoder} encoder to probe OpenCV with (its wheel on PyPI has one)"
 
 
-def _encode(
+def encode_clip(
     frame: av.VideoFrame,
     codec: str,
     container_format: str,
@@ -169,5 +169,5 @@ def read_with_opencv(clip: bytes, most: int) -> list[Pixels]:
         return [image for _ in range(most) if (image := capture.read()[1]) is not None]
 
 
-def _read_with_opencv(clip: bytes) -> Pixels | None:
+def shown_by_opencv(clip: bytes) -> Pixels | None:
     return next(iter(read_with_opencv(clip, 1)), None)

@@ -47,7 +47,7 @@ class Reading:
         try:
             self._queue.start(_steps(ImageJobs(placement, finisher, budget_bytes), self._videos, items))
         except BaseException:
-            self._queue.stop()
+            self._queue.close()
             raise
 
     @property

@@ -39,7 +39,7 @@ class Fit(NamedTuple):
     stretch: bool = False
     upscale: bool = True
 
-    @functools.lru_cache(maxsize=64)  # noqa: B019  A `Fit` is a few numbers.
+    @functools.lru_cache(maxsize=4096)  # noqa: B019  A `Fit` is a few numbers.
     def place(self, source_hw: tuple[int, int]) -> Geometry:
         if self.stretch and not self.auto:
             scale_y, scale_x = (t / s for t, s in zip(self.target_hw, source_hw, strict=True))

@@ -1,0 +1,66 @@
+"""Video that FFmpeg decodes for us, beside a card and without one."""
+
+import threading
+
+import av
+import numpy as np
+import pytest
+
+from parity import corpus, reference
+from parity.compare import assert_same_bytes
+from yolo_dali import FallbackError, LoadImages
+from yolo_dali.decoders.ffmpeg import FfmpegSession
+from yolo_dali.pipeline import reading
+
+B_FRAMES = {"bf": "2", "g": "15"}
+FORMATS = {
+    "mpeg1.mpg": {"codec": "mpeg1video"},
+    "mpeg2.mpg": {"codec": "mpeg2video", "options": B_FRAMES},
+    "mpeg4.avi": {"codec": "mpeg4", "options": B_FRAMES},
+    "mpeg4.mp4": {"codec": "mpeg4", "options": B_FRAMES},
+    "turned.mp4": {"codec": "mpeg4", "matrix": (90, False)},
+    "prores.mov": {"codec": "prores", "pix_fmt": "yuv422p10le"},
+    "av1.mkv": {"codec": "libsvtav1", "options": {"preset": "12", "g": "16"}},
+    "444.avi": {"codec": "mjpeg", "pix_fmt": "yuvj444p"},
+    "tiny.mp4": {"size_hw": (8, 12)},
+}
+
+
+@pytest.mark.colour
+@pytest.mark.parametrize("name", FORMATS)
+def test_formats(check, tmp_path, device, name):
+    path = corpus.video(tmp_path / name, count=40, **FORMATS[name])
+    if not reference.frames(path):  # OpenCV's wheels have no AV1 decoder that works without a card.
+        with av.open(str(path)) as container:
+            expected = [frame.to_ndarray(format="bgr24") for frame in container.decode(video=0)]
+        assert_same_bytes(np.stack([item[2] for item in LoadImages(path, 64, device=device)]), np.stack(expected))
+        return
+    (used,) = check(path, device=device, img_size=64).decoders.values()
+    assert used.name == "ffmpeg" or "in a way that PyAV does not" in used.reason, used
+
+
+@pytest.fixture(scope="module")
+def long_clip(tmp_path_factory):
+    return corpus.video(tmp_path_factory.mktemp("long") / "v.mp4", (64, 96), 600, "mpeg4", options={"g": "12"})
+
+
+@pytest.mark.parametrize("sampling", [{"vid_stride": 150}, {"start": 15, "end": 16}], ids=str)
+def test_gops_without_a_wanted_frame_are_not_decoded(long_clip, device, monkeypatch, sampling):
+    fed, feed = [], FfmpegSession.feed
+    monkeypatch.setattr(FfmpegSession, "feed", lambda self, run, *a, **k: fed.extend(run) or feed(self, run, *a, **k))
+    frames = [item[2] for item in LoadImages(long_clip, 64, device=device, **sampling)]
+    assert_same_bytes(np.stack(frames), np.stack([frame.image for frame in reference.sampled(long_clip, **sampling)]))
+    assert 0 < len(fed) < 150
+
+
+def test_it_counts_as_a_fallback(long_clip, card):
+    with pytest.raises(FallbackError, match="mpeg4"):
+        list(LoadImages(long_clip, 64, fallback=False))
+
+
+def test_one_request_needs_no_thread(long_clip, device, monkeypatch):
+    start = reading.Reading.__init__
+    monkeypatch.setattr(reading.Reading, "__init__", lambda self, *given: start(self, *given[:3], 0))
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: pytest.fail(f"{thread.name} was started"))
+    frames = [item[2] for item in LoadImages(long_clip, 64, device=device, vid_stride=50)]
+    assert_same_bytes(np.stack(frames), np.stack(reference.frames(long_clip)[49::50]))
