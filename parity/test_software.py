@@ -44,12 +44,14 @@ def long_clip(tmp_path_factory):
     return corpus.video(tmp_path_factory.mktemp("long") / "v.mp4", (64, 96), 600, "mpeg4", options={"g": "12"})
 
 
-@pytest.mark.parametrize("sampling", [{"vid_stride": 150}, {"start": 15, "end": 16}], ids=str)
-def test_gops_without_a_wanted_frame_are_not_decoded(long_clip, device, monkeypatch, sampling):
+@pytest.mark.parametrize(
+    ("sampling", "wanted"), [({"vid_stride": 150}, slice(149, None, 150)), ({"start": 15, "end": 16}, slice(450, 480))]
+)
+def test_gops_without_a_wanted_frame_are_not_decoded(long_clip, device, monkeypatch, sampling, wanted):
     fed, feed = [], FfmpegSession.feed
     monkeypatch.setattr(FfmpegSession, "feed", lambda self, run, *a, **k: fed.extend(run) or feed(self, run, *a, **k))
     frames = [item[2] for item in LoadImages(long_clip, 64, device=device, **sampling)]
-    assert_same_bytes(np.stack(frames), np.stack([frame.image for frame in reference.sampled(long_clip, **sampling)]))
+    assert_same_bytes(np.stack(frames), np.stack(reference.frames(long_clip)[wanted]))
     assert 0 < len(fed) < 150
 
 

@@ -38,7 +38,7 @@ def test_it_says_what_was_proved(card, capsys):
     assert status("check", ".") == 0
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[1:4] for line in lines[1:3]] == [["opencv", "1", "0"], ["nvdec", "8", "0"]]
-    assert lines[-1].startswith("For 1 of them both sides were OpenCV, so nothing was proved")
+    assert lines[-1].startswith("For 1 of them both sides decoded on the CPU, so nothing was proved")
 
 
 @pytest.mark.parametrize("way", ["", "--output torch", "--batch 3"])

@@ -64,7 +64,7 @@ class Verdict:
 
     @property
     def is_proved(self) -> bool:
-        """After a takeover in mid-file, the decoder is OpenCV."""
+        """After a takeover in mid-file, the decoder is one on the CPU."""
         return self.matches and self.frames > 0 and self.decoder in ("nvdec", "nvjpeg")
 
 

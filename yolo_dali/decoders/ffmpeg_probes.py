@@ -110,7 +110,7 @@ def _clip(
         return b""
     clip, shape = io.BytesIO(), {"height": size_hw[0], "width": size_hw[1], "pix_fmt": pixel_format}
     try:
-        with av.open(clip, "w", format="matroska" if settings else "avi") as container:
+        with av.open(clip, "w", format="matroska" if settings or encoder == "prores_ks" else "avi") as container:
             stream = cast(av.VideoStream, container.add_stream(encoder, 25, {"strict": "unofficial"}))
             for name, value in {"thread_count": 1, **shape, **settings}.items():
                 setattr(stream.codec_context, name, value)

@@ -27,7 +27,7 @@ from yolo_dali.pipeline.ordered import Events, Job, Step
 from yolo_dali.render.pictures import Layout, PixelFormat
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime import switching
-from yolo_dali.runtime.errors import CardFailure, NotExact, Retouched
+from yolo_dali.runtime.errors import CardFailure, Damaged, NotExact, Retouched
 from yolo_dali.runtime.limits import usable_cores
 from yolo_dali.runtime.threads import ThreadGroup
 from yolo_dali.sources.memory import Source
@@ -96,10 +96,15 @@ class VideoJobs:
         if refused.is_takeover or not isinstance(refused.refusal, (CardFailure, Retouched)):
             news = fallback.announcement(refused.file, refused.refusal, first_number, is_takeover=True)
             return self._opencv_job(refused.video, news, first_number)
-        events = self._by_ffmpeg(refused.video, Decoder("ffmpeg", str(refused.refusal), first_number))
-        return Job(
-            refused.file, lambda: fallback.until_refused(refused.video, events, True), 0, RUNS_AHEAD * HOST_RUN_BYTES
-        )
+
+        def work() -> Events:
+            events = self._by_ffmpeg(refused.video, Decoder("ffmpeg", str(refused.refusal), first_number))
+            for count, event in enumerate(fallback.until_refused(refused.video, events, True)):
+                # If FFmpeg gives no frame either, the first cause is the one that users can act on.
+                is_futile = not count and isinstance(event, fallback.Refused) and not isinstance(event.refusal, Damaged)
+                yield refused._replace(is_takeover=True) if is_futile else event
+
+        return Job(refused.file, work, 0, RUNS_AHEAD * HOST_RUN_BYTES)
 
     def _opened(self, videos: Sequence[Video]) -> Generator[_Opened, None, None]:
         if self.group is None:
