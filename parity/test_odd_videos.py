@@ -157,12 +157,17 @@ def test_interlaced_video_is_turned_as_progressive_video_is(tmp_path):
 
 
 @pytest.mark.colour
-def test_av1_warns_where_opencv_cannot_read_it(card, tmp_path, caplog):
+def test_av1_is_read_even_where_opencv_cannot(device, tmp_path):
     images = list(corpus.noisy(corpus.SIZE_HW, 3))
     # As root, SVT-AV1 leaves its caller with real-time priority, which would starve every other test.
     with ThreadPoolExecutor(1) as thread:
         path = thread.submit(corpus.video, tmp_path / "v.mp4", codec="av1", images=images).result()
     expected = reference.frames(path)
-    for item, frame in zip(LoadImages(path), expected, strict=True):
+    if not expected:  # The standard fixes the planes, so OpenCV is shown them in a codec that it has.
+        with av.open(str(path)) as old, av.open(str(copy := tmp_path / "v.mkv"), "w") as new:
+            stream = new.add_stream("ffv1", 30, height=corpus.SIZE_HW[0], width=corpus.SIZE_HW[1])
+            new.mux([packet for frame in [*old.decode(video=0), None] for packet in stream.encode(frame)])
+        expected = reference.frames(copy)
+    for item, frame in zip(loader := LoadImages(path, device=device), expected, strict=True):
         assert_same_bytes(item[2], frame)
-    assert ("AV1 video; install opencv-python" in caplog.text) == (not expected)
+    assert loader.decoders[str(path)].name == "ffmpeg"

@@ -2,7 +2,6 @@
 
 import threading
 
-import av
 import numpy as np
 import pytest
 
@@ -20,7 +19,6 @@ FORMATS = {
     "mpeg4.mp4": {"codec": "mpeg4", "options": B_FRAMES},
     "turned.mp4": {"codec": "mpeg4", "matrix": (90, False)},
     "prores.mov": {"codec": "prores", "pix_fmt": "yuv422p10le"},
-    "av1.mkv": {"codec": "libsvtav1", "options": {"preset": "12", "g": "16"}},
     "444.avi": {"codec": "mjpeg", "pix_fmt": "yuvj444p"},
     "tiny.mp4": {"size_hw": (8, 12)},
 }
@@ -30,11 +28,6 @@ FORMATS = {
 @pytest.mark.parametrize("name", FORMATS)
 def test_formats(check, tmp_path, device, name):
     path = corpus.video(tmp_path / name, count=40, **FORMATS[name])
-    if not reference.frames(path):  # OpenCV's wheels have no AV1 decoder that works without a card.
-        with av.open(str(path)) as container:
-            expected = [frame.to_ndarray(format="bgr24") for frame in container.decode(video=0)]
-        assert_same_bytes(np.stack([item[2] for item in LoadImages(path, 64, device=device)]), np.stack(expected))
-        return
     (used,) = check(path, device=device, img_size=64).decoders.values()
     assert used.name == "ffmpeg" or "in a way that PyAV does not" in used.reason, used
 

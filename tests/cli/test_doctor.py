@@ -133,7 +133,7 @@ def test_a_clip_that_falls_back_is_not_called_decoded(on_card, report, monkeypat
     monkeypatch.setenv("OPENCV_FFMPEG_CAPTURE_OPTIONS", "probesize;5000000")
     rows = report(1)
     assert rows["Trial clip"] == "not decoded on the GPU, because OPENCV_FFMPEG_CAPTURE_OPTIONS sets probesize"
-    assert rows["verdict"].startswith("OpenCV decodes")
+    assert rows["verdict"].startswith("The CPU decodes")
 
 
 def test_a_clip_that_differs_is_not_called_exact(on_card, report, monkeypatch):

@@ -2,12 +2,15 @@ from types import SimpleNamespace
 
 import av
 import pytest
-from yolo_dali.live.nvdec_feed import play_with_nvdec
 
 from tests.live import servers
+from yolo_dali.decoders.nvdec import NvdecDecoder
+from yolo_dali.live.decoder_feed import play_with
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.mailbox import Mailbox, Slot
 from yolo_dali.loaders.frame import Frame
+from yolo_dali.render.placement import Placement
+from yolo_dali.runtime.forks import Origin
 from yolo_dali.runtime.threads import ThreadGroup
 
 
@@ -23,6 +26,13 @@ def test_a_backlog_gives_just_the_frames_that_can_be_seen(card, tmp_path, monkey
     slot.put = lambda picture, at, is_due: (given.append(is_due and picture), put(picture, at, is_due))
     with av.open(footage.path) as container:
         feed = Feed(group, slot, stride, 10, connected_at=-1e6)
-        play_with_nvdec(feed, card, container.streams.video[0], container.demux(video=0))
+        play_with(
+            NvdecDecoder,
+            "",
+            feed,
+            Placement(card.device, card, "", Origin()),
+            container.streams.video[0],
+            container.demux(video=0),
+        )
     assert [footage.number_of(Frame(picture, card).copy()) for picture in given if picture] == expected
     assert (slot.decoded, slot.dropped + len(slot.unread)) == (24, len(range(0, 24, stride)))

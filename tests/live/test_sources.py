@@ -89,7 +89,7 @@ def test_mjpeg_between_h264s(streams, keep, wide, tall, tmp_path, device, output
         for footage, image, original in zip((wide, mjpeg, tall), im, im0s, strict=True):
             assert_same_bytes(image, reference.boxed(footage.frames[footage.number_of(original)], 128, auto=False))
     h264 = "ffmpeg" if device else "nvdec"
-    assert [camera.decoder.name for camera in loader.cameras] == [h264, "ffmpeg", h264]
+    assert [camera.decoder.name for camera in loader.cameras] == [h264, "ffmpeg" if device else "nvjpeg", h264]
 
 
 def test_a_forbidden_fallback(card, tmp_path, no_threads_left):

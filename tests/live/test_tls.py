@@ -115,9 +115,14 @@ def test_opencv_plays_a_trusted_server_and_never_connects_to_it(serve, keep, cer
     monkeypatch.setattr(cv2, "VideoCapture", lambda name, *rest: opened.append(name) or real(name, *rest))
     monkeypatch.setenv("SSL_CERT_FILE", str(certificates["ours"].path))
     monkeypatch.setenv(VARIABLE, "avdiscard;nonkey|rtsp_transport;tcp")
+    if url.startswith(("rtsps", "rtmps")):  # No gateway speaks these.
+        with pytest.raises(AssertionError, match="certificate cannot be checked: only OpenCV can read this stream"):
+            LoadStreams(url, device="cpu", timeout=4)
+        assert not opened
+        return
     first, second = numbers(keep(LoadStreams(url, device="cpu", buffer=True, timeout=4)), wide, 2)
     assert (first % 15, second) == (0, (first + 15) % 90)
-    assert [name.startswith(("http://127.0.0.1:", "/dev/fd/")) for name in opened] == [True]
+    assert [name.startswith("http://127.0.0.1:") for name in opened] == [True]
 
 
 def test_opencv_seeks_in_a_download_behind_a_login(tmp_path, keep, certificates, monkeypatch):

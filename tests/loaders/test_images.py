@@ -116,7 +116,7 @@ def test_a_fallback_is_told_and_logged_once(card, tmp_path, caplog):
     loader = LoadImages(paths)
     list(loader)
     assert [(used.name, "mpeg4" in used.reason) for used in loader.decoders.values()] == [("ffmpeg", True)] * 2
-    assert [(r.levelno, "a.avi is decoded by OpenCV" in r.message) for r in caplog.records] == [(logging.WARNING, True)]
+    assert [(r.levelno, "a.avi is decoded by FFmpeg" in r.message) for r in caplog.records] == [(logging.WARNING, True)]
 
 
 def test_a_forbidden_fallback_raises_at_its_place(card, folder, tmp_path):
@@ -124,7 +124,7 @@ def test_a_forbidden_fallback_raises_at_its_place(card, folder, tmp_path):
     corpus.video(tmp_path / "b.avi", codec="mpeg4")
     items = iter(LoadImages(tmp_path, fallback=False))
     assert len(list(itertools.islice(items, 10))) == 10
-    with pytest.raises(FallbackError, match=r"b\.avi needs OpenCV, because NVDEC is not exact for mpeg4"):
+    with pytest.raises(FallbackError, match=r"b\.avi needs FFmpeg, because NVDEC is not exact for mpeg4"):
         next(items)
     assert not list(items)
 

@@ -81,9 +81,9 @@ def execute(options: argparse.Namespace) -> int:
     elif dict(rows).get("Trial clip", "").startswith(DIFFERS):
         print('\nThis GPU does not give OpenCV\'s frames. Pass device="cpu", and please report the rows above.')
     elif "Trial clip" in dict(rows):
-        print("\nOpenCV decodes the video: exact, but no faster.")
+        print("\nThe CPU decodes the video: exact, but slower.")
     else:
-        print("\nOpenCV decodes everything: exact, but no faster.")
+        print("\nThe CPU decodes everything: exact, but slower.")
     return 0 if usable else 1
 
 
@@ -140,7 +140,7 @@ def _opencv_rows() -> Iterator[Row]:
     yield "Interlaced video", verdicts[probes.garbles_interlaced()]
     for codec in PROFILES:
         if reason := probes.missing_encoder(codec):
-            yield f"Probe for {codec}", f"{reason}; OpenCV decodes it"
+            yield f"Probe for {codec}", f"{reason}; the CPU decodes it"
 
 
 def _card_rows(card: Card) -> Iterator[Row]:
@@ -159,4 +159,4 @@ def _card_rows(card: Card) -> Iterator[Row]:
             limits = video_limits(card, codec)
             yield f"NVDEC {codec}", f"{limits.engines} engines, {limits.sizes}"
         except NotExact as failure:
-            yield f"NVDEC {codec}", f"{failure}; OpenCV decodes it"
+            yield f"NVDEC {codec}", f"{failure}; the CPU decodes it"

@@ -9,7 +9,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import av
@@ -102,7 +102,7 @@ class VideoJobs:
             for count, event in enumerate(fallback.until_refused(refused.video, events, True)):
                 # If FFmpeg gives no frame either, the first cause is the one that users can act on.
                 is_futile = not count and isinstance(event, fallback.Refused) and not isinstance(event.refusal, Damaged)
-                yield refused._replace(is_takeover=True) if is_futile else event
+                yield replace(refused, is_takeover=True) if is_futile else event
 
         return Job(refused.file, work, 0, RUNS_AHEAD * HOST_RUN_BYTES)
 

@@ -33,10 +33,12 @@ def framed(
     In a file, OpenCV scales a picture that changes size back to the first size, and we do not.
     """
     frame, current = framer.frame, NO_FORMAT
+    # A gap in a live transport stream marks the whole packet before it, and these decoders tell what is damaged.
+    is_judged_later = isinstance(framer, PassingFramer) and codec in ("h264", "hevc")
     for coded in coded_packets:
         if not coded.size:
             continue
-        if coded.is_corrupt:
+        if coded.is_corrupt and not is_judged_later:
             raise Damaged("a packet is incomplete")
         if coded.has_sidedata("new_extradata") and not isinstance(framer, PassingFramer):
             raise NotExact("the container swaps the codec's parameters")
