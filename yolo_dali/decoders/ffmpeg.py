@@ -66,7 +66,7 @@ class FfmpegDecoder:
         if self._is_live:
             return PassingFramer()
         if self._codec in mpeg.CODECS:
-            return mpeg.MpegFramer(self._codec, context.reorder_depth)
+            return mpeg.MpegFramer(self._codec, context.extradata or b"", context.reorder_depth)
         if self._codec in ("h264", "hevc", "vp8", "vp9"):
             is_trusted = self._codec.startswith("vp") or ffmpeg_probes.adds_grain_alike()
             return framer_for(self._codec, context.extradata or b"", context.reorder_depth, is_trusted)

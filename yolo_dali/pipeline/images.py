@@ -17,7 +17,7 @@ from yolo_dali.runtime.limits import usable_cores
 from yolo_dali.sources.memory import Source
 
 CARD_THREADS = 4
-MAX_OPENCV_THREADS = 32
+MAX_OPENCV_THREADS, THREADS_PER_CORE = 32, 1.25
 MAX_IMAGES_PER_JOB, OPENCV_IMAGES_PER_JOB = 256, 4
 RARE_SHARE = 0.02  # OpenCV gets all cores for a larger share of the files.
 # A batch costs some 4 ms that no other can overlap, so it must be large, and few images are not worth splitting.
@@ -56,7 +56,8 @@ class ImageJobs:
             most = min(self._reader.batch_files, self._batch_bytes / letterbox_bytes, MAX_IMAGES_PER_JOB)
             if (share := self._reader.opencv_share) > RARE_SHARE:
                 # Some threads are always waiting for DALI or the card. The last jobs are short, so all end together.
-                threads, nbytes = cores + cores // 4 + 1, min(self._job_bytes, int(self._budget_bytes / 96 / share))
+                threads = int(cores * THREADS_PER_CORE) + 1
+                nbytes = min(self._job_bytes, int(self._budget_bytes / 96 / share))
                 most = min(most, OPENCV_IMAGES_PER_JOB / share, (len(images) - start) / threads / 2)
             else:
                 threads, nbytes = CARD_THREADS, self._job_bytes

@@ -8,23 +8,27 @@ import av
 
 from yolo_dali.runtime.errors import Damaged, Interrupted, NotExact
 from yolo_dali.video.packet import Packet, Role
+from yolo_dali.video.vop_times import GROUP_OF_VOPS, VOP, VopTimes
 
 CODECS = ("mpeg1video", "mpeg2video", "mpeg4")
-PICTURE, GROUP, VOP, GROUP_OF_VOPS = b"\0\0\1\0", b"\0\0\1\xb8", b"\0\0\1\xb6", b"\0\0\1\xb3"
+PICTURE, GROUP = b"\0\0\1\0", b"\0\0\1\xb8"
 ORDERS_PER_ANCHOR = 2**32
 MAX_UNCODED_BYTES = 8  # An MPEG-4 picture that only stands in for a dropped one, and gives no frame.
 
 
 class MpegFramer:
-    def __init__(self, codec: str, reorder_depth: int) -> None:
+    def __init__(self, codec: str, extradata: bytes, reorder_depth: int) -> None:
         self._is_mpeg4, self._reorder_depth = codec == "mpeg4", reorder_depth
         self._end_of_headers = re.compile(b"|".join([VOP, GROUP_OF_VOPS] if self._is_mpeg4 else [PICTURE, GROUP]))
         self._anchors = self._followers = 0
         self._first_headers: bytes | None = None
         self._is_after_key = False
+        self._times = VopTimes(extradata) if self._is_mpeg4 and reorder_depth else None
 
     def frame(self, coded: av.Packet) -> Packet:
         kind = self._kind(data := bytes(coded))
+        if self._times:
+            self._times.follow(data, is_between=kind == "B")
         if kind == "B":
             if self._anchors < 2 or not self._reorder_depth:
                 raise Interrupted("a picture refers to one that is not there, as after a cut or a loss")
