@@ -113,8 +113,8 @@ def fleet(folder, count="1000", rounds=ROUNDS, device=None):
     kinds = servers.HttpCamera(servers.Footage(folder / "steady.mp4", count=15)), servers.HttpCamera(h264)
     kinds += servers.HastyCamera(h264), servers.HastyCamera(mjpeg, "mpjpeg")
     with contextlib.ExitStack() as stack:
-        steady, down, plain, relayed = (stack.enter_context(contextlib.closing(camera)) for camera in kinds)
-        down.fault, wave, removed, start = "down", [relayed, *[plain] * 8, down], 0, time.perf_counter()
+        steady, down, plain, webcam = (stack.enter_context(contextlib.closing(camera)) for camera in kinds)
+        down.fault, wave, removed, start = "down", [webcam, *[plain] * 8, down], 0, time.perf_counter()
         loader = stack.enter_context(LoadStreams(steady.url, 128, device=device, on_error="retry"))
         batches, others = loader.batches(), stack.enter_context(ThreadPoolExecutor(1))
         next(batches)
