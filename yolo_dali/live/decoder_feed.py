@@ -17,6 +17,8 @@ from yolo_dali.render.pictures import Pictures
 from yolo_dali.render.placement import Placement
 from yolo_dali.video.packet import IN_ANY_PLACE, Packet
 
+USUAL_CAMERA_RATE = 30
+
 
 def play_with(
     candidate: Candidate,
@@ -33,7 +35,7 @@ def play_with(
     slot.decoder = Decoder(decoder.name, reason, slot.decoded if reason and slot.is_finite else 0)
     is_live = not (feed.slot.is_finite or feed.paced)  # The others have no backlog.
     runs = (
-        in_runs(packets, float(stream.time_base or 0), feed.connected_at, feed.slot.catch_up_turn)
+        in_runs(packets, _tick_seconds(stream), feed.connected_at, feed.slot.catch_up_turn)
         if is_live
         else ([packet] for packet in packets)
     )
@@ -49,6 +51,11 @@ def play_with(
                     _play_run(feed, session, run)
                 if first or feed.slot.is_finite:
                     _deliver(feed, session.feed([], is_last=True))
+
+
+def _tick_seconds(stream: av.VideoStream) -> float:
+    """MJPEG over HTTP has no clock. By the 25 frames a second that FFmpeg makes up, a backlog would look on time."""
+    return 1 / USUAL_CAMERA_RATE if stream.container.format.name == "mpjpeg" else float(stream.time_base or 0)
 
 
 def _play_run(feed: Feed, session: Session, run: list[Packet]) -> None:
