@@ -55,7 +55,9 @@ def conversion_for(look: Look) -> dict[str, Any]:
     """The arguments with which PyAV's swscale gives what OpenCV shows. Raises `NotExact` if there are none."""
     if look.is_interlaced and probes.may_garble_interlaced() and probes.garbles_interlaced():
         return {}
-    if (conversion := _conversion_for(look)) is None:
+    # There it depends on the padding of the coded picture, which a probe in another codec does not have.
+    is_erratic = "420p1" in look.pixel_format and probes.opencv_version() < (4, 13)
+    if is_erratic or (conversion := _conversion_for(look)) is None:
         raise NotExact(f"OpenCV converts this {look.pixel_format} video in a way that PyAV does not")
     return conversion
 

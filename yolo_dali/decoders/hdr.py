@@ -8,7 +8,6 @@ import threading
 from typing import NamedTuple
 
 import av
-import cv2
 import numpy as np
 import torch
 from av.sidedata.sidedata import Type
@@ -71,7 +70,7 @@ class Mappings:
 
     def _probe(self, frame: av.VideoFrame, metadata: Metadata) -> Mapping | None:
         tags, card = metadata.tags, self._card
-        is_old = tuple(map(int, cv2.__version__.split(".")[:2])) < (4, 13)
+        is_old = probes.opencv_version() < (4, 13)
         if is_old or tags.range == FULL_RANGE or tags.siting.right:
             return None  # The probe would take a second to say so.
         try:

@@ -109,9 +109,13 @@ def orientation_for(clockwise_degrees: int) -> Orientation:
     return Orientation.UPRIGHT if shown is None else Orientation.of_marker(shown)
 
 
+def opencv_version() -> tuple[int, ...]:
+    return tuple(map(int, cv2.__version__.split(".")[:2]))
+
+
 def may_garble_interlaced() -> bool:
     """Only these versions can. Their probe waits for an interlaced frame, since a failure prints an error."""
-    return (4, 13) <= tuple(map(int, cv2.__version__.split(".")[:2])) <= (5, 0)
+    return (4, 13) <= opencv_version() <= (5, 0)
 
 
 @once
