@@ -91,7 +91,7 @@ def test_opencvs_pictures_take_the_kernel_if_there_is_room(card, tmp_path, monke
     monkeypatch.setattr(upload, "STAGING_BYTES", 1000)  # Less than a picture.
     if is_full:
         monkeypatch.setattr(finish, "upload", refuse)
-    on_host = calls_of(monkeypatch, renderer, "resize_on_host")
+    on_host = calls_of(monkeypatch, renderer, "letterbox_on_host")
     paths = [str(corpus.image(tmp_path / f"{n}.png", (21, 40 + n), seed=n)) for n in range(3)]
     (batch,) = LoadImages(paths, 64, auto=False).batches(4)
     assert len(on_host) == 3 * is_full

@@ -31,6 +31,7 @@ from yolo_dali.video.tags import ColourTags, decode_alone, padded_packet
 MAX_SESSIONS, MAX_THREADS, LARGE_CAMERA_THREADS, LARGE_PIXELS = 32, 16, 4, 2_500_000
 HELD_PICTURES, STAGING_BYTES = 6, 8 * 2**20
 MIN_KERNEL_SIDE = 16
+FRAME_THREADS, FRAME_THREAD_PIXELS = 3, 900_000
 PARAMETERS = ("width", "height", "bits_per_coded_sample", "reorder_depth", *TAGS)
 
 
@@ -47,6 +48,10 @@ class FfmpegDecoder:
         self._card = None
         with contextlib.suppress(NotExact):
             self._card = None if is_live else placement.decoding_card()
+        # Fewer pieces on more threads each: every frame that waits on the host is fresh memory, which is slow.
+        is_large = stream.codec_context.height * stream.codec_context.width >= FRAME_THREAD_PIXELS
+        if is_large and not (self._card or is_live) and self._codec in ("h264", "hevc") and self.concurrency >= 8:
+            self.concurrency, self._threads = self.concurrency // 2, FRAME_THREADS
         # Read now, since the sessions outlive the file.
         context = stream.codec_context
         self._implementation, self._parameters = context.name, {name: getattr(context, name) for name in PARAMETERS}
@@ -58,7 +63,7 @@ class FfmpegDecoder:
     def with_threads(self, threads: int) -> FfmpegDecoder:
         """For a piece that has few others beside it."""
         other = copy.copy(self)
-        other._threads = min(threads, MAX_THREADS)
+        other._threads = min(max(threads, self._threads), MAX_THREADS)
         return other
 
     def framer(self) -> Framer:

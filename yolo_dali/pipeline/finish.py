@@ -54,11 +54,17 @@ class Finisher:
 
     def finish(self, runs: Sequence[Decoded]) -> list[Rendered]:
         """Pictures on the host are uploaded and take the kernel. Where the card refuses, they stay."""
-        if self._upload_card and any(run.pictures.on_host for run in runs):
-            finished = fallback.attempt(self._finish_uploaded, self._upload_card, runs)
-            if not isinstance(finished, NotExact):
-                return finished
+        moved = self.uploaded(runs)
+        if moved is not runs and not isinstance(finished := fallback.attempt(self._finish, moved), NotExact):
+            return finished
         return self._finish(runs)
+
+    def uploaded(self, runs: Sequence[Decoded]) -> Sequence[Decoded]:
+        """The same sequence, if none is moved."""
+        if not (self._upload_card and any(run.pictures.on_host for run in runs)):
+            return runs
+        moved = fallback.attempt(_uploaded, self._upload_card, runs)
+        return runs if isinstance(moved, NotExact) else moved
 
     def in_parts(self, run: Decoded, most_bytes: int) -> Iterator[Rendered]:
         """Finishes a video's run a few frames at a time, where its letterboxes are too large to make at once."""
@@ -90,12 +96,6 @@ class Finisher:
         self._download = None
         self._renderer.close()
 
-    def _finish_uploaded(self, card: Card, runs: Sequence[Decoded]) -> list[Rendered]:
-        require_exact_resize(card)
-        on_host = [run.pictures for run in runs if run.pictures.on_host]
-        moved = dict(zip(on_host, upload(card, on_host), strict=True))
-        return self._finish([dataclasses.replace(run, pictures=moved.get(run.pictures, run.pictures)) for run in runs])
-
     def _finish(self, runs: Sequence[Decoded]) -> list[Rendered]:
         drawn = [dict.fromkeys(self._geometries(run.pictures.format)) for run in runs]  # A repeated crop is drawn once.
         placed = [(run.pictures, geometry) for run, own in zip(runs, drawn, strict=True) for geometry in own]
@@ -119,3 +119,10 @@ class Finisher:
             whole = self.outputs.fit.place(pixels.shown_hw)
             return Rendered(run.file, run.positions, whole, None, kept, crops=each, files=run.files)
         return each[0]
+
+
+def _uploaded(card: Card, runs: Sequence[Decoded]) -> list[Decoded]:
+    require_exact_resize(card)
+    on_host = [run.pictures for run in runs if run.pictures.on_host]
+    moved = dict(zip(on_host, upload(card, on_host), strict=True))
+    return [dataclasses.replace(run, pictures=moved.get(run.pictures, run.pictures)) for run in runs]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Generator, Iterator, Sequence
 
@@ -19,6 +20,8 @@ from yolo_dali.runtime.errors import NotExact
 from yolo_dali.sources.memory import Source
 from yolo_dali.video.sampling import START
 
+MAX_TURN_BYTES = 48 * 2**20
+
 
 class ImageReader:
     """Any thread may use it. `opencv_share` and `batch_files` tell what the latest images were like."""
@@ -27,7 +30,7 @@ class ImageReader:
         self._placement, self._finisher, self._opencv = placement, finisher, opencv
         self._jpegs, self._arrays = JpegImages(placement, batch_samples), ArrayImages(placement, batch_samples)
         self._latest: CardImageDecoder = self._jpegs
-        self.opencv_share = 0.0
+        self._turn_bytes, self.opencv_share = min(batch_samples, MAX_TURN_BYTES), 0.0
 
     @property
     def batch_files(self) -> float:
@@ -97,16 +100,43 @@ class ImageReader:
         return [refusal or next(rendered) for refusal in turns]
 
     def _with_opencv(self, file: int, sources: Sequence[Source], refusals: Sequence[NotExact]) -> Iterator[Event]:
-        done = 0
+        done, shares_turns = 0, self._finisher.uploads
         while done < len(sources):
-            events: list[Event] = []
-            for outcome in self._opencv.decode(sources[done:]):
-                events += _opencv_events(file + done, outcome, refusals[done])
-                done += 1
-            rendered = iter(self._finisher.finish([event for event in events if isinstance(event, Decoded)]))
-            events = [next(rendered) if isinstance(event, Decoded) else event for event in events]
-            del outcome  # The allocator gives its memory to the next picture.
-            yield from events
+            read = functools.partial(self._one_turn, file + done, sources[done:], refusals[done:])
+            outcome = fallback.attempt(read, True) if shares_turns else read(False)
+            if isinstance(outcome, NotExact):  # The card has failed, and the host no longer has those pictures.
+                shares_turns = False
+                continue
+            done += outcome[0]
+            yield from outcome[1]
+
+    def _one_turn(
+        self, file: int, sources: Sequence[Source], refusals: Sequence[NotExact], shares_turns: bool
+    ) -> tuple[int, list[Event]]:
+        """Reads and counts the images of one turn at DALI. Each is uploaded at once, so the next reuses its memory."""
+        events: list[Event] = []
+        runs: list[Decoded] = []
+        done = 0
+        while True:
+            fresh: list[Event] = []
+            try:
+                for outcome in self._opencv.decode(sources[done:]):
+                    fresh += _opencv_events(file + done, outcome, refusals[done])
+                    done += 1
+            except Exception:
+                if not done:
+                    raise
+                break  # It comes again in the next turn, after these.
+            decoded = [event for event in fresh if isinstance(event, Decoded)]
+            runs += self._finisher.uploaded(decoded) if shares_turns else decoded
+            moved = iter(runs[len(runs) - len(decoded) :])
+            events += [next(moved) if isinstance(event, Decoded) else event for event in fresh]
+            del outcome, fresh, decoded
+            on_card = [run.pictures.nbytes for run in runs if not run.pictures.on_host]
+            if done == len(sources) or len(on_card) < len(runs) or sum(on_card) > self._turn_bytes:
+                break
+        rendered = iter(self._finisher.finish(runs))
+        return done, [next(rendered) if isinstance(event, Decoded) else event for event in events]
 
 
 def _opencv_events(file: int, outcome: Outcome, card_refusal: NotExact) -> list[Event]:

@@ -18,7 +18,7 @@ from yolo_dali.sources.memory import Source
 
 CARD_THREADS = 4
 MAX_OPENCV_THREADS, THREADS_PER_CORE = 32, 1.25
-MAX_IMAGES_PER_JOB, OPENCV_IMAGES_PER_JOB = 256, 4
+MAX_IMAGES_PER_JOB, OPENCV_IMAGES_PER_JOB = 256, 6
 RARE_SHARE = 0.02  # OpenCV gets all cores for a larger share of the files.
 # A batch costs some 4 ms that no other can overlap, so it must be large, and few images are not worth splitting.
 MAX_JOB_BYTES, UNSPLIT_IMAGES = 960 * 2**20, 32

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from yolo_dali.device.card import Card
 from yolo_dali.pipeline.stage import CardStage, Stage
 from yolo_dali.render.draw import DrawJob, launches
 from yolo_dali.render.geometry import Geometry
-from yolo_dali.render.letterbox import pad_on_host, resize_on_host
+from yolo_dali.render.letterbox import letterbox_on_host
 from yolo_dali.render.pictures import Pictures, PixelFormat, Pixels
 
 MAX_HOST_RUN_FRAMES, HOST_RUN_BYTES = 16, 24 * 2**20
@@ -49,32 +50,26 @@ class Renderer:
 
     def _on_host(self, runs: Sequence[Placed]) -> torch.Tensor:
         """All their letterboxes, in one flat tensor."""
-        # DALI runs one Python operator at a time, and that would leave most cores idle.
-        resized = [
-            (resize_on_host(image, geometry), geometry) for pictures, geometry in runs for image in pictures.arrays
-        ]
-        ends = np.cumsum([3 * math.prod(geometry.output_hw) for _, geometry in resized])
-        places = np.split(images := np.empty(ends[-1], np.uint8), ends[:-1])
-        for start in range(0, len(resized), MAX_HOST_RUN_FRAMES):
-            samples, geometries = zip(*resized[start : start + MAX_HOST_RUN_FRAMES], strict=True)
-            with self._host_stage.running(samples, functools.partial(_letterbox_each, geometries)) as outputs:
-                for index, place in enumerate(places[start : start + MAX_HOST_RUN_FRAMES]):
-                    place[:] = np.ravel(outputs[index])
+        # Threads take turns at DALI, so all that is slow comes first: the resize, and faulting in fresh pages.
+        boxed = [letterbox_on_host(image, geometry) for pictures, geometry in runs for image in pictures.arrays]
+        ends = np.cumsum([image.size for image in boxed])
+        (images := np.empty(ends[-1], np.uint8))[:: mmap.PAGESIZE] = 0
+        places = np.split(images, ends[:-1])
+        for start in range(0, len(boxed), MAX_HOST_RUN_FRAMES):
+            part = slice(start, start + MAX_HOST_RUN_FRAMES)
+            with self._host_stage.running(boxed[part], functools.partial(_to_planar_rgb, places[part])):
+                pass
         if not (self._card and self._uploads):
             return torch.from_numpy(images)
         with self._card.working():
             return self._card.upload(torch.from_numpy(images))
 
 
-def _letterbox_each(geometries: Sequence[Geometry], samples: list[Any]) -> list[Any]:
-    pairs = zip(samples, geometries, strict=True)
-    return [_planar_letterbox(from_dlpack(sample).numpy(), geometry).__dlpack__() for sample, geometry in pairs]
-
-
-def _planar_letterbox(resized: Pixels, geometry: Geometry) -> Pixels:
-    planes = np.empty((3, *geometry.output_hw), np.uint8)
-    cv2.split(pad_on_host(resized, geometry), list(planes[::-1]))
-    return planes
+def _to_planar_rgb(places: Sequence[Pixels], samples: list[Any]) -> list[Any]:
+    for place, sample in zip(places, samples, strict=True):
+        image = from_dlpack(sample).numpy()
+        cv2.split(image, list(place.reshape(3, *image.shape[:2])[::-1]))
+    return [place[:1].__dlpack__() for place in places]  # DALI copies what it is given, and nobody would read that.
 
 
 def draw_on_card(card: Card, runs: Sequence[Placed]) -> torch.Tensor:

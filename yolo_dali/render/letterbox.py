@@ -49,21 +49,13 @@ def letterbox(
 
 
 def letterbox_on_host(image: Pixels, geometry: Geometry, color: Sequence[float] = GREY) -> Pixels:
-    return pad_on_host(resize_on_host(image, geometry), geometry, color)
-
-
-def resize_on_host(image: Pixels, geometry: Geometry) -> Pixels:
-    (left, top), (height, width) = geometry.origin_xy, geometry.source_hw
-    image = image[top : top + height, left : left + width]
-    if geometry.resized_hw == geometry.source_hw:
-        return np.ascontiguousarray(image)
-    return cv2.resize(image, geometry.resized_hw[::-1], interpolation=cv2.INTER_LINEAR)
-
-
-def pad_on_host(image: Pixels, geometry: Geometry, color: Sequence[float] = GREY) -> Pixels:
+    (x, y), (height, width) = geometry.origin_xy, geometry.source_hw
+    image = image[y : y + height, x : x + width]
+    if geometry.resized_hw != geometry.source_hw:
+        image = cv2.resize(image, geometry.resized_hw[::-1], interpolation=cv2.INTER_LINEAR)
     (height, width), top, left = geometry.resized_hw, geometry.top, geometry.left
     bottom, right = geometry.output_hw[0] - height - top, geometry.output_hw[1] - width - left
-    return cv2.copyMakeBorder(image, top, bottom, left, right, cv2.BORDER_CONSTANT, value=color)
+    return cv2.copyMakeBorder(np.ascontiguousarray(image), top, bottom, left, right, cv2.BORDER_CONSTANT, value=color)
 
 
 def _letterbox_tensor(image: torch.Tensor, geometry: Geometry, color: Sequence[float]) -> torch.Tensor:
