@@ -171,7 +171,7 @@ def test_a_model_on_the_cpu(predictor, new_model, folder):
     model, settings = new_model(), {"device": "cpu", "batch": 4, "vid_stride": 4}
     expected = run(model, folder, **settings)
     assert_same(run(model, folder, predictor=predictor(model), **settings), expected)
-    assert set(decoders(model).values()) == {"opencv"}
+    assert set(decoders(model).values()) == {"ffmpeg", "opencv"}
 
 
 def test_odd_files(predictor, new_model, card, tmp_path):

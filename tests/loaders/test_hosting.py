@@ -173,12 +173,12 @@ def test_workers_yield_batches(long_clip, best_card):
 
 
 def test_a_cpu_loader_works_in_the_children_of_a_parent_that_has_been_reading(long_clip):
-    assert run_cleanly(DATASET, long_clip, "cpu", "read first").count("300 Decoder(name='opencv'") == 2
+    assert run_cleanly(DATASET, long_clip, "cpu", "read first").count("300 Decoder(name='ffmpeg'") == 2
 
 
 @pytest.mark.gpu
 def test_children_of_a_parent_that_started_cuda_fall_back_or_say_why_not(long_clip):
-    assert run_cleanly(DATASET, long_clip, "", "read first").count("300 Decoder(name='opencv', reason=\"CUDA was") == 2
+    assert run_cleanly(DATASET, long_clip, "", "read first").count("300 Decoder(name='ffmpeg', reason=\"CUDA was") == 2
     assert "'spawn' method" in run_python("-c", textwrap.dedent(DATASET), long_clip, "cuda", "read first").stderr
 
 
