@@ -55,6 +55,13 @@ def test_any_cut_join_and_retiming(card, sources, tmp_path, record_property, see
     record_property("route", "handed over" if used.from_frame else used.name)
 
 
+@pytest.mark.parametrize("known", [169, 187], ids=["in TS", "in Matroska"])
+def test_mpeg4_whose_b_frames_end_at_a_join(sources, tmp_path, device, known):
+    path, story = splicing.random_video(sources, tmp_path, known, splicing.OLDER_STRUCTURES)
+    assert story.startswith("mpeg4")
+    assert assert_sampled_as_the_reference(path, device, vid_stride=18).name == "opencv"
+
+
 @pytest.mark.parametrize("vid_stride", [1, 10, 30])
 @pytest.mark.parametrize("suffix", ["mp4", "ts"])
 def test_two_cuts_of_open_gops_are_handed_over_before_the_join(

@@ -44,6 +44,8 @@ class MpegFramer:
         """Only there can a fresh decoder begin. The headers also name the encoder, whose faults FFmpeg makes up for."""
         headers = self._end_of_headers.split(data, 1)[0]
         self._first_headers = headers if self._first_headers is None else self._first_headers
+        if self._is_mpeg4 and headers and headers != self._first_headers:  # FFmpeg may then drop or repeat a frame.
+            raise Interrupted("the stream's headers change, as after a join")
         return headers == self._first_headers
 
     def _kind(self, data: bytes) -> str:
