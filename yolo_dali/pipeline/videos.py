@@ -43,7 +43,7 @@ MAX_PIECE_BYTES = 64 * 2**20
 # A longer run costs less Python for each frame, and more memory, unless its pictures are kept anyway.
 RUN_BYTES, KEPT_RUN_BYTES = 40 * 2**20, 192 * 2**20
 DOWNLOADED_RUN_BYTES = 96 * 2**20  # The BGR of two is on the host at once.
-HOST_RUN_BYTES = 24 * 2**20  # It stays in the processor's cache.
+HOST_RUN_BYTES, HOST_LETTERBOX_BYTES = 24 * 2**20, 4 * 2**20  # They stay in the processor's caches.
 MIN_RUN_FRAMES, MAX_RUN_FRAMES = 8, 128
 RUNS_AHEAD = 8  # Of a job whose length is not known.
 CORES_PER_OPENCV_VIDEO = 4
@@ -205,6 +205,8 @@ class VideoJobs:
         )
         if pixels.layout is Layout.BGR:
             fewest, nbytes = 1, HOST_RUN_BYTES
+            if letterbox_bytes > pixels.nbytes and not self.finisher.uploads:
+                nbytes = HOST_LETTERBOX_BYTES
         else:
             fewest = MIN_RUN_FRAMES
             nbytes = DOWNLOADED_RUN_BYTES if outputs.arrays else KEPT_RUN_BYTES if outputs.originals else RUN_BYTES

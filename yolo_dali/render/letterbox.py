@@ -55,6 +55,8 @@ def letterbox_on_host(image: Pixels, geometry: Geometry, color: Sequence[float] 
         image = cv2.resize(image, geometry.resized_hw[::-1], interpolation=cv2.INTER_LINEAR)
     (height, width), top, left = geometry.resized_hw, geometry.top, geometry.left
     bottom, right = geometry.output_hw[0] - height - top, geometry.output_hw[1] - width - left
+    if geometry.source_hw != geometry.resized_hw == geometry.output_hw:
+        return image
     return cv2.copyMakeBorder(np.ascontiguousarray(image), top, bottom, left, right, cv2.BORDER_CONSTANT, value=color)
 
 
