@@ -44,9 +44,9 @@ class Yolov5:
             "YOLO_CONFIG_DIR": str(scratch),
             "YOLOV5_CONFIG_DIR": str(scratch),
         }
+        os.environ.update(self.settings)  # Now, or a test that patches these would unset them as it ends.
 
     def module(self, name):
-        os.environ.update(self.settings)
         if str(self.import_root) not in sys.path:
             sys.path.append(str(self.import_root))
         return importlib.import_module(self.prefix + name)
