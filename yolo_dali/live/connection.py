@@ -31,7 +31,7 @@ class Connection:
 
     def __init__(self, feed: Feed, target: str, is_file: bool) -> None:
         self._feed, self._is_file = feed, is_file
-        self._give_up_at, self._is_abandoned = math.inf, False
+        self._give_up_at = math.inf
         self.shortfall = ""  # Set if a recording ends without an error, but sooner than it says.
         self._played_seconds: defaultdict[int, float] = defaultdict(float)
         self._last_seconds: dict[int, float] = {}
@@ -57,10 +57,6 @@ class Connection:
             if has_started := has_started or packet.is_keyframe:
                 yield packet
 
-    def abandon(self) -> None:
-        """Ends a read that another thread is waiting in."""
-        self._is_abandoned = True
-
     def close(self) -> None:
         self.packets.close()
         del self._demuxed
@@ -73,7 +69,7 @@ class Connection:
 
     def _wants_out(self) -> bool:
         is_late = time.monotonic() > self._give_up_at
-        return self._feed.group.stopped or self._is_abandoned or is_late or bool(self._outage)
+        return self._feed.group.stopped or is_late or bool(self._outage)
 
     def _open(self, url: str) -> av.container.InputContainer:
         timeout, options = self._feed.timeout_seconds, capture_options() or transport_options(live=True)

@@ -10,7 +10,7 @@ from yolo_dali.decoders.opencv_image import OpenCvImages
 from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.image_reader import ImageReader
-from yolo_dali.pipeline.ordered import Events, Job
+from yolo_dali.pipeline.ordered import Job
 from yolo_dali.pipeline.renderer import HOST_RUN_BYTES
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.limits import usable_cores
@@ -66,8 +66,6 @@ class ImageJobs:
             yield self._job(own, nbytes, threads)
             start += len(own)
 
-    def read(self, images: Sequence[Image]) -> Events:
-        return self._reader.read(images[0][0], [source for _, source in images])
-
     def _job(self, images: Sequence[Image], nbytes: int, threads: int) -> Job:
-        return Job(images[0][0], functools.partial(self.read, images), nbytes, 2 * nbytes, threads)
+        file, sources = images[0][0], [source for _, source in images]
+        return Job(file, functools.partial(self._reader.read, file, sources), nbytes, 2 * nbytes, threads)

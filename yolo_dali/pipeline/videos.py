@@ -24,6 +24,7 @@ from yolo_dali.decoders.piecewise import DecodableVideo, decode_piece
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events, Job, Step
+from yolo_dali.pipeline.renderer import HOST_RUN_BYTES
 from yolo_dali.render.pictures import Layout, PixelFormat
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime import switching
@@ -43,7 +44,7 @@ MAX_PIECE_BYTES = 64 * 2**20
 # A longer run costs less Python for each frame, and more memory, unless its pictures are kept anyway.
 RUN_BYTES, KEPT_RUN_BYTES = 40 * 2**20, 192 * 2**20
 DOWNLOADED_RUN_BYTES = 96 * 2**20  # The BGR of two is on the host at once.
-HOST_RUN_BYTES, HOST_LETTERBOX_BYTES = 24 * 2**20, 4 * 2**20  # They stay in the processor's caches.
+HOST_LETTERBOX_BYTES = 4 * 2**20  # They stay in the processor's caches.
 MIN_RUN_FRAMES, MAX_RUN_FRAMES = 8, 128
 RUNS_AHEAD = 8  # Of a job whose length is not known.
 CORES_PER_OPENCV_VIDEO = 4
