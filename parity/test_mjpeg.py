@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
@@ -155,11 +156,12 @@ def test_cameras_share_a_batch_but_not_their_damage(card, monkeypatch):
     frames = [USUAL._replace(quality=quality).encoded() for quality in range(30, 38)]
     frames[4], frames[6] = FRAME[:-200], FRAME[:-200] + FRAME[-100:]
     shared, decode, nbytes = SharedBatches(card), mjpeg_batches.decode, 2 * SIZE_HW[0] * SIZE_HW[1]
-    arrived, hand_out, batches = threading.Semaphore(0), shared._hand_out, []
-    all_arrived = threading.Event()
+    has_begun, batches = threading.Event(), []
 
     def held_back(card, runs):
-        all_arrived.wait(10)
+        has_begun.set()
+        while not batches and len(shared._line) < len(frames):
+            time.sleep(0.001)
         batches.append(len(runs))
         decode(card, runs)
 
@@ -170,13 +172,11 @@ def test_cameras_share_a_batch_but_not_their_damage(card, monkeypatch):
             return type(run.error) if run.error else planes.cpu().numpy().tobytes()
 
     monkeypatch.setattr(mjpeg_batches, "decode", held_back)
-    monkeypatch.setattr(shared, "_hand_out", lambda: (hand_out(), arrived.release()))
     with ThreadPoolExecutor(len(frames)) as pool:
-        together = [pool.submit(outcome, shared.decode, frame) for frame in frames]
-        for _ in frames:
-            arrived.acquire()
-        all_arrived.set()
+        together = [pool.submit(outcome, shared.decode, frames[0])]
+        assert has_begun.wait(10)
+        together += [pool.submit(outcome, shared.decode, frame) for frame in frames[1:]]
     alone = [outcome(lambda run: decode(card, [run]), frame) for frame in frames]
     assert [future.result() for future in together] == alone
     assert [index for index, found in enumerate(alone) if found is Damaged] == [4, 6]
-    assert sorted(batches) == [1, 1, 6]
+    assert batches == [1, 7]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +15,8 @@ from yolo_dali.device.pinned import PinnedBlocks
 from yolo_dali.runtime.errors import CardFailure, Damaged, NotExact
 
 BATCH_BYTES = 64 * 2**20  # Of planes. Their coefficients take twice as much.
-MAX_SHARED_BATCHES = 2  # One is staged while the other is on the card.
+SHARED_BATCH_BYTES = 2 * BATCH_BYTES
+PATIENCE_SECONDS, MAX_PATIENCE_SECONDS = 0.002, 0.012  # For each other camera in the last batch, and in all.
 
 # The reasons that speak of still images alone.
 REWORDED = {
@@ -51,33 +54,33 @@ def decode(card: Card, runs: Sequence[Run]) -> None:
 
 @dataclass(eq=False, slots=True)
 class _Waiter:
-    """It sleeps until its run is decoded, or it is handed a `batch` to decode."""
+    """It sleeps until its run is decoded, or until it is the first in line."""
 
     run: Run
     asleep: threading.Lock = field(default_factory=threading.Lock)
-    batch: Sequence[_Waiter] = ()
+    is_served: bool = False
 
 
 class SharedBatches:
-    """A batch costs a dozen launches however small it is, so a camera's thread also decodes the others' frames.
+    """A batch costs a dozen launches however small it is, so the first camera in line decodes the others' frames too.
 
-    No frame waits for company: only those that come while the card is busy are joined. Get it with `card.keep`.
+    The more came last time, the longer it waits for company. A lone camera never waits. Get it with `card.keep`.
     """
 
     def __init__(self, card: Card) -> None:
-        self._card, self._lock, self._running = card, threading.Lock(), 0
-        self._waiting: deque[_Waiter] = deque()
+        self._card, self._lock, self._next_at = card, threading.Lock(), 0.0
+        self._line: deque[_Waiter] = deque()
 
     def decode(self, run: Run) -> None:
         own = _Waiter(run)
-        own.asleep.acquire()
         with self._lock:
-            self._waiting.append(own)
-            self._hand_out()
+            if self._line:
+                own.asleep.acquire()
+            self._line.append(own)
         own.asleep.acquire()
-        batch, own.batch = own.batch, ()
-        if not batch:
+        if own.is_served:
             return
+        batch = self._gathered()
         try:
             with self._card.working():
                 decode(self._card, [waiter.run for waiter in batch])
@@ -87,17 +90,18 @@ class SharedBatches:
             raise
         finally:
             with self._lock:
-                self._running -= 1
-                self._hand_out()
-            for waiter in batch[1:]:
+                for _ in batch:
+                    self._line.popleft().is_served = True
+                woken = [*itertools.islice(self._line, 1), *batch[1:]]
+            for waiter in woken:
                 waiter.asleep.release()
 
-    def _hand_out(self) -> None:
-        while self._waiting and self._running < MAX_SHARED_BATCHES:
-            batch, nbytes = [], 0
-            while self._waiting and nbytes < BATCH_BYTES:
-                batch.append(waiter := self._waiting.popleft())
-                nbytes += len(waiter.run.frames) * waiter.run.frame_bytes
-            self._running += 1
-            batch[0].batch = batch
-            batch[0].asleep.release()
+    def _gathered(self) -> list[_Waiter]:
+        if (early_seconds := self._next_at - time.monotonic()) > 0:
+            time.sleep(early_seconds)
+        with self._lock:
+            sizes = itertools.accumulate(len(waiter.run.frames) * waiter.run.frame_bytes for waiter in self._line)
+            batch = list(itertools.islice(self._line, 1 + sum(nbytes < SHARED_BATCH_BYTES for nbytes in sizes)))
+            company = len(batch) - 1 if len(batch) == len(self._line) else 0
+        self._next_at = time.monotonic() + min(company * PATIENCE_SECONDS, MAX_PATIENCE_SECONDS)
+        return batch
