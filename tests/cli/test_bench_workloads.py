@@ -42,9 +42,11 @@ def test_the_comparison_on_the_device_finds_wrong_and_missing_frames(tmp_path):
     assert verify.on_device([one], [other], CPU, math.inf)[0] > clip_bytes // 2
 
 
-@pytest.mark.parametrize(("limit", "tried"), [(70, [32, 64, 128]), (9, [32, 16, 8]), (999, [32, 64, 128, 256])])
+@pytest.mark.parametrize(
+    ("limit", "tried"), [(130, [128, 192]), (70, [128, 64]), (0, [128, 64]), (999, [128, 192, 256])]
+)
 def test_the_search_for_a_limit_of_cameras(limit, tried):
     def watch(count):
         return Result("", "", count, 0, 0, notes={"kept up": int(count <= limit)})
 
-    assert [result.frames_per_second for result in cameras._ladder(watch, 32, cameras._doubled)] == tried
+    assert [result.frames_per_second for result in cameras._ladder(watch, 128, 64)] == tried

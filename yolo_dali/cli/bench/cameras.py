@@ -26,7 +26,7 @@ from yolo_dali.cli.samples import FPS, camera_phase, read_stamps
 from yolo_dali.loaders.base import Output
 
 MAX_BACKLOG_SECONDS = 30
-CAMERAS, MAX_DOUBLED_CAMERAS = 32, 256
+CAMERAS, MAX_CAMERAS = 32, 256
 HOPED_FOR_RATIO = 4
 KEPT_UP_SHARE, KEPT_UP_AGE_SECONDS = 0.97, 1.0
 
@@ -56,20 +56,21 @@ def cameras(bench: Bench, media: Media) -> Iterator[Result]:
         count = media.scaled(CAMERAS)
         yield watch(count, f"{OURS} NumPy", partial(_ours, bench.device, "numpy"))
         ours = partial(watch, contender=f"{OURS} torch", opener=partial(_ours, bench.device, "torch"))
-        yield from _ladder(ours, 3 * count, partial(_stepped, max(count // 2, 1)))
+        yield from _ladder(ours, 3 * count, max(count // 2, 1))
         theirs = partial(watch, contender=YOLOV5, opener=_yolov5)
-        yield from _ladder(theirs, count, partial(_stepped, max(count // 4, 1)))
+        yield from _ladder(theirs, count, max(count // 4, 1))
 
 
 def mjpeg_cameras(bench: Bench, media: Media) -> Iterator[Result]:
-    """Each limit is found to within a factor of two. Theirs comes first, as it tells where to look for ours."""
+    """Their limit comes first, as it tells where to look for ours."""
     with _served("1080p MJPEG cameras", media.mjpeg_camera_loop(), BRIEF) as watch:
-        theirs = list(_ladder(partial(watch, contender=YOLOV5, opener=_yolov5), media.scaled(CAMERAS), _doubled))
+        count = media.scaled(CAMERAS)
+        theirs = list(_ladder(partial(watch, contender=YOLOV5, opener=_yolov5), count, max(count // 4, 1)))
         yield from theirs
         their_limit = int(max(result.notes["cameras"] * result.notes["kept up"] for result in theirs))
-        first = min(max(their_limit, 1) * (HOPED_FOR_RATIO if bench.on_gpu else 1), MAX_DOUBLED_CAMERAS)
+        first = max(their_limit, 1) * (HOPED_FOR_RATIO if bench.on_gpu else 1)
         ours = partial(watch, contender=f"{OURS} torch", opener=partial(_ours, bench.device, "torch"))
-        for result in _ladder(ours, first, _doubled):
+        for result in _ladder(ours, first, max(their_limit // 2, 1)):
             if their_limit and result.notes["kept up"]:
                 result.notes["x YOLOv5's cameras"] = result.notes["cameras"] / their_limit
             yield result
@@ -85,23 +86,12 @@ def _served(workload: str, clip: Path, timing: Timing) -> Iterator[Callable[...,
         yield partial(_watch, workload, timing, int(server.stdout.readline()), expected)
 
 
-def _ladder(watch: Callable[[int], Result], count: int, following: Callable[[int, bool], int]) -> Iterator[Result]:
+def _ladder(watch: Callable[[int], Result], count: int, step: int) -> Iterator[Result]:
     """Goes up while the cameras are kept up with, or down until they are."""
     yield (result := watch(count))
     kept_up = bool(result.notes["kept up"])
-    while result.notes["kept up"] == kept_up and (count := following(count, kept_up)) > 0:
+    while result.notes["kept up"] == kept_up and 0 < (count := count + (step if kept_up else -step)) <= MAX_CAMERAS:
         yield (result := watch(count))
-
-
-def _stepped(step: int, count: int, goes_up: bool) -> int:
-    return count + step if goes_up else count - step
-
-
-def _doubled(count: int, goes_up: bool) -> int:
-    """Zero ends the ladder."""
-    if not goes_up:
-        return count // 2
-    return 2 * count if 2 * count <= MAX_DOUBLED_CAMERAS else 0
 
 
 def _settle(reader: Reader, count: int, quiet_seconds: int) -> int:
