@@ -79,13 +79,13 @@ def _read(source: Source, spare: SpareFrames | None) -> Outcome:
 def is_cut_off_jpeg(path: str) -> bool:
     """libjpeg fills the rest of such a picture in."""
     with open(path, "rb", opener=lambda name, _: os.open(name, WITHOUT_WAITING)) as file:
-        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
             raise ValueError("it is not a regular file")
         if file.read(2) != JPEG_START:
             return False
         while len(header := file.read(4)) == 4 and header[0] == 0xFF and not header.startswith(JPEG_SCAN):
             file.seek(-3 if header[1] == 0xFF else max(int.from_bytes(header[2:]) - 2, 0), os.SEEK_CUR)
-        if len(header) < 4:
+        if len(header) < 4 or os.pread(file.fileno(), 2, status.st_size - 2) == JPEG_END:  # Mapping is slow.
             return False
         with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
             return content.rfind(JPEG_END, file.tell()) < 0

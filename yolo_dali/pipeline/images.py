@@ -17,7 +17,7 @@ from yolo_dali.runtime.limits import usable_cores
 from yolo_dali.sources.memory import Source
 
 CARD_THREADS = 4
-MAX_OPENCV_THREADS, THREADS_PER_CORE = 32, 1.25
+MAX_OPENCV_THREADS = 32
 MAX_IMAGES_PER_JOB, OPENCV_IMAGES_PER_JOB = 256, 6
 RARE_SHARE = 0.02  # OpenCV gets all cores for a larger share of the files.
 # A batch costs some 4 ms that no other can overlap, so it must be large, and few images are not worth splitting.
@@ -55,10 +55,10 @@ class ImageJobs:
             letterbox_bytes = 3 * math.prod(self._outputs.fit.target_hw) * (cropping.most if cropping else 1)
             most = min(self._reader.batch_files, self._batch_bytes / letterbox_bytes, MAX_IMAGES_PER_JOB)
             if (share := self._reader.opencv_share) > RARE_SHARE:
-                # Some threads are always waiting for DALI or the card. The last jobs are short, so all end together.
-                threads = int(cores * THREADS_PER_CORE) + 1
-                nbytes = min(self._job_bytes, int(self._budget_bytes / 96 / share))
-                most = min(most, OPENCV_IMAGES_PER_JOB / share, (len(images) - start) / threads / 2)
+                # With more threads than cores, one that holds the interpreter lock is often put aside, and all wait.
+                threads, nbytes = max(cores, 2), min(self._job_bytes, int(self._budget_bytes / 96 / share))
+                even_share = (len(images) - start) / threads / 2  # The last jobs are short, so all end together.
+                most = min(most, OPENCV_IMAGES_PER_JOB / share, even_share)
             else:
                 threads, nbytes = CARD_THREADS, self._job_bytes
                 most = min(most, max(math.ceil(len(images) / threads), UNSPLIT_IMAGES))
