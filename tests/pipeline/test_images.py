@@ -19,7 +19,7 @@ PROGRESSIVE, JUNK = 9, 17
 
 def calls_of(monkeypatch, owner, name):
     calls, works = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or works(*arguments))
+    monkeypatch.setattr(owner, name, lambda *given, **named: calls.append(given) or works(*given, **named))
     return calls
 
 

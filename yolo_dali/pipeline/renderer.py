@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cv2
@@ -21,7 +21,7 @@ from yolo_dali.render.geometry import Geometry
 from yolo_dali.render.letterbox import letterbox_on_host
 from yolo_dali.render.pictures import Pictures, PixelFormat, Pixels
 
-MAX_HOST_RUN_FRAMES, HOST_RUN_BYTES = 16, 24 * 2**20
+HOST_RUN_BYTES = 24 * 2**20
 MAX_IDLE_BYTES = 32 * 2**20
 
 Placed = tuple[Pictures, Geometry]
@@ -32,7 +32,7 @@ class Renderer:
 
     def __init__(self, card: Card | None, uploads: bool) -> None:
         self._card, self._uploads = card, uploads
-        self._host_stage = Stage(torch.device("cpu"), MAX_HOST_RUN_FRAMES)
+        self._host_stage = Stage(torch.device("cpu"))
         # A small pipeline stays, so that a program that opens photo after photo is fast.
         self._trim = card and card.when_dropped(self, card.keep(CardStage).release, MAX_IDLE_BYTES)
 
@@ -51,25 +51,30 @@ class Renderer:
     def _on_host(self, runs: Sequence[Placed]) -> torch.Tensor:
         """All their letterboxes, in one flat tensor."""
         # Threads take turns at DALI, so all that is slow comes first: the resize, and faulting in fresh pages.
-        boxed = [letterbox_on_host(image, geometry) for pictures, geometry in runs for image in pictures.arrays]
-        ends = np.cumsum([image.size for image in boxed])
-        (images := np.empty(ends[-1], np.uint8))[:: mmap.PAGESIZE] = 0
-        places = np.split(images, ends[:-1])
-        for start in range(0, len(boxed), MAX_HOST_RUN_FRAMES):
-            part = slice(start, start + MAX_HOST_RUN_FRAMES)
-            with self._host_stage.running(boxed[part], functools.partial(_to_planar_rgb, places[part])):
-                pass
+        frames = [(image, geometry) for pictures, geometry in runs for image in pictures.arrays]
+        sizes_hw = [geometry.output_hw for _, geometry in frames]
+        boxed, images = (np.empty(3 * sum(map(math.prod, sizes_hw)), np.uint8) for _ in range(2))
+        for (image, geometry), place in zip(frames, _places(boxed, sizes_hw), strict=True):
+            letterbox_on_host(image, geometry, out=place)
+        images[:: mmap.PAGESIZE] = 0
+        with self._host_stage.running(boxed, functools.partial(_to_planar_rgb, images, sizes_hw)):
+            pass
         if not (self._card and self._uploads):
             return torch.from_numpy(images)
         with self._card.working():
             return self._card.upload(torch.from_numpy(images))
 
 
-def _to_planar_rgb(places: Sequence[Pixels], samples: list[Any]) -> list[Any]:
-    for place, sample in zip(places, samples, strict=True):
-        image = from_dlpack(sample).numpy()
-        cv2.split(image, list(place.reshape(3, *image.shape[:2])[::-1]))
-    return [place[:1].__dlpack__() for place in places]  # DALI copies what it is given, and nobody would read that.
+def _places(flat: Pixels, sizes_hw: Sequence[tuple[int, int]]) -> Iterator[Pixels]:
+    start = 0
+    for height, width in sizes_hw:
+        yield flat[start : (start := start + 3 * height * width)].reshape(height, width, 3)
+
+
+def _to_planar_rgb(images: Pixels, sizes_hw: Sequence[tuple[int, int]], sample: Any) -> Any:
+    for boxed, place in zip(_places(from_dlpack(sample).numpy(), sizes_hw), _places(images, sizes_hw), strict=True):
+        cv2.split(boxed, list(place.reshape(3, *boxed.shape[:2])[::-1]))
+    return images[:1].__dlpack__()  # DALI copies what it is given, and nobody would read that.
 
 
 def draw_on_card(card: Card, runs: Sequence[Placed]) -> torch.Tensor:
@@ -87,20 +92,20 @@ def draw_on_card(card: Card, runs: Sequence[Placed]) -> torch.Tensor:
     shape = (nbytes,) if other_hw else (sum(count for *_, count in groups), 3, *first_hw)
     canvases: list[torch.Tensor] = []
 
-    def draw(samples: list[Any]) -> list[Any]:
+    def draw(sample: Any) -> Any:
         canvases.append(canvas := card.empty(nbytes))  # DALI reads it after this returns.
         output, jobs = canvas.data_ptr(), []
         for address, pixels, geometry, count in groups:
             jobs.append(DrawJob(address, output, pixels, geometry, count, planar_rgb=True))
             output += count * 3 * math.prod(geometry.output_hw)
         card.launch(launches(jobs), current_dali_stream())
-        return [to_dlpack(canvas)]
+        return to_dlpack(canvas)
 
     with card.working():
         stage, planes = card.keep(CardStage), runs[0][0].planes  # The kernel finds the others where they lie.
         images = card.empty(*shape)
         # Flat, since DALI wants one rank throughout. And a plain capsule: torch's own export would synchronise.
-        with stage.running([to_dlpack(planes.view(-1))], draw, stage.stream.handle) as outputs:
+        with stage.running(to_dlpack(planes.view(-1)), draw, stage.stream.handle) as outputs:
             stage.peak_bytes = max(stage.peak_bytes, planes.untyped_storage().nbytes(), images.nbytes)
             stage.stream.copy_from_dali(images.data_ptr(), outputs)
             stage.stream.wait()

@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,8 +18,8 @@ from yolo_dali.runtime.forks import leak
 
 MAX_CAUSE_CHARACTERS = 600
 
-# Takes and returns a DLPack capsule for each sample.
-Operator = Callable[[list[Any]], list[Any]]
+# Takes and returns a DLPack capsule.
+Operator = Callable[[Any], Any]
 
 _pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 
@@ -28,24 +28,27 @@ _operating = threading.Lock()
 
 
 class Stage:
-    """Threads take turns at it. Its pipeline is built when it is needed, since an error ruins one."""
+    """Threads take turns at it, each with one flat sample: DALI spends as long on a small one as on a whole run.
 
-    def __init__(self, device: torch.device, max_samples: int) -> None:
-        self._device, self._max_samples = device, max_samples
+    Its pipeline is built when it is needed, since an error ruins one.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._pipeline: Pipeline | None = None
         self._operators: list[Operator] = []
         self._errors: list[BaseException] = []
         self._turn = threading.Lock()
 
     @contextlib.contextmanager
-    def running(self, samples: Sequence[Any], operator: Operator, stream: int | None = None) -> Iterator[Any]:
+    def running(self, sample: Any, operator: Operator, stream: int | None = None) -> Iterator[Any]:
         """Gives DALI's own buffers, to be copied within the block."""
         with self._turn:
             pipeline, self._pipeline = self._pipeline, None
             self._operators[:] = [operator]
             try:
                 pipeline = pipeline or self._build()
-                pipeline.feed_input("pictures", list(samples), cuda_stream=stream)
+                pipeline.feed_input("pictures", [sample], cuda_stream=stream)
                 with _operating:
                     (outputs,) = pipeline.run()
             except RuntimeError as error:
@@ -64,14 +67,14 @@ class Stage:
         def operate(samples: list[Any]) -> list[Any]:
             """It must not refer to its pipeline, or neither is ever freed."""
             try:
-                return operators.pop()(samples)
+                return [operators.pop()(*samples)]
             except BaseException as error:
                 errors.append(error)  # DALI would pass on only its text, even that of a Ctrl-C.
                 raise
 
         # Our threads already run ahead of the consumer, and this executor costs half as much as the others.
         pipeline = Pipeline(
-            batch_size=self._max_samples, num_threads=1, device_id=self._device.index if on_gpu else None,
+            batch_size=1, num_threads=1, device_id=self._device.index if on_gpu else None,
             prefetch_queue_depth=1, exec_async=False, exec_pipelined=False, exec_dynamic=False,
         )  # fmt: skip
         with pipeline:
@@ -84,10 +87,10 @@ class Stage:
 
 
 class CardStage(Stage):
-    """Get it with `card.keep`. A run travels as one sample, because DALI calls the driver several times for each."""
+    """Get it with `card.keep`."""
 
     def __init__(self, card: Card) -> None:
-        super().__init__(card.device, 1)
+        super().__init__(card.device)
         self.stream = card.new_stream()
         self.peak_bytes = 0  # DALI keeps its last input, and a buffer for its largest output.
 

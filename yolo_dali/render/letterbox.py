@@ -48,16 +48,18 @@ def letterbox(
     return letterbox_on_host(im, geometry, color), geometry.scale_xy, (pad_x / 2, pad_y / 2)
 
 
-def letterbox_on_host(image: Pixels, geometry: Geometry, color: Sequence[float] = GREY) -> Pixels:
+def letterbox_on_host(
+    image: Pixels, geometry: Geometry, color: Sequence[float] = GREY, out: Pixels | None = None
+) -> Pixels:
     (x, y), (height, width) = geometry.origin_xy, geometry.source_hw
     image = image[y : y + height, x : x + width]
+    if geometry.source_hw != geometry.resized_hw == geometry.output_hw:
+        return cv2.resize(image, geometry.resized_hw[::-1], out, interpolation=cv2.INTER_LINEAR)
     if geometry.resized_hw != geometry.source_hw:
         image = cv2.resize(image, geometry.resized_hw[::-1], interpolation=cv2.INTER_LINEAR)
     (height, width), top, left = geometry.resized_hw, geometry.top, geometry.left
-    bottom, right = geometry.output_hw[0] - height - top, geometry.output_hw[1] - width - left
-    if geometry.source_hw != geometry.resized_hw == geometry.output_hw:
-        return image
-    return cv2.copyMakeBorder(np.ascontiguousarray(image), top, bottom, left, right, cv2.BORDER_CONSTANT, value=color)
+    borders = top, geometry.output_hw[0] - height - top, left, geometry.output_hw[1] - width - left
+    return cv2.copyMakeBorder(np.ascontiguousarray(image), *borders, cv2.BORDER_CONSTANT, out, color)
 
 
 def _letterbox_tensor(image: torch.Tensor, geometry: Geometry, color: Sequence[float]) -> torch.Tensor:
