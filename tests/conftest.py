@@ -3,9 +3,19 @@ import shutil
 import subprocess
 
 import pytest
+import torch
 
+import yolo_dali
 from parity import corpus, emulator
 from tests.support import our_threads
+
+
+@pytest.fixture(scope="module", autouse=True)
+def card_left_free():
+    """A dozen workers share one card with their child processes, so none keeps its decoders for long."""
+    yield
+    if torch.cuda.is_initialized():
+        yolo_dali.release()
 
 
 @pytest.fixture(scope="session")
