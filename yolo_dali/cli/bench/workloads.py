@@ -90,7 +90,7 @@ def hlg(bench: Bench, media: Media) -> Iterator[Result]:
 
 
 def mpeg4(bench: Bench, media: Media) -> Iterator[Result]:
-    return Race(bench, "1080p MPEG-4", media.looped(samples.write_mpeg4, ".mp4", 1800, loop_frames=36)).briefly()
+    return Race(bench, "1080p MPEG-4", media.looped(samples.write_mpeg4, ".mp4", 7200, loop_frames=36)).briefly()
 
 
 def mpeg4_clips(bench: Bench, media: Media) -> Iterator[Result]:
