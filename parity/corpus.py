@@ -1,5 +1,6 @@
 """Writes the videos and images that the tests read: the package's generator, and the oddities that only tests need."""
 
+import functools
 import io
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from parity.cache import made_once
 from yolo_dali.cli import samples
 from yolo_dali.cli.samples import BT601, BT709, BT2020, FULL, LIMITED, exif, noisy, sampling, with_app1  # noqa: F401
 from yolo_dali.video.tags import samples_of
@@ -18,6 +20,20 @@ from yolo_dali.video.tags import samples_of
 SIZE_HW = (160, 208)  # Above the smallest that NVDEC takes in any codec.
 
 
+def _encoded_once(write):
+    """Many tests ask for the same video. Each gets a copy of its own."""
+
+    @functools.wraps(write)
+    def video(path, *given, **named):
+        make = functools.partial(write, path, *given, **named)
+        if named.get("images") or named.get("before"):  # No `repr` tells these apart.
+            return make()
+        return made_once(path, (Path(path).suffix, given, sorted(named.items())), make)
+
+    return video
+
+
+@_encoded_once
 def video(
     path, size_hw=SIZE_HW, count=8, codec="h264", *, options=None, pix_fmt="yuv420p", tags=None, matrix=None,
     times=None, rate=30, images=None, before=None, muxing=None, seed=0,

@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from parity.cache import made_once
 from parity.stand_in_driver import StandInDriver
 from yolo_dali.device import core, kernel
 from yolo_dali.device.card import Card, card_of
@@ -36,7 +37,9 @@ def build_kernels(source):
         flags = ["-O2", "-ffp-contract=off", "-shared", "-fPIC", "-ftls-model=initial-exec", "-fno-strict-aliasing"]
         flags += [f'-DKERNEL_SOURCE="{copy}"', "-I", core.LIBRARY.parent, *os.environ.get("CXXFLAGS", "").split()]
         library = Path(folder, "kernel.so")
-        subprocess.run([COMPILER, *flags, Path(__file__).with_name("host_kernel.cpp"), "-o", library], check=True)
+        command = [COMPILER, *flags, Path(__file__).with_name("host_kernel.cpp"), "-o", library]
+        recipe = copy.read_text(), repr(command).replace(folder, "")
+        made_once(library, recipe, lambda: subprocess.run(command, check=True))
         return ctypes.CDLL(str(library))
 
 

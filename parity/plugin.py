@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 import signal
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -19,7 +20,7 @@ import torch
 
 pytest.register_assert_rewrite("parity.compare", "parity.yolov5_oracle")
 
-from parity import compare, emulator, reference, report, yolov5_oracle  # noqa: E402
+from parity import cache, compare, emulator, reference, report, yolov5_oracle  # noqa: E402
 from yolo_dali import LoadImages  # noqa: E402
 from yolo_dali.loaders import base  # noqa: E402
 
@@ -44,6 +45,9 @@ def pytest_configure(config):
     if checkout and not Path(checkout, "utils/dataloaders.py").is_file():
         raise pytest.UsageError(f"--yolov5: {checkout} is not a YOLOv5 checkout: it has no utils/dataloaders.py")
     compare.PICTURES = config.getoption("report") or compare.PICTURES
+    if cache.VARIABLE not in os.environ:
+        os.environ[cache.VARIABLE] = tempfile.mkdtemp()
+        config.add_cleanup(lambda: shutil.rmtree(os.environ.pop(cache.VARIABLE)))
 
 
 def pytest_collection_modifyitems(config, items):

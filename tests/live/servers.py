@@ -16,6 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import av
 
 from parity import corpus, reference
+from parity.cache import made_once
 from parity.compare import as_array, assert_same_bytes
 from tests.live import publish
 from tests.support import eventually
@@ -47,7 +48,8 @@ class Footage:
     def __init__(self, path, size_hw=corpus.SIZE_HW, count=90, codec="h264", options=None, **settings):
         images = stamped(corpus.noisy(size_hw, count, seed=size_hw[0]))
         options = {"g": "15", "bf": "0", "x265-params": "keyint=15:open-gop=0:bframes=0", **(options or {})}
-        self.path = corpus.video(path, size_hw, codec=codec, images=images, options=options, **settings)
+        write = functools.partial(corpus.video, path, size_hw, codec=codec, images=images, options=options, **settings)
+        self.path = made_once(path, ("footage", path.suffix, size_hw, count, codec, options, settings), write)
         self.frames = reference.frames(self.path)  # Before a test sets capture options.
 
     def number_of(self, original):
