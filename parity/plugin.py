@@ -51,7 +51,9 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The parity suite passes `--no-skips` on any machine, so what only a card can show is left out without one."""
+    # The camera tests mostly wait. At the front, one worker has them while the others keep the cores busy.
+    items.sort(key=lambda item: item.path.parent.name != "live")
+    # The parity suite passes `--no-skips` on any machine, so what only a card can show is left out without one.
     if not torch.cuda.is_available():
         left_out = [item for item in items if item.get_closest_marker("gpu") and item.path.parent.name == "parity"]
         config.hook.pytest_deselected(items=left_out)
