@@ -13,6 +13,7 @@ from pathlib import Path
 import matplotlib
 
 REPOSITORY = Path(__file__).parents[1]
+CHILD_PATHS = [str(REPOSITORY), str(REPOSITORY / "parity/children")]
 SCRIPTS = {"detect": "detect.py", "segment": "segment/predict.py", "classify": "classify/predict.py"}
 LOADER_IMPORT = re.compile(r"from (yolov5\.)?utils\.dataloaders import")
 
@@ -53,7 +54,7 @@ class Yolov5:
 
     def command(self, *arguments):
         """The arguments and environment that run Python beside this YOLOv5."""
-        paths = [str(REPOSITORY), os.environ.get("PYTHONPATH"), None if self.prefix else str(self.root)]
+        paths = [*CHILD_PATHS, os.environ.get("PYTHONPATH"), None if self.prefix else str(self.root)]
         environment = {**os.environ, **self.settings, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
         return {"args": [sys.executable, *map(str, arguments)], "env": environment, "cwd": self.scratch}
 

@@ -8,12 +8,14 @@ import threading
 import time
 from pathlib import Path
 
+from parity.yolov5_oracle import CHILD_PATHS
+
 REPOSITORY = Path(__file__).parents[1]
 USE_THE_CARD = "import parity.emulator; parity.emulator.install()\n"
 
 
 def python_command(*arguments, **environment):
-    paths = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
+    paths = os.pathsep.join(filter(None, [*CHILD_PATHS, os.environ.get("PYTHONPATH")]))
     return {"args": [sys.executable, *map(str, arguments)], "env": {**os.environ, "PYTHONPATH": paths, **environment}}
 
 
