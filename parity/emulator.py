@@ -35,7 +35,8 @@ def build_kernels(source):
         copy = Path(folder, source.name)
         copy.write_text(source.read_text().replace("(const Argument ", "(const Argument& "))
         flags = ["-O2", "-ffp-contract=off", "-shared", "-fPIC", "-ftls-model=initial-exec", "-fno-strict-aliasing"]
-        flags += [f'-DKERNEL_SOURCE="{copy}"', "-I", core.LIBRARY.parent, *os.environ.get("CXXFLAGS", "").split()]
+        flags += [f'-DKERNEL_SOURCE="{copy}"', "-I", core.LIBRARY.parent, "-I", source.parent]
+        flags += os.environ.get("CXXFLAGS", "").split()
         library = Path(folder, "kernel.so")
         command = [COMPILER, *flags, Path(__file__).with_name("host_kernel.cpp"), "-o", library]
         recipe = copy.read_text(), repr(command).replace(folder, "")
@@ -74,7 +75,7 @@ class EmulatedCard(Card):
     new_stream = HostStream
 
     def __init__(self, render_source=kernel.RENDER):
-        self._sources = {kernel.RENDER: render_source, kernel.JPEG: kernel.JPEG}
+        self._sources = {kernel.RENDER: render_source}
         super().__init__(torch.device("cpu"))
 
     def _attach(self):
@@ -94,7 +95,7 @@ class EmulatedCard(Card):
 
     def launch(self, launches, stream=None):
         for launch in launches:
-            library = build_kernels(self._sources[launch.source])
+            library = build_kernels(self._sources.get(launch.source, launch.source))
             arguments = getattr(library, launch.name), launch.argument, *launch.grid, kernel.THREADS_PER_BLOCK
             if queue := _streams.get(stream):
                 queue.queued.append(functools.partial(library.launch, *arguments))

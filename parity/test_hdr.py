@@ -15,6 +15,7 @@ import pytest
 
 from parity import corpus
 from parity.corpus import BT2020, LIMITED
+from parity.test_cut_out import assert_cuts_exactly
 from parity.test_ten_bits import ROUTE, noise
 from yolo_dali import LoadImages
 from yolo_dali.decoders import hdr, hdr_table
@@ -95,7 +96,9 @@ def test_a_phone_video_of_any_samples(card, check, tmp_path):
     with av.open(add_boxes(path, dvvC=DOLBY_VISION_8_4, amve=AMBIENT)) as container:
         assert next(container.decode(video=0)).side_data.get("DOVI_METADATA")
     if ROUTE == "nvdec":
-        check([corpus.video(tmp_path / "sdr.mp4", count=2), path], "nvdec", img_size=96)
+        loader = check([corpus.video(tmp_path / "sdr.mp4", count=2), path], "nvdec", img_size=96)
+        batch = list(loader.batches(3))[-1]
+        assert_cuts_exactly(batch, [frame.copy() for frame in batch.originals])
     else:
         loader = LoadImages(path)
         assert len(list(loader)) == 3

@@ -49,7 +49,7 @@ def test_turning_comes_before_resizing(best_card, source_hw, orientation):
 
 
 @pytest.mark.parametrize("capability", [75, 86, 90])
-@pytest.mark.parametrize("source", [kernel.RENDER, kernel.JPEG], ids=lambda source: source.name)
+@pytest.mark.parametrize("source", [kernel.RENDER, kernel.CUT_OUT, kernel.JPEG], ids=lambda source: source.name)
 def test_nvrtc_compiles_it(source, capability):
     assert kernel.compile_for(source, capability).startswith(b"\x7fELF")
 

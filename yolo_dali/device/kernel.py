@@ -19,7 +19,8 @@ from yolo_dali.device.driver import check
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.runtime.once import once
 
-RENDER, JPEG = (Path(__file__).parents[1] / name for name in ("render/render.cu", "decoders/jpeg.cu"))
+PACKAGE = Path(__file__).parents[1]
+RENDER, CUT_OUT, JPEG = PACKAGE / "render/render.cu", PACKAGE / "render/cut_out.cu", PACKAGE / "decoders/jpeg.cu"
 THREADS_PER_BLOCK = 128
 REMEDY = "`yolo-dali doctor` names the torch to install"
 
@@ -73,7 +74,8 @@ def compile_for(source: Path, capability: int) -> bytes:
         )
     native = capability in known
     target = f"sm_{capability}" if native else f"compute_{max(older for older in known if older < capability)}"
-    options = [f"-arch={target}".encode(), b"--fmad=false", b"--include-path=" + bytes(core.LIBRARY.parent)]
+    options = [f"-arch={target}".encode(), b"--fmad=false"]
+    options += [b"--include-path=" + bytes(folder) for folder in (source.parent, core.LIBRARY.parent)]
     program = check(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
     try:
         check(nvrtc.nvrtcCompileProgram(program, len(options), options))

@@ -10,10 +10,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from yolo_dali.loaders.frame import Frame
+from yolo_dali.loaders.boxes import clipped
+from yolo_dali.loaders.frame import Frame, pictures_of
+from yolo_dali.render.cut_out import cut_out
 from yolo_dali.render.geometry import Geometry
+from yolo_dali.runtime import arguments
 
 Boxes = TypeVar("Boxes", torch.Tensor, np.ndarray)
+Index = int | Sequence[int] | np.ndarray | torch.Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +46,7 @@ class Batch:
     def __deepcopy__(self, memo: dict[int, Any]) -> Batch:
         return Batch(**copy.deepcopy(vars(self), memo))
 
-    def to_source(self, boxes_xyxy: Boxes, index: int | Sequence[int] | np.ndarray | torch.Tensor) -> Boxes:
+    def to_source(self, boxes_xyxy: Boxes, index: Index) -> Boxes:
         """Maps boxes on `images[index]` to the original picture, as YOLOv5's `scale_boxes` does, in a copy.
 
         `index` is one image's, or has an index for each box. Columns after the fourth are kept.
@@ -66,6 +70,29 @@ class Batch:
 def scaled(images: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """As detect.py does it. Multiplying by 1/255 would round in another way."""
     return images if dtype == torch.uint8 else images.to(dtype).div_(255)
+
+    def cut_out(
+        self,
+        boxes_xyxy: torch.Tensor | np.ndarray | Sequence[Sequence[float]],
+        index: Index,
+        size_hw: int | Sequence[int],
+    ) -> torch.Tensor:
+        """Cuts K boxes out of the originals, for a second model. Returns uint8 RGB (K, 3, H, W) on the device.
+
+        The boxes lie on the originals, as those from `to_source` do. Columns after the fourth are passed over.
+        `index` is one image's, or has an index for each box. `size_hw` is (H, W), or one number for both.
+        Each result equals `cv2.resize(original[int(y1):int(y2), int(x1):int(x2)], (W, H))`, once its box is clipped to
+        the picture. A box that is then empty raises `ValueError`.
+        """
+        size_hw = arguments.size_hw("size_hw", size_hw)
+        if not self.originals:
+            raise ValueError("cut_out needs the originals, and this batch was made with originals=False")
+        images, corners = clipped(boxes_xyxy, index, [frame.shape[:2] for frame in self.originals])
+        if not len(images):
+            return torch.empty((0, 3, *size_hw), dtype=torch.uint8, device=self.images.device)
+        used, places = np.unique(images, return_inverse=True)
+        card, pictures = pictures_of([self.originals[image] for image in used])
+        return cut_out(card, pictures, np.column_stack([places.astype(np.int32), corners]), size_hw)
 
 
 def _unbox(rows: torch.Tensor, geometry: Geometry) -> torch.Tensor:

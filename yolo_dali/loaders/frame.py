@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -56,3 +57,8 @@ class Frame:
 
     def __repr__(self) -> str:
         return f"Frame(shape={self.shape})"
+
+
+def pictures_of(frames: Sequence[Frame]) -> tuple[Card | None, list[Pictures]]:
+    """For frames of one loader: its card, and a run of one for each."""
+    return frames[0]._card, [Pictures(f._run.format, f._run.data[f._index : f._index + 1]) for f in frames]

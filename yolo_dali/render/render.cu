@@ -25,7 +25,6 @@ struct Job {
   long long source_bytes;
 };
 
-struct Argument { Job jobs[28]; };  // It may take 4 KiB. A row of the grid serves each job.
 struct Pixel { int b, g, r; };
 struct Tap { int first, second, first_weight, second_weight; };
 
@@ -274,6 +273,9 @@ __device__ inline void draw_pixel(Job job) {
   }
 }
 
+#ifndef WITHOUT_DRAW_KERNELS
+struct Argument { Job jobs[28]; };  // It may take 4 KiB. A row of the grid serves each job.
+
 // The bounds keep the registers that 10 bits could use from slowing the other layouts.
 extern "C" __global__ void __launch_bounds__(128, 8) draw(const Argument argument) {
   draw_pixel<false>(argument.jobs[blockIdx.y]);
@@ -283,3 +285,4 @@ extern "C" __global__ void __launch_bounds__(128, 8) draw(const Argument argumen
 extern "C" __global__ void __launch_bounds__(128, 4) draw_mapped(const Argument argument) {
   draw_pixel<true>(argument.jobs[blockIdx.y]);
 }
+#endif

@@ -1,0 +1,57 @@
+"""Resizes boxes of pictures to one size, as `cv2.resize` does: with cut_out.cu, or without a card with OpenCV."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+import torch
+
+from yolo_dali.device import kernel
+from yolo_dali.device.card import Card
+from yolo_dali.render.draw import DrawJob, require_exact_resize
+from yolo_dali.render.geometry import unchanged
+from yolo_dali.render.pictures import Pictures
+from yolo_dali.render.upload import upload
+from yolo_dali.runtime.errors import NotExact
+
+ARGUMENT = struct.Struct("3P 4i")
+MAX_GRID_ROWS = 65535
+
+
+def cut_out(
+    card: Card | None, pictures: Sequence[Pictures], boxes: np.ndarray, size_hw: tuple[int, int]
+) -> torch.Tensor:
+    """RGB (K, 3, H, W), on the current stream. Each run has one picture.
+
+    `boxes` is int32 (K, 5): the picture's index, then x1, y1, x2, y2, which enclose some of it and nothing else.
+    """
+    if card is None:
+        return _with_opencv(pictures, boxes, size_hw)
+    if on_host := [picture for picture in pictures if picture.on_host]:
+        try:
+            require_exact_resize(card)
+        except NotExact:  # Then nothing was decoded on the card either.
+            return _with_opencv(pictures, boxes, size_hw).to(card.device)
+        moved = dict(zip(on_host, upload(card, on_host), strict=True))
+        pictures = [moved.get(picture, picture) for picture in pictures]
+    for picture in pictures:
+        card.lend(picture.planes)
+
+    jobs = b"".join(DrawJob(p.planes.data_ptr(), 0, p.format, unchanged(p.format.shown_hw)).pack() for p in pictures)
+    tables = card.upload(torch.frombuffer(bytearray(jobs + boxes.tobytes()), dtype=torch.uint8))
+    output, rows = card.empty(len(boxes), 3, *size_hw), min(len(boxes), MAX_GRID_ROWS)
+    addresses = tables.data_ptr(), tables.data_ptr() + len(jobs), output.data_ptr()
+    argument, layers = ARGUMENT.pack(*addresses, len(boxes), rows, *size_hw), math.ceil(len(boxes) / rows)
+    card.launch([kernel.Launch(kernel.CUT_OUT, "cut_out", argument, math.prod(size_hw), rows, layers)])
+    return output
+
+
+def _with_opencv(pictures: Sequence[Pictures], boxes: np.ndarray, size_hw: tuple[int, int]) -> torch.Tensor:
+    output = np.empty((len(boxes), 3, *size_hw), np.uint8)
+    for planes, (index, x1, y1, x2, y2) in zip(output, boxes.tolist(), strict=True):
+        cv2.split(cv2.resize(pictures[index].arrays[0][y1:y2, x1:x2], size_hw[::-1]), list(planes[::-1]))
+    return torch.from_numpy(output)
