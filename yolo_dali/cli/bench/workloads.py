@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ from yolo_dali.cli.bench.media import (
 from yolo_dali.cli.bench.race import BATCHES, TUPLES, Race, first_pass
 from yolo_dali.cli.difference import differing_bytes
 from yolo_dali.device.card import card_of
+from yolo_dali.render.pictures import Pixels
 
 LONG_FRAMES, MEMORY_FRAMES = 12_000, 1800
 TILES = [(x, y, x + 1440, y + 1200) for y in (0, 960) for x in (0, 1200, 2400)]
@@ -179,6 +180,37 @@ def tiles(bench: Bench, media: Media) -> Iterator[Result]:
     yield result
 
 
+def cut_out(bench: Bench, media: Media) -> Iterator[Result]:
+    """Counts boxes: of 32 to 400 pixels a side, on a batch of frames, to the size that re-identification takes."""
+    with LoadImages(media.clip(FULL_HD, LOOP_FRAMES), device=bench.device) as loader:
+        batch = next(loader.batches(media.scaled(contenders.BATCH)))
+    random, count, size_hw = np.random.default_rng(0), media.scaled(1000), (256, 128)
+    index, sides = random.integers(len(batch), size=count), random.integers(32, 400, (count, 2))
+    corners = random.integers(0, FULL_HD[::-1] - sides)
+    boxes = torch.from_numpy(np.hstack([corners, corners + sides])).float().to(bench.device)
+
+    def theirs() -> list[Pixels]:
+        pictures, rows = [frame.copy() for frame in batch.originals], zip(index, boxes.int().tolist(), strict=True)
+        return [cv2.resize(pictures[at][y1:y2, x1:x2], size_hw[::-1]) for at, (x1, y1, x2, y2) in rows]
+
+    def ours() -> torch.Tensor:
+        cut = batch.cut_out(boxes, index, size_hw)
+        cut[0, 0, 0, 0].item()  # Waits for it.
+        return cut
+
+    def calls(cut: Callable[[], Sized]) -> contenders.Counts:
+        while True:
+            yield len(cut())
+
+    workload = "boxes cut out of 1080p"
+    yield (peer := bench.measure(workload, "downloads and cv2.resize", partial(calls, theirs), sampled=True))
+    result = bench.measure(workload, f"{OURS} cut_out", partial(calls, ours), sampled=True)
+    result.notes[f"x {peer.contender}"] = result.frames_per_second / peer.frames_per_second
+    actual, expected = ours().flip(1).permute(0, 2, 3, 1).cpu().numpy(), np.stack(theirs())
+    result.differing_bytes, result.compared_bytes = differing_bytes(actual, expected), expected.size
+    yield result
+
+
 def requests(bench: Bench, media: Media) -> Iterator[Result]:
     """As a server would: a new loader for each upload, until its image is on the device and the loader is closed."""
     uploads = [Path(file).read_bytes() for file in Media(media.folder, 1).photos(DISTINCT_FILES).files]
@@ -272,6 +304,7 @@ ALL: dict[str, Callable[[Bench, Media], Iterator[Result]]] = {
     "interval": sampling,
     "span": span,
     "tiles": tiles,
+    "cut-out": cut_out,
     "requests": requests,
     "single": single_files,
     "operator": operator,
