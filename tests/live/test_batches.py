@@ -76,3 +76,33 @@ def test_bad_arguments():
         for arguments, message in [({"dtype": 8}, "dtype must be"), ({"include": "x"}, "include"), ({}, "transforms")]:
             with pytest.raises(ValueError, match=message):
                 loader.batches(**arguments)
+
+
+@pytest.mark.parametrize("auto", [False, True])
+def test_crops_of_each_camera(streams, wide, tall, auto):
+    def crops(size_hw):
+        return [(0, 0, 100, 41), (7, 3, size_hw[1], size_hw[0]), (51, 60, 151, 101)]
+
+    footages = {"wide": wide, "tall": tall}
+    loader = streams({name: footage.path for name, footage in footages.items()}, buffer=True, auto=auto)
+    batches = list(itertools.takewhile(lambda batch: batch.frame_numbers[0] < 2, loader.batches(crops=crops)))
+    assert [len(batch) for batch in batches] == ([4, 1, 1] if auto else [6]) * 2
+    seen = []
+    for batch in batches:
+        for index, (name, number) in enumerate(zip(batch.paths, batch.frame_numbers, strict=True)):
+            frame, place = footages[name].frames[number], batch.geometries[index]
+            (x1, y1), (height, width) = place.origin_xy, place.source_hw
+            expected = reference.boxed(frame[y1 : y1 + height, x1 : x1 + width], 128, auto=auto)
+            assert_same_bytes(batch.images[index], expected)
+            assert_same_bytes(batch.originals[index], frame)
+            seen.append((name, number, batch.to_source(np.array([[0, 0, 999, 999]]), index)[0].tolist()))
+    wanted = [(name, list(box)) for name, footage in footages.items() for box in crops(footage.frames[0].shape[:2])]
+    assert sorted(seen) == sorted((name, number, box) for name, box in wanted for number in (0, 1))
+
+
+def test_a_crop_outside_one_camera_names_it_and_leaves_the_loader_open(streams, wide, tall):
+    loader = streams({"wide": wide.path, "tall": tall.path}, buffer=True)
+    with pytest.raises(ValueError, match="outside a picture that is 192 wide") as caught:
+        next(loader.batches(crops=[(0, 0, 300, 100)]))
+    assert caught.value.__notes__[0].startswith("The picture is from tall (")
+    assert next(loader.batches()).paths == ["wide", "tall"]

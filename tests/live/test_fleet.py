@@ -142,3 +142,28 @@ def test_cameras_that_come_and_go_leave_nothing_behind(device, tmp_path):
     """The soak checks the frames, the threads and the cameras' objects."""
     descriptors = [psutil.Process().num_fds() for _ in soak.fleet(tmp_path, 30, rounds=3, device=device)]
     assert descriptors[-1] <= descriptors[0] + soak.SLACK["descriptors"]
+
+
+def test_cameras_named_by_the_user(streams, keep, wide, tall, caplog):
+    door, yard = keep(HttpCamera(wide)), keep(HttpCamera(tall))
+    loader = streams({"front door": with_secrets(door.url)})
+    assert loader.add(yard.url, name="Hof/Süd") == "Hof/Süd"
+    batch = batch_where(loader, {"front door": wide, "Hof/Süd": tall}, lambda batch: len(batch) == 2)
+    assert batch.paths == loader.sources == [camera.name for camera in loader.cameras] == ["front door", "Hof/Süd"]
+
+    with pytest.raises(ValueError, match="already named 'front door'"):
+        loader.add(yard.url, name="front door")
+    door.fault = "down"
+    eventually(lambda: "front door (http://127.0.0.1" in caplog.text)
+    loader.remove("front door")
+    assert (loader.add(yard.url, name="front door"), len(loader)) == ("front door", 2)
+    assert "hunter" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "error"), [(0, TypeError), (" ", ValueError), ("a\nb", ValueError), ("rtsp://me:hunter2@door", ValueError)]
+)
+def test_bad_names(wide, name, error):
+    with pytest.raises(error, match="name") as caught:
+        LoadStreams({name: wide.path}, device="cpu")
+    assert "hunter" not in str(caught.value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -104,7 +104,7 @@ def open_feed(source: Any, buffer: bool = False, **settings: Any) -> Feed:
 
 def is_camera(source: Any) -> bool:
     if not isinstance(source, (str, os.PathLike)):
-        return isinstance(source, int)
+        return isinstance(source, (int, Mapping))
     text = os.fspath(source)
     is_number = text.isdecimal() and not os.path.exists(text)
     return is_number or bool(re.match(r"\w+://|/dev/video\d+$", text)) or text.endswith((".streams", ".sdp"))

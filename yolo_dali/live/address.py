@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 import numbers
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
 from yolo_dali.sources.content import why_photo_is_unreadable
@@ -27,7 +27,7 @@ YOUTUBE_HOSTS = ("youtube.com", "www.youtube.com", "m.youtube.com", "youtu.be")
 BOXED_PHOTO_SUFFIXES = ("avif", "heic", "heif", "hif")
 MAX_LIST_BYTES = 2**22  # Tens of thousands of cameras.
 
-StreamSources = PathLike | int | Iterable[PathLike | int]
+StreamSources = PathLike | int | Iterable[PathLike | int] | Mapping[str, PathLike | int]
 
 
 class Kind(enum.Enum):
@@ -42,6 +42,7 @@ class Address:
     kind: Kind
     shown: str
     target: str = field(repr=False)
+    name: str = ""  # The user's own.
 
     def resolve(self) -> str:
         """What to open now. A YouTube page's media address expires, so it is looked up each time."""
@@ -49,6 +50,8 @@ class Address:
 
 
 def parse_sources(sources: StreamSources) -> list[Address]:
+    if isinstance(sources, Mapping):
+        return [named(parse_source(source), name) for name, source in sources.items()]
     if isinstance(sources, (str, os.PathLike)) and _is_list(sources):
         if os.path.getsize(sources) > MAX_LIST_BYTES:
             raise ValueError(f"{sources} is not a video, and is too large for a list of sources")
@@ -68,6 +71,16 @@ def parse_source(source: PathLike | int) -> Address:
     if isinstance(source, (str, os.PathLike)) and _is_list(source):
         raise ValueError(f"{source} is not a video; if it lists sources, add them one by one")
     return _address(str(source).strip())
+
+
+def named(address: Address, name: str) -> Address:
+    if not isinstance(name, str):
+        raise TypeError(f"a camera's name must be a str, got a {type(name).__name__}")
+    if not name.strip() or not name.isprintable():
+        raise ValueError(f"a camera's name must be some printable text, got {without_secrets(name)!r}")
+    if SCHEME.match(name):  # Names are shown, and addresses hold passwords.
+        raise ValueError(f"the name {without_secrets(name)} is a URL; cameras are given as {{name: source}}")
+    return replace(address, name=name, shown=f"{name} ({address.shown})")
 
 
 def is_hls(target: str) -> bool:

@@ -82,13 +82,8 @@ class Fleet:
         return views
 
     def _camera(self, address: Address) -> Camera:
-        """Numbers a repeated name ahead of any suffix: detect.py names its files after the stem."""
-        name, copy = UNFIT_FOR_FILE_NAMES.sub("_", address.shown), 1
-        stem, suffix = os.path.splitext(name)
         with self.group.lock:
-            while any(slot.name == name for slot in self._named):
-                copy += 1
-                name = f"{stem}_{copy}{suffix}"
+            name = _free_name(address, {slot.name for slot in self._named})
             self._named.add(slot := Slot(self.mailbox, name, address.shown))
         may_start_late = self._on_error == "skip" or (self._on_error == "retry" and address.kind is not Kind.FILE)
         return Camera(address, slot, *self._settings, may_start_late)
@@ -97,6 +92,18 @@ class Fleet:
         self.mailbox.dismiss(slot)
         with self.group.lock:
             self._named.remove(slot)
+
+
+def _free_name(address: Address, taken: set[str]) -> str:
+    """Numbers a repeated address ahead of any suffix: detect.py names its files after the stem."""
+    if address.name in taken:
+        raise ValueError(f"a camera is already named {address.name!r}; remove() it first, or choose another name")
+    name, copy = address.name or UNFIT_FOR_FILE_NAMES.sub("_", address.shown), 1
+    stem, suffix = os.path.splitext(name)
+    while name in taken:
+        copy += 1
+        name = f"{stem}_{copy}{suffix}"
+    return name
 
 
 def _check(slots: Sequence[Slot], vet: Vet) -> None:

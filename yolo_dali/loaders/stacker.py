@@ -10,7 +10,7 @@ import torch
 from yolo_dali.device.card import Card
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.download import Download, Run
-from yolo_dali.pipeline.renderer import Renderer, draw_on_card, stack
+from yolo_dali.pipeline.renderer import Placed, Renderer, draw_on_card, stack
 from yolo_dali.render.geometry import Fit, Geometry
 from yolo_dali.render.pictures import Pictures, Pixels
 
@@ -24,7 +24,7 @@ class Stacker:
         self._download: Download | None = None
         self._own_hw: dict[Hashable, tuple[int, int]] = {}
         # The card draws unchanged pictures again, which costs less than a tensor for each camera would.
-        self._from_host: dict[tuple[Pictures, tuple[int, int], bool], torch.Tensor] = {}
+        self._from_host: dict[tuple[Placed, bool], torch.Tensor] = {}
 
     def shape_for(self, cameras: dict[Hashable, Pictures]) -> bool:
         """Takes the shape that YOLOv5 gives these cameras' first pictures. Returns whether they agree on one."""
@@ -44,17 +44,20 @@ class Stacker:
             return geometry
         return self._fit._replace(target_hw=self._batch_hw, auto=False).place(picture.format.shown_hw)
 
-    def tensor(self, pictures: list[Pictures]) -> torch.Tensor:
-        from_host, drawn = self._made_on_host(pictures, uploads=True), self._drawn(pictures)
+    def placed(self, pictures: list[Pictures]) -> list[Placed]:
+        return [(picture, self.geometry(picture)) for picture in pictures]
+
+    def tensor(self, rows: list[Placed]) -> torch.Tensor:
+        from_host, drawn = self._made_on_host(rows, uploads=True), self._drawn(rows)
         if not from_host:
             return stack(drawn, self._card)
-        rows = (row for images in drawn for row in images.split(1))
-        return stack([from_host[p] if p.on_host else next(rows) for p in pictures], self._card)
+        from_card = (row for images in drawn for row in images.split(1))
+        return stack([from_host[row] if row[0].on_host else next(from_card) for row in rows], self._card)
 
-    def array(self, pictures: list[Pictures]) -> Pixels:
-        from_host = self._made_on_host(pictures, uploads=False)
-        downloaded = self._downloaded(self._drawn(pictures))
-        return np.stack([from_host[p].numpy()[0] if p.on_host else next(downloaded) for p in pictures])
+    def array(self, rows: list[Placed]) -> Pixels:
+        from_host = self._made_on_host(rows, uploads=False)
+        downloaded = self._downloaded(self._drawn(rows))
+        return np.stack([from_host[row].numpy()[0] if row[0].on_host else next(downloaded) for row in rows])
 
     def frames(self, pictures: list[Pictures]) -> list[Frame]:
         return [Frame(picture, self._card) for picture in pictures]
@@ -67,17 +70,17 @@ class Stacker:
         self._from_host, self._download = {}, None
         self._renderer.close()
 
-    def _drawn(self, pictures: list[Pictures]) -> list[torch.Tensor]:
-        on_card = [(picture, self.geometry(picture)) for picture in pictures if not picture.on_host]
+    def _drawn(self, rows: list[Placed]) -> list[torch.Tensor]:
+        on_card = [row for row in rows if not row[0].on_host]
         return [draw_on_card(self._card, on_card)] if self._card and on_card else []
 
-    def _made_on_host(self, pictures: list[Pictures], uploads: bool) -> dict[Pictures, torch.Tensor]:
-        keys, kept = [(picture, self._batch_hw, uploads) for picture in pictures if picture.on_host], self._from_host
-        self._from_host = {key: kept[key] if key in kept else self._letterbox(key[0], uploads) for key in keys}
-        return {key[0]: image for key, image in self._from_host.items()}
+    def _made_on_host(self, rows: list[Placed], uploads: bool) -> dict[Placed, torch.Tensor]:
+        keys, kept = [(row, uploads) for row in rows if row[0].on_host], self._from_host
+        self._from_host = {key: kept[key] if key in kept else self._letterbox(*key) for key in keys}
+        return {row: image for (row, _), image in self._from_host.items()}
 
-    def _letterbox(self, picture: Pictures, uploads: bool) -> torch.Tensor:
-        (image,) = self._renderer.letterboxes([(picture, self.geometry(picture))])
+    def _letterbox(self, row: Placed, uploads: bool) -> torch.Tensor:
+        (image,) = self._renderer.letterboxes([row])
         if not (self._card and uploads):
             return image
         with self._card.working():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -11,13 +12,15 @@ import cv2
 import numpy as np
 import torch
 
-from yolo_dali.live.address import StreamSources, parse_source, parse_sources
+from yolo_dali.live.address import StreamSources, named, parse_source, parse_sources
 from yolo_dali.live.fleet import Fleet, OnError
 from yolo_dali.live.mailbox import CameraState, Slot, View
 from yolo_dali.loaders.base import Device, FallbackError, Loader, Output, Size, Transforms
 from yolo_dali.loaders.batch import Batch, scaled
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.stacker import Stacker
+from yolo_dali.render.crops import Cropping, Crops
+from yolo_dali.render.geometry import Geometry
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.forks import leak_at_fork
@@ -117,26 +120,34 @@ class LoadStreams(Loader):
             if self.transforms:
                 images = np.stack([self.transforms(np.asarray(original)) for original in originals])
             else:
-                images = stacker.array(pictures) if self._as_arrays else stacker.tensor(pictures)
+                images = (stacker.array if self._as_arrays else stacker.tensor)(stacker.placed(pictures))
         return [view.slot.name for view in views], images, originals, None, ""
 
-    def batches(self, dtype: torch.dtype = torch.uint8, *, include: Include = "live") -> Iterator[Batch]:
-        """Yields a batch whenever some camera has a new frame. A float `dtype` is scaled as for files.
+    def batches(
+        self, dtype: torch.dtype = torch.uint8, *, include: Include = "live", crops: Crops | None = None
+    ) -> Iterator[Batch]:
+        """Yields a `Batch` whenever some camera has a new frame. Its `paths` are the cameras' names.
 
+        With a float `dtype`, values are scaled to 0..1 exactly as detect.py scales them.
         It holds the latest frame of each "live" camera, or only the "fresh" ones, or that of "all" that ever had one.
+        `crops` lists boxes (x1, y1, x2, y2), or is a function from (height, width) to such a list. Each is one image,
+        and where their letterboxes differ in shape, each shape gets a batch.
         """
         arguments.choice("include", include, "fresh", "live", "all")
         self._require_batchable(dtype)
+        cropping = None if crops is None else Cropping(crops, self._fit)
         self.count = -1
-        return (batch for batch in iter(lambda: self._next_batch(dtype, include), None))
+        rounds = iter(lambda: self._next_batches(dtype, include, cropping), [])
+        return (batch for batches in rounds for batch in batches)
 
-    def add(self, source: PathLike | int) -> str:
-        """Starts one more camera, and returns its name. Any thread may call it.
+    def add(self, source: PathLike | int, *, name: str | None = None) -> str:
+        """Starts one more camera, and returns its name: `name`, or one made from the source. Any thread may call it.
 
         Where `on_error` is "raise", it waits for the first frame. If it raises, the loader is as it was.
         """
         self._refuse_if_inherited()
-        return self._fleet.add([parse_source(source)], self._refuse_fallback)[0]
+        address = parse_source(source)
+        return self._fleet.add([address if name is None else named(address, name)], self._refuse_fallback)[0]
 
     def remove(self, name: str) -> None:
         """Disconnects the camera of this name, and returns at once. Any thread may call it."""
@@ -155,25 +166,34 @@ class LoadStreams(Loader):
     def __repr__(self) -> str:
         return f"LoadStreams({[slot.shown_address for slot in self._fleet.slots]})"
 
-    def _next_batch(self, dtype: torch.dtype, include: Include) -> Batch | None:
+    def _next_batches(self, dtype: torch.dtype, include: Include, cropping: Cropping | None) -> list[Batch]:
         self._refuse_if_inherited()
+        by_shape: dict[tuple[int, int], list[tuple[View, Geometry]]] = {}
         with self._busy:
-            views = [
-                v for v in self._collect() if v.fresh or include == "all" or (include == "live" and v.slot.connected)
-            ]
-            if not views:
-                return None
-            pictures = [view.arrival.picture for view in views]
-            images = self._stacker.tensor(pictures)
-            return Batch(
-                scaled(images, dtype),
-                paths=[view.slot.name for view in views],
-                frame_numbers=[view.arrival.number for view in views],
-                timestamps=[self._epoch + view.arrival.at for view in views],
-                geometries=list(map(self._stacker.geometry, pictures)),
-                originals=self._stacker.frames(pictures),
-                fps=[view.slot.source_fps for view in views],
-            )
+            for view in self._collect():
+                if view.fresh or include == "all" or (include == "live" and view.slot.connected):
+                    for geometry in self._geometries(view, cropping):
+                        by_shape.setdefault(geometry.output_hw, []).append((view, geometry))
+            return [self._batch(rows, dtype) for rows in by_shape.values()]
+
+    def _geometries(self, view: View, cropping: Cropping | None) -> list[Geometry]:
+        picture = view.arrival.picture
+        if cropping is None:
+            return [self._stacker.geometry(picture)]
+        cropping.require(picture.format.shown_hw, f"from {view.slot.shown_address}")
+        return cropping.of(picture.format.shown_hw)
+
+    def _batch(self, rows: list[tuple[View, Geometry]], dtype: torch.dtype) -> Batch:
+        views, original = [view for view, _ in rows], functools.cache(Frame)  # A picture's crops share one.
+        return Batch(
+            scaled(self._stacker.tensor([(view.arrival.picture, geometry) for view, geometry in rows]), dtype),
+            paths=[view.slot.name for view in views],
+            frame_numbers=[view.arrival.number for view in views],
+            timestamps=[self._epoch + view.arrival.at for view in views],
+            geometries=[geometry for _, geometry in rows],
+            originals=[original(view.arrival.picture, self._card) for view in views],
+            fps=[view.slot.source_fps for view in views],
+        )
 
     def _collect(self) -> list[View]:
         """Waits for something new. When the iteration is over, closes and returns nothing."""
