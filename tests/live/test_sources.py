@@ -157,3 +157,9 @@ def test_bad_sources(tmp_path):
     (tmp_path / "empty.streams").write_text("\n")
     with pytest.raises(ValueError, match="no sources are listed"):
         LoadStreams(tmp_path / "empty.streams")
+
+
+def test_a_line_of_a_list_may_hold_several_sources(streams, wide, tall, tmp_path):
+    (spaced := tmp_path / "my clip.mp4").write_bytes(wide.path.read_bytes())
+    (listed := tmp_path / "cams.streams").write_text(f"{wide.path} \t{tall.path}\n{spaced}\n")
+    assert streams(listed).sources == [str(wide.path), str(tall.path), str(spaced)]

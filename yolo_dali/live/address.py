@@ -55,7 +55,7 @@ def parse_sources(sources: StreamSources) -> list[Address]:
     if isinstance(sources, (str, os.PathLike)) and _is_list(sources):
         if os.path.getsize(sources) > MAX_LIST_BYTES:
             raise ValueError(f"{sources} is not a video, and is too large for a list of sources")
-        if not (addresses := [_address(line.strip()) for line in read_list(sources)]):
+        if not (addresses := [_address(entry) for line in read_list(sources) for entry in _entries(line.strip())]):
             raise ValueError(f"no sources are listed in {sources}")
         return addresses
     entries = list(sources) if is_collection(sources) else [sources]
@@ -85,6 +85,13 @@ def named(address: Address, name: str) -> Address:
 
 def is_hls(target: str) -> bool:
     return suffix_of(target.partition("?")[0]) == "m3u8"
+
+
+def _entries(line: str) -> list[str]:
+    """YOLOv5 splits a list at any space. Here a path or a password may hold one."""
+    words = line.split()
+    are_sources = all(SCHEME.match(word) or word.isdecimal() or os.path.exists(word) for word in words)
+    return words if are_sources and not os.path.exists(line) else [line]
 
 
 def _is_list(path: PathLike) -> bool:
