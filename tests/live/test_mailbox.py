@@ -1,5 +1,5 @@
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from yolo_dali.live.mailbox import Mailbox, Slot
 from yolo_dali.runtime.threads import ThreadGroup
@@ -57,3 +57,23 @@ def test_cameras_in_step_lose_no_picture_and_no_wake_up():
     seen = [{view.arrival.picture for view in views} for views in iter(lambda: mailbox.collect(3600), [])]
     mailbox.group.close()
     assert seen == [{number} for number in range(count)]
+
+
+def test_a_patient_consumer_waits_for_cameras_that_are_due():
+    mailbox = mailbox_of(4, buffered=False)
+    mailbox.patience_frames, (first, late, slow, stalled) = 30 * 100, mailbox.slots
+    slow.source_fps = 10
+    for slot in mailbox.slots:
+        slot.put("picture", 0.0)
+    assert [view.fresh for view in mailbox.collect(0)] == [True] * 4
+    stalled.fresh = False  # It has missed a batch.
+    first.put("picture", 0.0)
+    with ThreadPoolExecutor() as consumer:
+        views = consumer.submit(mailbox.collect, 0)
+        assert not wait([views], 0.2).done
+        late.put("picture", 0.0)
+        assert [view.fresh for view in views.result(timeout=10)] == [True, True, False, False]
+
+    mailbox.patience_frames = 1
+    first.put("picture", 0.0)
+    assert [view.fresh for view in mailbox.collect(0)] == [True, False, False, False]

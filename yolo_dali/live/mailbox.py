@@ -16,6 +16,7 @@ from yolo_dali.runtime.threads import ThreadGroup
 
 BUFFERED_FRAMES = 64
 CATCH_UP_FRAMES = 5
+ALIKE_SHARE = 0.9  # Of another camera's rate.
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,7 @@ class Mailbox:
         self._news, self._collected, self._tried = group.condition(), group.condition(), group.condition()
         self.catch_up_turn = Turn()
         self.slots: list[Slot] = []  # Replaced and never changed, so it is read without the lock.
+        self.patience_frames = 0.0  # How long after a batch the next may wait for more cameras to have a new frame.
         self._consumer_waits = self._consumer_listens = False
         self._left_at, self._absence_seconds = time.monotonic(), 0.0
 
@@ -199,6 +201,8 @@ class Mailbox:
         self._listen(lambda: self._has_news() or self.is_over(), patience_seconds)
         if self.is_over() or not self._has_news():
             return []
+        if self.patience_frames:
+            self._wait_for_the_others()
         if behind := [slot for slot in self.slots if slot.behind]:
             # The guess was wrong, and the newest frames were not converted: wait for the next ones.
             grace_seconds = CATCH_UP_FRAMES / min(slot.fps for slot in behind)
@@ -221,6 +225,13 @@ class Mailbox:
     def discard(self) -> None:
         for slot in self.slots:
             slot.discard()
+
+    def _wait_for_the_others(self) -> None:
+        """Not for a slower camera, nor twice for one that has stalled."""
+        fastest = max(slot.source_fps for slot in self.slots)
+        due = [slot for slot in self.slots if slot.fresh and slot.source_fps > ALIKE_SHARE * fastest]
+        seconds = self._left_at + self.patience_frames / fastest - time.monotonic()
+        self._listen(lambda: all(slot.unread or not slot.connected for slot in due), seconds)
 
     def _wake(self, condition: threading.Condition) -> None:
         with self.group.lock:
