@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from parity import corpus
+from parity import corpus, reference
 from parity import ultralytics_oracle as oracle
 from parity.yolov5_oracle import REPOSITORY, Yolov5
 from yolo_dali.loaders.frame import Frame
@@ -235,6 +235,17 @@ def test_originals_are_fetched_once_and_only_when_read(predictor, new_model, fol
     assert first.cpu().orig_img is blank
 
 
+def test_each_result_knows_its_frame(predictor, new_model, folder, card):
+    model = new_model()
+    results = model.track(folder, predictor=predictor(model), batch=3, vid_stride=2, **COMMON)
+    expected = [(0, 0.0)] * 7
+    for video in ("a.mp4", "b.webm"):
+        expected += [(sample.number, sample.seconds) for sample in reference.sampled(folder / video, vid_stride=2)]
+    assert [(result.frame_number, result.timestamp) for result in results] == expected
+    for twin in (results[-1].cpu(), results[-1][:1], pickle.loads(pickle.dumps(results[-1]))):
+        assert (twin.frame_number, twin.timestamp) == (7, 0.28)
+
+
 def test_kept_results_leave_the_card(predictor, new_model, folder, card, fetches, monkeypatch):
     monkeypatch.setattr("yolo_dali.ultralytics.reader.default_budget", lambda card: 100_000)
     model, settings = new_model(), COMMON | {"batch": 2}
@@ -270,6 +281,7 @@ def test_other_sources_go_to_ultralytics_and_back(predictor, new_model, folder, 
         said = [record.message for record in caplog.records if record.name == "yolo_dali.fallback"]
         assert [reason in line for line in said] == [True] * bool(reason)
         assert hasattr(ours.predictor.dataset, "reader") == (source is photo)
+        assert ours.predictor.results[0].frame_number == (0 if source is photo else None)
 
 
 def test_a_callback_that_may_change_pictures_gets_arrays(predictor, new_model, folder, caplog):
@@ -336,3 +348,24 @@ def test_a_real_old_version_predicts_with_its_own_loader(yolov5, folder, tmp_pat
 
 def test_ultralytics_is_optional():
     subprocess.run([sys.executable, "-c", "import sys, yolo_dali; assert 'ultralytics' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("task", "sizes_hw", "settings"),
+    [
+        ("detect", [corpus.SIZE_HW] * 2, {"method": "track", **SAVE_ALL}),
+        ("detect", [corpus.SIZE_HW, (240, 312)], {"vid_stride": 2}),  # Their letterboxes agree, but not their shapes.
+        ("segment", [corpus.SIZE_HW, (208, 160)], {"method": "track", "tracker": "bytetrack.yaml", "vid_stride": 2}),
+    ],
+)
+def test_streams(task, sizes_hw, settings, predictor, new_model, card, tmp_path):
+    videos = [corpus.video(tmp_path / f"{seed}.mp4", size_hw, seed=seed) for seed, size_hw in enumerate(sizes_hw)]
+    (listed := tmp_path / "cameras.streams").write_text(" ".join(map(str, videos)))
+    ours, theirs, settings = new_model(task), new_model(task), {"stream_buffer": True, **settings}
+    expected = run(theirs, listed, save_dir=str(tmp_path / "theirs"), **settings)
+    actual = run(ours, listed, predictor=predictor(ours), save_dir=str(tmp_path / "ours"), **settings)
+    assert_same(actual, expected)
+    assert files_in(tmp_path / "ours") == files_in(tmp_path / "theirs")
+    assert [result.frame_number for result in actual[0][::2]] == list(range(0, 8, settings.get("vid_stride", 1)))
+    assert {camera.decoder.name for camera in ours.predictor.dataset.reader.cameras} == {"nvdec"}
+    assert sum(map(len, expected[0])) > 5

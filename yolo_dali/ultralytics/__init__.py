@@ -1,4 +1,4 @@
-"""Our loader under Ultralytics: `model.predict(source, predictor=predictor(model))`. See docs/ultralytics.md."""
+"""Our loader under Ultralytics: `model.predict(source, predictor=predictor(model))`."""
 
 from yolo_dali.ultralytics.choice import predictor
 

@@ -16,7 +16,14 @@ OWN_LOADER = "Ultralytics' own loader is used, because %s"
 
 
 def predictor(model: Any) -> type:
-    """The `predictor=` argument for this model's `predict` and `track`."""
+    """The `predictor=` argument for this Ultralytics model's `predict` and `track`.
+
+        for result in model.track("cameras.streams", predictor=predictor(model), stream=True): ...
+
+    Files and cameras are then decoded on the model's GPU, and give the results of Ultralytics' own loader.
+    Each result also has `frame_number` and `timestamp`. Cameras may be given as {name: url}, and are reconnected.
+    What cannot be served exactly goes to Ultralytics' own loader, and the logger `yolo_dali.fallback` says why.
+    """
     try:
         theirs = model.task_map[model.task]["predictor"]
     except (AttributeError, KeyError):

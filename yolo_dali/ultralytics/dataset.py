@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from ultralytics.data.loaders import LoadImagesAndVideos
@@ -12,35 +13,32 @@ from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.renderer import stack
 from yolo_dali.render.geometry import PAD_GREY
 from yolo_dali.ultralytics.reader import Reader
-from yolo_dali.ultralytics.results import Original
-
-
-class Originals(list[Original]):
-    """Stands in for a batch's BGR arrays, and brings their letterboxes along."""
-
-    def __init__(self, slices: Sequence[Slice], reader: Reader) -> None:
-        self._slices, self._reader, self.nbytes = slices, reader, 0
-        for run, start, stop, *_ in slices:
-            assert run.pictures
-            self.extend(Original(Frame(run.pictures, reader.card, index)) for index in range(start, stop))
-            self.nbytes += (stop - start) * run.pictures.format.nbytes
-
-    def letterboxes(self) -> torch.Tensor:
-        """uint8 RGB (N, 3, H, W), on the current stream. Pictures of several shapes get the full size."""
-        if len({part.run.geometry.source_hw for part in self._slices}) == 1:
-            return stack([part.images for part in self._slices], self._reader.card)
-        return torch.cat([self._at_full_size(part) for part in self._slices])
-
-    def _at_full_size(self, part: Slice) -> torch.Tensor:
-        tight = part.run.geometry
-        full = self._reader.fit._replace(auto=False).place(tight.source_hw)
-        top, left = full.top - tight.top, full.left - tight.left
-        rows, columns = (wide - narrow for wide, narrow in zip(full.output_hw, tight.output_hw, strict=True))
-        images = stack([part.images], self._reader.card)
-        return torch.nn.functional.pad(images, (left, columns - left, top, rows - top), value=PAD_GREY)
-
+from yolo_dali.ultralytics.results import Original, Originals
 
 Batch = tuple[list[str], Originals, list[str]]
+
+
+def _originals(slices: Sequence[Slice], reader: Reader) -> Iterator[Original]:
+    for run, start, stop, *_ in slices:
+        assert run.pictures
+        for index, (number, seconds, *_) in enumerate(run.positions[start:stop], start):
+            yield Original(Frame(run.pictures, reader.card, index), run.pictures.format.nbytes, number, seconds)
+
+
+def _letterboxes(slices: Sequence[Slice], reader: Reader) -> torch.Tensor:
+    """Pictures of several shapes get the full size."""
+    if len({part.run.geometry.source_hw for part in slices}) == 1:
+        return stack([part.images for part in slices], reader.card)
+    return torch.cat([_at_full_size(part, reader) for part in slices])
+
+
+def _at_full_size(part: Slice, reader: Reader) -> torch.Tensor:
+    tight = part.run.geometry
+    full = reader.fit._replace(auto=False).place(tight.source_hw)
+    top, left = full.top - tight.top, full.left - tight.left
+    rows, columns = (wide - narrow for wide, narrow in zip(full.output_hw, tight.output_hw, strict=True))
+    images = stack([part.images], reader.card)
+    return torch.nn.functional.pad(images, (left, columns - left, top, rows - top), value=PAD_GREY)
 
 
 class Dataset(LoadImagesAndVideos):
@@ -71,7 +69,8 @@ class Dataset(LoadImagesAndVideos):
                     f"video {video + 1}/{self.nf} (frame {n + 1}/{self.frames})" for n in range(before, self.frame)
                 ]
             prefixes = [f"{label} {path}: " for label, path in zip(labels, paths, strict=True)]
-            yield paths, Originals(slices, self.reader), prefixes
+            originals = Originals(_originals(slices, self.reader), partial(_letterboxes, slices, self.reader))
+            yield paths, originals, prefixes
         self.count = self.nf
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from ultralytics.engine.results import Results
 from ultralytics.models.yolo.detect import DetectionPredictor
 from ultralytics.utils import ops
 
-from yolo_dali.ultralytics.dataset import Originals
+from yolo_dali.ultralytics.results import Originals
 
 # Both are Ultralytics' defaults. The shift keeps classes apart, and decides how coordinates round.
 CLASS_SHIFT_PIXELS, MAX_CANDIDATES = 7680, 30_000
@@ -22,7 +22,7 @@ class BatchedDetection(DetectionPredictor):
     def postprocess(self, preds: Any, img: torch.Tensor, orig_imgs: Any, **settings: Any) -> list[Results]:
         raw = preds[0] if isinstance(preds, (list, tuple)) else preds
         if isinstance(orig_imgs, Originals) and self._is_plain_nms(raw):
-            kept = self._suppressed(raw, settings.get("iou", self.args.iou))
+            kept = self._suppressed(raw[: len(orig_imgs)], settings.get("iou", self.args.iou))
             if kept is not None:
                 return self.construct_results(kept, img, orig_imgs)
         return super().postprocess(preds, img, orig_imgs, **settings)
@@ -30,6 +30,7 @@ class BatchedDetection(DetectionPredictor):
     def construct_results(self, preds: list[torch.Tensor], img: torch.Tensor, orig_imgs: Any) -> list[Results]:
         if not isinstance(orig_imgs, Originals) or len({original.shape for original in orig_imgs}) > 1:
             return super().construct_results(preds, img, orig_imgs)
+        preds = preds[: len(orig_imgs)]  # Cameras with nothing new fill the rest of the batch.
         together = self.construct_result(torch.cat(preds), img, orig_imgs[0], self.batch[0][0])
         each = zip(orig_imgs, self.batch[0], together.boxes.data.split([len(rows) for rows in preds]), strict=True)
         return [Results(original, path, together.names, boxes) for original, path, boxes in each]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import torch
@@ -33,11 +33,9 @@ class Header(NamedTuple):
 class Reader(LoadImages):
     """`LoadImages`, with Ultralytics' rules where they differ from YOLOv5's."""
 
-    def __init__(
-        self, theirs: LoadImagesAndVideos, size_hw: Sequence[int], stride: int, auto: bool, device: torch.device
-    ) -> None:
+    def __init__(self, theirs: LoadImagesAndVideos, **settings: Any) -> None:
         self._found = [(path, "image" if file < theirs.ni else "video") for file, path in enumerate(theirs.files)]
-        super().__init__([], size_hw, stride, auto, None, theirs.vid_stride, device=device, output="torch")
+        super().__init__([], vid_stride=theirs.vid_stride, output="torch", **settings)
         self.fit, self.card = self._fit, self._card
         self.budget_bytes = self._budget = default_budget(self.card)
         self.headers: dict[int, Header] = {}  # Of the videos so far.

@@ -1,13 +1,14 @@
-"""`Results` whose `orig_img` is fetched when it is first read."""
+"""`Results` that know their frame, and whose `orig_img` is fetched when it is first read."""
 
 from __future__ import annotations
 
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from numpy.typing import DTypeLike
 from ultralytics.engine.results import Results
 
@@ -22,8 +23,8 @@ class Original:
 
     _fetching = threading.Lock()
 
-    def __init__(self, frame: Frame) -> None:
-        self.shape = frame.shape
+    def __init__(self, frame: Frame, nbytes: int, frame_number: int, timestamp: float) -> None:
+        self.shape, self.nbytes, self.frame_number, self.timestamp = frame.shape, nbytes, frame_number, timestamp
         self._picture: Frame | Pixels = frame
 
     def fetch(self) -> Pixels:
@@ -38,6 +39,14 @@ class Original:
         return array.astype(dtype or array.dtype, copy=bool(copy))
 
 
+class Originals(list[Original]):
+    """Stands in for a batch's BGR arrays. `letterboxes()` gives uint8 RGB (N, 3, H, W), on the current stream."""
+
+    def __init__(self, originals: Iterable[Original], letterboxes: Callable[[], torch.Tensor]) -> None:
+        super().__init__(originals)
+        self.letterboxes = letterboxes
+
+
 class Unfetched:
     """Moves the oldest originals that are still held to the host, so that keeping results cannot fill the card."""
 
@@ -45,7 +54,8 @@ class Unfetched:
         self._batches: deque[tuple[list[weakref.ref[Original]], int]] = deque()
         self._nbytes = 0
 
-    def add(self, originals: Sequence[Original], nbytes: int, limit_bytes: int) -> None:
+    def add(self, originals: Sequence[Original], limit_bytes: int) -> None:
+        nbytes = sum(original.nbytes for original in originals)
         self._batches.append((list(map(weakref.ref, originals)), nbytes))
         self._nbytes += nbytes
         while self._nbytes > limit_bytes and len(self._batches) > BATCHES_IN_USE:
@@ -72,13 +82,15 @@ class LazyResults(Results):
         """Indexing, `cpu()` and their like all come through here."""
         plain = object.__new__(Results)
         vars(plain).update(vars(self))
-        return made_lazy(plain.new())
+        return made_lazy(plain.new(), self)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """Pickles and copies are plain `Results`, which load without this package."""
         return object.__new__, (Results,), vars(self) | {"orig_img": self.orig_img}
 
 
-def made_lazy(result: Results) -> Results:
+def made_lazy(result: Results, of: object) -> Results:
+    """It gets the frame's number and time from `of`. An array from Ultralytics' own loader has none."""
     result.__class__ = LazyResults
+    result.frame_number, result.timestamp = getattr(of, "frame_number", None), getattr(of, "timestamp", None)
     return result
