@@ -128,3 +128,14 @@ def test_the_package_takes_its_version_from_the_module():
     assert re.match(r"\d+\.\d+\.\d+", yolo_dali.__version__)
     assert settings["project"]["scripts"]["yolo-dali"]
     assert {"screen", "youtube"} <= set(settings["project"]["optional-dependencies"])
+
+
+@pytest.mark.parametrize("name", [name for name in yolo_dali.__all__ if not name.endswith("FORMATS")])
+def test_help_stands_alone(name):
+    thing = yolo_dali.fn.letterbox if name == "fn" else getattr(yolo_dali, name)
+    text = f"{thing.__doc__} {thing.__init__.__doc__}"
+    assert thing.__doc__
+    assert "docs/" not in text
+    if name not in ("FallbackError", "Frame"):  # Users make neither.
+        named = list(inspect.signature(thing).parameters)[name in ("fn", "letterbox", "Replay") :]
+        assert [argument for argument in named if argument[0] != "_" and argument not in text] == []

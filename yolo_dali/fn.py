@@ -34,6 +34,8 @@ def letterbox(
 ) -> Node:
     """Turns uint8 HWC images into CHW, or FHWC sequences into FCHW, with YOLOv5's letterbox.
 
+    Call it in a `@pipeline_def`. `img_size` is a number or [height, width]; `auto` pads only to a multiple of `stride`.
+
     With `return_geometry`, returns (images, scale, padding): for each sample, a float64 scale and
     the int32 (left, top) padding, both on the CPU.
 

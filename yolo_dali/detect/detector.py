@@ -30,7 +30,14 @@ from yolo_dali.runtime.errors import NotExact
 
 @dataclass(eq=False, slots=True)
 class Found:
-    """One frame's detections. `boxes` is (N, 6), the best first: x1, y1, x2, y2 on the original, score, class."""
+    """One frame's detections, from a `Detector`.
+
+    Attributes:
+        path, frame_number: The file or the camera's name, and the frame's number there from 0.
+        timestamp: Seconds into the video; for a camera, the arrival in seconds since 1970.
+        boxes: float32 (N, 6), the best first: x1, y1, x2, y2 on the original, score, class.
+        size_hw, fps: The original's size, and the source's rate.
+    """
 
     path: str
     frame_number: int
@@ -53,8 +60,18 @@ class Found:
 class Detector:
     """Finds what YOLOv5's detect.py finds, bit for bit, in whatever the loaders take.
 
-    `weights` is a file that YOLOv5 loads, or a loaded model. `yolov5` is the folder of your YOLOv5; by default it is
-    the current one, or the installed package. The other arguments are detect.py's flags.
+        for found in Detector("yolov5s.pt")("videos/*.mp4", interval=0.5): print(found.timestamp, found.boxes)
+
+    Args:
+        weights: A file that YOLOv5 loads, also an exported one, or a loaded model.
+        img_size: A number or [height, width].
+        conf_thres, iou_thres, max_det, classes, agnostic_nms: The settings of NMS, as detect.py's flags.
+        augment, half, dnn, data: As detect.py's flags.
+        device: As torch or YOLOv5 spells it. None takes a GPU if there is one, and leaves a loaded model where it is.
+        yolov5: The folder of your YOLOv5. None takes the current one, or the installed package.
+
+    Attributes:
+        names: Each class's name, by its number.
     """
 
     def __init__(

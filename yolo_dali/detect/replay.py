@@ -29,6 +29,7 @@ log = logging.getLogger("yolo_dali.fallback")
 class Replay:
     """Wraps a PyTorch YOLOv5 model. On a batch, it returns what the model gives for each image alone, bit for bit.
 
+    It is as fast as a batch, since it runs single-frame passes side by side as one CUDA graph. Hooks do not run.
     `reason` says why it calls the model frame by frame, where it does. Other attributes are the model's.
     """
 

@@ -33,7 +33,7 @@ reasons_logged: set[str] = set()  # By all loaders, since a server makes one for
 
 
 class FallbackError(RuntimeError):
-    """An input needs a decoder on the CPU, and the loader was made with `fallback=False`."""
+    """An input needs a decoder on the CPU, and the loader was made with `fallback=False`. The message says why."""
 
     @classmethod
     def of(cls, name: str, decoder: Decoder) -> FallbackError:

@@ -22,7 +22,18 @@ Index = int | Sequence[int] | np.ndarray | torch.Tensor
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """`images` is RGB (N, 3, H, W) on the loader's device. Each list has one item per image."""
+    """Frames of one shape, from a loader's `batches()`. Each list has one item for each image.
+
+    Attributes:
+        images: The letterboxes, RGB (N, 3, H, W) on the loader's device.
+        paths: The file, or the camera's name.
+        frame_numbers: From 0 in each source.
+        timestamps: Seconds into the video; for a camera, the arrival in seconds since 1970.
+        geometries: Where the picture lies: `source_hw`, `resized_hw`, `output_hw`, `left`, `top`, `origin_xy`.
+        originals: `Frame`s. It is empty with `originals=False`.
+        fps: The source's rate, or 0 for a still image.
+        indices: The place in an ordered pass over files.
+    """
 
     images: torch.Tensor
     paths: list[str]
@@ -31,7 +42,7 @@ class Batch:
     geometries: list[Geometry]
     originals: list[Frame]
     fps: list[float] = field(default_factory=list)
-    indices: list[int] = field(default_factory=list)  # Each image's place in an ordered pass over files.
+    indices: list[int] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -66,11 +77,6 @@ class Batch:
                 rows = torch.where(is_own[..., None].to(rows.device), _unbox(rows.clone(), geometry), rows)
         return rows
 
-
-def scaled(images: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """As detect.py does it. Multiplying by 1/255 would round in another way."""
-    return images if dtype == torch.uint8 else images.to(dtype).div_(255)
-
     def cut_out(
         self,
         boxes_xyxy: torch.Tensor | np.ndarray | Sequence[Sequence[float]],
@@ -93,6 +99,11 @@ def scaled(images: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         used, places = np.unique(images, return_inverse=True)
         card, pictures = pictures_of([self.originals[image] for image in used])
         return cut_out(card, pictures, np.column_stack([places.astype(np.int32), corners]), size_hw)
+
+
+def scaled(images: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """As detect.py does it. Multiplying by 1/255 would round in another way."""
+    return images if dtype == torch.uint8 else images.to(dtype).div_(255)
 
 
 def _unbox(rows: torch.Tensor, geometry: Geometry) -> torch.Tensor:

@@ -16,7 +16,11 @@ from yolo_dali.render.pictures import Pictures, Pixels
 
 
 class Frame:
-    """Stands in for `im0`: uint8, BGR, (H, W, 3). Every request returns a fresh copy."""
+    """An original picture that stays where it was decoded until you ask for it: uint8, BGR, (H, W, 3).
+
+    `copy()` and `numpy.asarray` give an array, and `tensor()` a tensor on the device. Each call makes a fresh copy.
+    It holds the GPU memory of the frames that were decoded with it, so to keep a picture for long, keep its copy.
+    """
 
     dtype = np.dtype(np.uint8)
     ndim = 3

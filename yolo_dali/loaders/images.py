@@ -41,7 +41,29 @@ log = logging.getLogger("yolo_dali")
 class LoadImages(Loader):
     """Iterates over images and videos as YOLOv5's `LoadImages` does, and yields the same bytes.
 
-    Each item is `(path, im, im0, cap, s)`. docs/api.md describes the arguments and attributes.
+    Each item is `(path, im, im0, cap, s)`: `im` is the letterbox, RGB (3, H, W), and `im0` the original, BGR (H, W, 3).
+    `batches()` is faster. `close()`, `with`, or dropping the loader frees its threads and memory.
+
+        for path, im, im0, cap, s in LoadImages("videos/*.mp4", vid_stride=3): ...
+
+    Args:
+        path: A file, folder, pattern or .txt list; bytes, a binary file or a BGR array; or a list of those.
+        img_size, stride, auto: The letterbox, as in YOLOv5. `img_size` is a number or [height, width].
+        transforms: A function of the BGR array, whose result replaces `im`.
+        vid_stride: Takes every n-th frame.
+        device: As torch or YOLOv5 spells it. None takes a GPU if there is one.
+        output: "numpy" gives arrays. "torch" gives `im` as a tensor on the device, and `im0` as a `Frame`.
+        fallback: With False, a file that the GPU cannot decode exactly raises `FallbackError`.
+        interval: Takes the first frame of each span of so many seconds, in place of `vid_stride`.
+        shard_id, num_shards: Takes every `num_shards`-th file.
+        memory_budget: Bytes for reading ahead. None takes a quarter of what is free.
+        on_error: For an unreadable image, "raise" raises `AssertionError`, and "skip" warns and goes on.
+        start, end: Takes only each video's frames with `start <= timestamp < end`, in seconds.
+
+    Attributes, besides YOLOv5's:
+        decoders: For each path so far, its decoder's `name`, `is_fallback` and `reason`.
+        skipped, damaged: For each path that gave no frame, or lost some, the cause.
+        timestamp: The last frame's time in its video, in seconds.
     """
 
     def __init__(

@@ -13,7 +13,17 @@ from yolo_dali.render.pictures import Pictures
 
 
 class LoadScreenshots(Loader):
-    """Takes `"screen [n] [left top width height]"`, and yields `(str(n), im, im0, None, s)`."""
+    """Iterates without end over screenshots, as YOLOv5's `LoadScreenshots` does. It needs the `screen` extra.
+
+    Each item is `(str(n), im, im0, None, s)`: `im` is the letterbox, RGB (3, H, W), and `im0` the original, BGR.
+
+    Args:
+        source: "screen [n] [left top width height]", where n is the screen's number.
+        img_size, stride, auto: The letterbox, as in YOLOv5. `img_size` is a number or [height, width].
+        transforms: A function of the BGR array, whose result replaces `im`.
+        device: As torch or YOLOv5 spells it. None takes a GPU if there is one.
+        output: "numpy" gives arrays. "torch" gives `im` as a tensor on the device, and `im0` as a `Frame`.
+    """
 
     mode = "stream"
 

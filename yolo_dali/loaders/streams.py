@@ -49,7 +49,23 @@ def _of_each_camera(field: str) -> Any:
 class LoadStreams(Loader):
     """Iterates over live sources as YOLOv5's `LoadStreams` does, and reconnects to those that drop.
 
-    Each item is `(names, im, im0s, None, "")`. docs/streams.md describes the rest.
+    Each item is `(names, im, im0s, None, "")`, with the latest frame of each camera: `im` is RGB (N, 3, H, W).
+    `cameras` tells how each is doing. `close()`, `with`, or dropping the loader disconnects.
+
+        for batch in LoadStreams({"door": "rtsp://door.local/live"}).batches(): ...
+
+    Args:
+        sources: A URL, camera number or video file; a list of those, a file that lists them, or {name: source}.
+        img_size, stride, auto: The letterbox, as in YOLOv5. `img_size` is a number or [height, width].
+        transforms: A function of each BGR array. Its results, stacked, replace `im`.
+        vid_stride: Takes every n-th frame.
+        device: As torch or YOLOv5 spells it. None takes a GPU if there is one.
+        output: "numpy" gives arrays. "torch" gives `im` as a tensor on the device, and `im0s` as `Frame`s.
+        fallback: With False, a camera that the GPU cannot decode exactly raises `FallbackError`.
+        buffer: Gives every frame in order, through a queue of 64 for each camera, and not only the latest.
+        timeout: The seconds without video after which a camera is reconnected.
+        on_error: For a camera that is down at the start, "raise" raises `AssertionError`, and "retry" keeps trying.
+            "skip" also goes on without a file that cannot be opened or has ended.
     """
 
     mode = "stream"

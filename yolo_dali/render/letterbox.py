@@ -33,8 +33,10 @@ def letterbox(
     scaleup: bool = True,
     stride: int = 32,
 ) -> tuple[Image, tuple[float, float], tuple[float, float]]:
-    """Resizes and pads an HWC image. Returns it, the (x, y) scale, and half the (x, y) padding.
+    """Resizes and pads an HWC image, as YOLOv5's does. Returns it, the (x, y) scale, and half the (x, y) padding.
 
+    `new_shape` is a number or (height, width). `auto` pads only to a multiple of `stride`. Without it, `scaleFill`
+    stretches in place of padding. `scaleup=False` never enlarges. `color` is the padding's.
     A tensor comes back as a tensor on its device. One on a GPU must be uint8 with three channels.
     """
     target_hw = arguments.size_hw("new_shape", new_shape)
