@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 from typing import Literal
 
 import av
@@ -20,6 +21,11 @@ SELF_CONTAINED = (
     "apng,asf,av1,avi,dhav,flv,gif,h263,h264,hevc,ivf,jpeg_pipe,m4v,matroska,mjpeg,mov,mpeg,mpegts,mpegvideo,mpjpeg,"
     "mxf,nut,obu,ogg,rm,swf,wtv,yuv4mpegpipe"
 )
+CONTAINER_STARTS = {
+    "an MP4 or MOV": rb"....(ftyp|moov|mdat|wide)",
+    "a Matroska or WebM": rb"\x1a\x45\xdf\xa3",
+    "an AVI": rb"RIFF....AVI ",
+}
 CONVERT = "convert it to JPEG or PNG"
 
 
@@ -46,14 +52,33 @@ def examine(source: InMemory) -> Kind:
     content = source.content
     if not isinstance(content, bytes) or (content.startswith(JPEG_START) and not is_animated(content)):
         return "image"
-    file = AsFile(source)
-    if kind := kind_by_content(file.path, format_whitelist=SELF_CONTAINED):
-        source.problem = why_photo_is_unreadable(file.path)
-    elif content:
-        source.problem = "it is neither an image nor a self-contained video"
-    else:
+    if not content:
         source.problem = "it is empty; a file object is read from its current position"
-    return kind or "image"
+        return "image"
+    file = AsFile(source)
+    kind, source.problem = examine_file(file.path)
+    return kind
+
+
+def examine_file(path: str) -> tuple[Kind, str]:
+    """Its kind by its content alone, and why it is not worth opening."""
+    if kind := kind_by_content(path, format_whitelist=SELF_CONTAINED):
+        return kind, why_photo_is_unreadable(path)
+    with open(path, "rb") as file:
+        head = file.read(12)
+    if name := next((name for name, start in CONTAINER_STARTS.items() if re.match(start, head, re.DOTALL)), ""):
+        if _opens(path):
+            return "image", f"it is {name} file with no video in it"
+        return "image", f"it is {name} file that is cut off, damaged or still being written"
+    return "image", "it is neither an image nor a self-contained video" if head else "it is empty"
+
+
+def _opens(path: str) -> bool:
+    try:
+        av.open(path, "r", container_options={"codec_whitelist": "none", "format_whitelist": SELF_CONTAINED}).close()
+    except av.FFmpegError:
+        return False
+    return True
 
 
 def _is_animated(path: str) -> bool:
