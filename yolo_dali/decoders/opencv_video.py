@@ -33,11 +33,7 @@ def read_video(
             yield Decoded(video.index, Pictures.from_bgr(*images), positions)
 
     # With YOLOv5's number of threads: it decides how damage is hidden, and which frames a failed read loses.
-    capture, clock, picker = (
-        MendedCapture(video.path),
-        video.clock(),
-        Picker(video.sampling._replace(first_number=first_number)),
-    )
+    capture, clock, picker = MendedCapture(video.path), video.clock(), Picker(video.sampling.from_frame(first_number))
     spare = SpareFrames()
     frames = failures = 0
     try:

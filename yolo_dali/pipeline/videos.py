@@ -170,7 +170,7 @@ class VideoJobs:
 
     def _by_ffmpeg(self, refused: VideoFile, route: Decoder) -> Iterator[Event]:
         """Without the card, which may be what has failed."""
-        file = VideoFile(refused.index, refused.path, refused.sampling._replace(first_number=route.from_frame))
+        file = VideoFile(refused.index, refused.path, refused.sampling.from_frame(route.from_frame))
         with contextlib.closing(file):
             video = DecodableVideo(file, self.placement._replace(card=None), [FfmpegDecoder])
             assert isinstance(video.decoder, FfmpegDecoder)

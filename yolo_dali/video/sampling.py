@@ -25,7 +25,10 @@ class Sampling(NamedTuple):
     interval_seconds: float | None = None
     start_seconds: float = 0.0
     end_seconds: float = math.inf
-    first_number: int = 0  # Where a decoder takes over from another.
+    first_number: int = 0  # Where a decoder takes over from another, or a client goes on.
+
+    def from_frame(self, number: int) -> Sampling:
+        return self._replace(first_number=max(number, self.first_number))
 
     def estimate(self, frames: float, fps: float) -> int:
         """How many it picks of a video at a steady rate."""
