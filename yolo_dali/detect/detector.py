@@ -103,17 +103,16 @@ class Detector:
             )  # fmt: skip
         self.names, self.device = self.model.names, self.model.device
         suppression = Suppression(self.model.yolov5.non_max_suppression, *limits, wanted, bool(agnostic_nms), most)
-        self._inference = Inference(self.model, suppression)
+        self.inference = Inference(self.model, suppression)
 
     def __call__(self, source: Any, *, originals: bool | None = None, **settings: Any) -> Detections:
         """Opens files, bytes, arrays, a file's URL, cameras or `screen`. `settings` are those of their loader.
 
+        Returns an iterator of `Found`, with `close()`, and with the causes in `skipped` and `damaged`.
         A result's `original` can be had until the next is taken; with `originals=True` for good, and with False never.
         """
-        model = self.model
-        fit = {"img_size": model.size_hw, "stride": model.stride, "auto": model.auto, "device": model.device}
         given = {name: value for name, value in settings.items() if value is not None}
-        return Detections(open_feed(source, **fit, **given), self._inference, originals)
+        return Detections(open_feed(source, **self.model.loader_settings(), **given), self.inference, originals)
 
 
 class Detections:

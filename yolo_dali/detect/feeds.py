@@ -23,8 +23,8 @@ POLL_SECONDS = 0.05
 class Files:
     """A download goes by its address, without secrets, and not by the temporary file that holds it."""
 
-    def __init__(self, source: Any, downloaded: Downloaded | None = None, **settings: Any) -> None:
-        self.loader, self._downloaded = LoadImages(source, **settings), downloaded
+    def __init__(self, loader: LoadImages, downloaded: Downloaded | None = None) -> None:
+        self.loader, self._downloaded = loader, downloaded
 
     def shown(self, file: str) -> str:
         return self._downloaded.shown if self._downloaded else file
@@ -92,11 +92,11 @@ Feed = Files | Cameras | Screen
 def open_feed(source: Any, buffer: bool = False, **settings: Any) -> Feed:
     """Files lose no frame without a `buffer` either."""
     if isinstance(source, str) and (downloaded := download(source)):
-        return Files(downloaded.path, downloaded, **settings)
+        return Files(LoadImages(downloaded.path, **settings), downloaded)
     if isinstance(source, str) and source.lower().split()[:1] == ["screen"] and not os.path.exists(source):
         return Screen(source, **{name: settings[name] for name in ("img_size", "stride", "auto", "device")})
     if not any(map(is_camera, source if isinstance(source, (list, tuple)) else [source])):
-        return Files(source, **settings)
+        return Files(LoadImages(source, **settings))
     if spans := [name for name in ("interval", "start", "end") if name in settings]:
         raise ValueError(f"{spans[0]} is for files; of cameras, vid_stride takes fewer frames")
     return Cameras(source, buffer=buffer, **settings)

@@ -66,6 +66,9 @@ class Model:
             cause = f"has a stride of {self.stride}" if self.size_hw == (height, width) else "has a fixed size"
             log.warning("%s %s, so the image size is %dx%d, not %dx%d", label, cause, *self.size_hw, *img_size)
 
+    def loader_settings(self) -> dict[str, Any]:
+        return {"img_size": self.size_hw, "stride": self.stride, "auto": self.auto, "device": self.device}
+
     @torch.no_grad()
     def predict(self, images: torch.Tensor) -> torch.Tensor:
         """(N, 3, H, W) to (N, anchors, 5 + classes). One image at a time if it can be, as batches round otherwise."""
