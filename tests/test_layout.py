@@ -4,7 +4,7 @@ from parity.yolov5_oracle import REPOSITORY
 
 # From the top down, as in docs/architecture.md. Whatever is not named lies beneath them all.
 LAYERS = [
-    {"cli"}, {"detect", "ultralytics"}, {"loaders", "fn"}, {"live"}, {"pipeline"}, {"decoders"}, {"video"},
+    {"cli"}, {"triton"}, {"detect", "ultralytics"}, {"loaders", "fn"}, {"live"}, {"pipeline"}, {"decoders"}, {"video"},
     {"render"}, {"device"},
 ]  # fmt: skip
 

@@ -1,0 +1,113 @@
+"""One pass over a request's file, a reply at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from yolo_dali.detect.detector import Detections, Detector, Found
+from yolo_dali.detect.feeds import Files
+from yolo_dali.loaders.batch import Batch
+from yolo_dali.loaders.images import LoadImages
+from yolo_dali.sources.content import examine, examine_file
+from yolo_dali.sources.memory import InMemory, Source
+from yolo_dali.triton.repository import Settings
+from yolo_dali.triton.request import Refusal, Span
+from yolo_dali.triton.root import OpenFile
+from yolo_dali.video.sampling import Sampling
+
+Reply = dict[str, torch.Tensor]
+DONE = -1
+
+
+class OneFile(LoadImages):
+    """Only the content says what the file is, so it is never taken for a list, a pattern or a playlist."""
+
+    def __init__(self, file: OpenFile | bytes, span: Span, **settings: Any) -> None:
+        self._file, self._first_frame = file, span.first_frame
+        super().__init__([], interval=span.interval, start=span.start, end=span.end, on_error="skip", **settings)
+
+    def _find(self, path: object) -> Sequence[tuple[Source, str]]:
+        if isinstance(self._file, bytes):
+            upload = InMemory("an upload", self._file)
+            kind, problem = examine(upload), upload.problem
+        else:
+            kind, problem = examine_file(self._file.path)
+        if problem:
+            raise _unreadable(problem)
+        return [(upload if isinstance(self._file, bytes) else self._file.path, kind)]
+
+    def _sampling_of(self, file: int) -> Sampling:
+        return self._sampling.from_frame(self._first_frame)
+
+
+class Reading:
+    """It is one reply ahead, to know whether there is more. `next_frame` is where that reply begins."""
+
+    def __init__(
+        self, file: OpenFile | bytes, span: Span, settings: Settings, detector: Detector | None, **placement: Any
+    ) -> None:
+        self._replies: Iterator[Reply]
+        if detector:
+            self.loader = OneFile(file, span, **detector.model.loader_settings() | placement)
+            found = Detections(Files(self.loader), detector.inference, originals=False)
+            self._replies = map(_boxes, iter(lambda: list(itertools.islice(found, settings.max_frames)), []))
+            self._nothing = _boxes([])
+        else:
+            fit = {"img_size": settings.img_size, "stride": settings.stride, "auto": settings.auto}
+            self.loader = OneFile(file, span, **fit, **placement)
+            self._replies = map(_images, self.loader.batches(settings.max_frames, originals=False))
+            self._nothing = _images(Batch(torch.empty(0, 3, *settings.img_size, dtype=torch.uint8), [], [], [], [], []))
+        self._ahead: Reply | None = None
+        self.next_frame = span.first_frame
+
+    def reply(self) -> Reply:
+        reply = self._ahead or next(self._replies, self._nothing)
+        self._ahead = next(self._replies, None)
+        self.next_frame = int(self._ahead["frame_numbers"][0]) if self._ahead else DONE
+        for cause in self.loader.skipped.values():
+            raise _unreadable(cause)
+        damage = "".join(self.loader.damaged.values()).encode()
+        return reply | {
+            "next_frame": torch.tensor([self.next_frame]),
+            "damage": torch.tensor(list(damage), dtype=torch.uint8),
+        }
+
+    def close(self) -> None:
+        self.loader.close()
+
+
+def _unreadable(cause: str) -> Refusal:
+    return Refusal(f"the file gives no frames: {cause}")
+
+
+def _images(batch: Batch) -> Reply:
+    places = batch.geometries
+    return _frames(batch.frame_numbers, batch.timestamps, [place.source_hw for place in places]) | {
+        "images": batch.images,
+        "resized_hw": _pairs([place.resized_hw for place in places]),
+        "padding_xy": _pairs([(place.left, place.top) for place in places]),
+    }
+
+
+def _boxes(found: list[Found]) -> Reply:
+    boxes = [frame.boxes for frame in found]
+    return _frames([f.frame_number for f in found], [f.timestamp for f in found], [f.size_hw for f in found]) | {
+        "boxes": torch.cat([torch.empty(0, 6), *map(torch.from_numpy, boxes)]),
+        "box_counts": torch.tensor(list(map(len, boxes)), dtype=torch.int32),
+    }
+
+
+def _frames(numbers: list[int], timestamps: list[float], sizes_hw: list[tuple[int, int]]) -> Reply:
+    return {
+        "frame_numbers": torch.tensor(numbers, dtype=torch.int64),
+        "timestamps": torch.tensor(timestamps, dtype=torch.float64),
+        "source_hw": _pairs(sizes_hw),
+    }
+
+
+def _pairs(pairs: list[tuple[int, int]]) -> torch.Tensor:
+    return torch.tensor(pairs, dtype=torch.int32).reshape(-1, 2)
