@@ -192,6 +192,16 @@ def test_bad_files_stop_no_others(runs, source, capsys):
     ]  # fmt: skip
 
 
+def test_log_lines_leave_the_progress_bar_whole(runs, source, capfd):
+    put(source, wider=["in/a.mkv", "in/z.mkv"])
+    Path("in/junk.mp4").write_text("no video")
+    runs.patch.setattr(command.log, "propagate", False)  # As without pytest, nothing else handles them.
+    runs.ours("--source in --nosave", status=1)
+    (line,) = (line for line in capfd.readouterr().err.split("\n") if "is skipped" in line)
+    assert " frames" in line
+    assert line.rpartition("\r")[2].startswith(os.path.abspath("in/junk.mp4"))
+
+
 def test_cameras_outlast_a_dead_one_and_each_other(runs, capsys):
     for name, count in (("left", 3), ("right", 7)):
         Path(name).mkdir()

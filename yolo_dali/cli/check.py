@@ -10,46 +10,14 @@ from dataclasses import asdict, fields
 from pathlib import Path
 
 import cv2
-from tqdm import tqdm
 
 from yolo_dali import __version__
 from yolo_dali.cli import generated, junit
 from yolo_dali.cli.comparison import Settings, Verdict, compare
+from yolo_dali.cli.flags import NOT_PROVED
 from yolo_dali.cli.table import print_table
+from yolo_dali.detect.progress import progress_bar
 from yolo_dali.loaders.base import fallback_log
-
-NOT_PROVED = 3
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("source", nargs="?", help="a file, a folder, a pattern or a .txt list")
-    add("--generated", action="store_true", help="check made-up videos and photos of many aspect ratios")
-    add("--require-gpu", action="store_true", help=f"exit with {NOT_PROVED} unless the GPU decoded each video and JPEG")
-    add("--json", action="store_true", help="print JSON instead of a table")
-    add("--junit", type=Path, metavar="FILE", help="also write a JUnit XML report")
-    add(
-        "--out", type=Path, default=Path("yolo-dali-check"), help="the folder for difference pictures and made-up files"
-    )
-
-    add = parser.add_argument_group("the arguments of LoadImages").add_argument
-    add("--img-size", nargs="+", default=["640"], metavar="N", help="one number, or height and width (default: 640)")
-    add("--stride", type=int, default=32, metavar="N", help="the model's stride (default: 32)")
-    add("--no-auto", dest="auto", action="store_false", help="pad to the full size, as for an exported model")
-    add("--vid-stride", type=int, default=1, metavar="N", help="every n-th frame")
-    add("--interval", type=float, metavar="SECONDS", help="one frame for each such span")
-    add("--start", type=float, metavar="SECONDS", help="leave out each video's frames before this time")
-    add("--end", type=float, metavar="SECONDS", help="leave out each video's frames from this time on")
-    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    add("--output", choices=("numpy", "torch"), default="numpy")
-    add("--shard-id", type=int, default=0, metavar="N")
-    add("--num-shards", type=int, default=1, metavar="N")
-    add("--memory-budget", type=int, metavar="BYTES")
-
-    add = parser.add_argument_group("the arguments of batches()").add_argument
-    add("--batch", type=int, metavar="N", help="read in batches of this size")
-    add("--dtype", choices=("uint8", "float16", "float32"), default="uint8")
-    add("--no-originals", dest="originals", action="store_false", help="keep, and so compare, no full-size frame")
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -110,7 +78,7 @@ def _check(source: str | list[str], settings: Settings, pictures: Path, verdicts
     """Adds the verdicts of one pass, and returns the device that it ran on."""
     with settings.loader(source) as listing:
         total, device = len(listing), str(listing.device)
-    with tqdm(total=total, unit="file", leave=False, disable=None) as progress:
+    with progress_bar(total=total, unit="file", disable=None) as progress:
 
         def show(frames: int) -> None:
             progress.set_postfix_str(f"frame {frames}", refresh=frames % 30 == 0)

@@ -4,25 +4,45 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import logging
+import os
+import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, TextIO, cast
 
 import psutil
 from tqdm import tqdm
+from tqdm.contrib import DummyTqdmFile
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from yolo_dali.detect.ranks import Rank
 from yolo_dali.detect.results.names import Source
 from yolo_dali.runtime.printable import printable
 
 
+@contextlib.contextmanager
+def progress_bar(**settings: Any) -> Iterator[tqdm]:
+    """Log lines appear above it."""
+    # FFmpeg would write straight across it. Its lines name no file, and ours on the same damage do.
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+    with (
+        logging_redirect_tqdm([logging.getLogger(name) for name in ("yolov5", "ultralytics")]),
+        tqdm(leave=False, file=sys.stderr, **settings) as bar,
+        contextlib.redirect_stderr(cast(TextIO, DummyTqdmFile(sys.stderr))),  # Our logs and Python's warnings go there.
+    ):
+        yield bar
+
+
 class Progress:
     """The start-up ends when it is made."""
 
     def __init__(self, rank: Rank) -> None:
-        self._rank, self._began_at = rank, time.time()
+        self._rank, self._began_at, self._shown = rank, time.time(), contextlib.ExitStack()
 
     def show(self, total: int | None) -> None:
-        self._bar = tqdm(total=total, unit=" frames", leave=False, disable=self._rank.index > 0)
+        self._bar = self._shown.enter_context(progress_bar(total=total, unit=" frames", disable=self._rank.index > 0))
 
     def count(self, source: Source) -> None:
         with contextlib.suppress(OSError):  # After a hang-up there is no terminal.
@@ -35,7 +55,7 @@ class Progress:
         counts = ", ".join(f"{sources[status]} {status}" for status in ("done", "damaged", "skipped"))
         unfinished = f", {sources['unfinished']} unfinished" if sources["unfinished"] else ""
         with contextlib.suppress(OSError):
-            self._bar.close()
+            self._shown.close()
             print(
                 f"{prefix}{frames} frames and {boxes} boxes in {seconds:.2f} s, at {frames / seconds:.1f} frames/s, "
                 f"after a start-up of {start_up:.1f} s. Sources: {counts}{unfinished}. {ending}"
