@@ -5,7 +5,6 @@ import inspect
 import re
 import sys
 import tomllib
-from importlib import import_module
 from operator import attrgetter
 
 import pytest
@@ -14,7 +13,7 @@ import torch
 import yolo_dali
 from parity import corpus
 from tests.support import REPOSITORY
-from yolo_dali.cli.main import COMMANDS
+from yolo_dali.cli.flags import COMMANDS
 
 NAMES = """IMG_FORMATS VID_FORMATS Batch FallbackError Frame LoadImages LoadScreenshots LoadStreams Replay fn letterbox
     release"""
@@ -116,9 +115,8 @@ def test_attributes_of_screenshots(monkeypatch):
 
 @pytest.mark.parametrize("command", COMMAND_LINES)
 def test_commands_and_flags(command):
-    assert command in COMMANDS
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    import_module(f"yolo_dali.cli.{command}").add_arguments(parser)
+    COMMANDS[command].add_arguments(parser)
     assert parser.parse_known_args(COMMAND_LINES[command].split())[1] == []
 
 

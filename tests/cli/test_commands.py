@@ -1,18 +1,20 @@
 import argparse
 import json
+import re
 
 import cv2
 import pytest
 import torch
 
 from parity import corpus
-from tests.support import run_python
+from tests.support import run_cleanly, run_python
 from yolo_dali import __version__
-from yolo_dali.cli import run
+from yolo_dali.cli import bench, flags, run
 from yolo_dali.cli.bench import peers, race
 from yolo_dali.cli.bench.measure import Bench
 from yolo_dali.cli.bench.media import Footage
-from yolo_dali.cli.main import COMMANDS, main
+from yolo_dali.cli.main import COMMANDS, main, make_parser
+from yolo_dali.detect.results.movie import DEFAULT_CODEC
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +34,32 @@ def status(*arguments):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help(command, capsys):
     assert status(command, "--help") == 0
-    assert capsys.readouterr().out.startswith(f"usage: yolo-dali {command}")
+    text = capsys.readouterr().out
+    assert text.startswith(f"usage: yolo-dali {command}")
+    options = make_parser().parse_args(text.partition("example:\n  yolo-dali")[2].split())
+    assert options.command == command
+
+
+def test_help_shows_defaults(capsys):
+    status("detect", "--help")
+    text = " ".join(capsys.readouterr().out.split())
+    assert all(f"(default: {value})" in text for value in (640, 0.25, 1000, "exp", DEFAULT_CODEC))
+    assert not re.search("default: (None|False)", text)
+
+
+def test_help_and_version_import_neither_torch_nor_dali():
+    run_cleanly("""
+        import contextlib, sys
+        from yolo_dali.cli.main import COMMANDS, main
+        for line in (["--version"], ["--help"], *([command, "--help"] for command in COMMANDS)):
+            with contextlib.suppress(SystemExit):
+                main(line)
+        assert not {"torch", "nvidia.dali"}.intersection(sys.modules)
+    """)
+
+
+def test_the_benchmark_offers_each_workload():
+    assert [*bench.WORKLOADS, *bench.jobs.JOBS] == flags.WORKLOADS
 
 
 @pytest.mark.parametrize(
@@ -43,6 +70,8 @@ def test_help(command, capsys):
         "bench --scale 9", "check --img-size 320", "check . --img-size 1 2 3", "check . --img-size big",
         "check . --vid-stride 0", "check . --vid-stride 2 --interval 1", "check . --batch 0", "check . --dtype float16",
         "check . --shard-id 2 --num-shards 2", "check --generated --out v.mp4", "check v.mp4 --start 9",
+        "triton", "triton m --root gone", "triton m --weights gone.pt", "triton m --max-frames 0",
+        "triton m --name ../x", "triton m --max-frames 9999", "triton v.mp4",
     ],
 )  # fmt: skip
 def test_bad_input_gets_one_line(line, capsys):

@@ -1,4 +1,4 @@
-"""Compare your own files, or generated ones, with plain OpenCV, frame by frame. Exits with 1 on a difference."""
+"""`yolo-dali check`: the table, the reports and the exit status."""
 
 from __future__ import annotations
 

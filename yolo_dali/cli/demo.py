@@ -1,11 +1,10 @@
-"""Make a few clips, load them, compare them with OpenCV, and write a contact sheet."""
+"""`yolo-dali demo`: a few clips, compared with OpenCV, and a contact sheet."""
 
 from __future__ import annotations
 
 import argparse
 import logging
 import time
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -22,11 +21,6 @@ from yolo_dali.runtime import arguments
 CLIPS_HW = {"landscape": (720, 1280), "portrait": (854, 480), "square": (500, 500), "ultra-wide": (350, 1400)}
 FRAMES = 60
 TILE = 256
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    parser.add_argument("--out", type=Path, default=Path("yolo-dali-demo"), help="the folder for the clips and sheet")
 
 
 def execute(options: argparse.Namespace) -> int:

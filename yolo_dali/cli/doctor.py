@@ -1,4 +1,4 @@
-"""Show the versions, the card, its engines and what the probes find. Exits with 1 if NVDEC is not usable."""
+"""`yolo-dali doctor`: the versions, the card, its engines and what the probes find."""
 
 from __future__ import annotations
 
@@ -47,10 +47,6 @@ DIFFERS = "differs from OpenCV"
 OTHER_OPENCV = "the x86-64 wheels of opencv-python, from 4.13 for 10 bits, are known to work"
 
 Row = tuple[str, str]
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="cuda or cuda:N (default: the current GPU)")
 
 
 def execute(options: argparse.Namespace) -> int:

@@ -9,16 +9,9 @@ from importlib import import_module
 from typing import NoReturn
 
 from yolo_dali import __version__
+from yolo_dali.cli.flags import COMMANDS
 from yolo_dali.runtime.printable import printable
 
-COMMANDS = {
-    "detect": "write detect.py's results, many times as fast",
-    "demo": "make some clips, load them, and compare them with OpenCV",
-    "check": "compare your own files with OpenCV",
-    "run": "run a YOLOv5 script with our loaders",
-    "doctor": "show what this machine can do",
-    "bench": "measure yolo_dali and its peers",
-}
 BAD_INPUT = (AssertionError, OSError, ValueError)
 
 
@@ -27,18 +20,39 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="yolo-dali", description="YOLOv5's loaders on the GPU, with the same bytes as OpenCV.")
+class _Help(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        if action.nargs == 0 or action.default in (None, ""):
+            return action.help
+        default = " ".join(map(str, action.default)) if isinstance(action.default, list) else action.default
+        return f"{action.help} (default: {default})"
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="yolo-dali",
+        description="YOLOv5's loaders on the GPU, with the same bytes as OpenCV.",
+        epilog="example:\n  yolo-dali demo\n\nEach command has its own --help. Bad input exits with 2.",
+        formatter_class=_Help,
+    )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    parsers = {name: commands.add_parser(name, help=summary) for name, summary in COMMANDS.items()}
-    if (chosen := next(iter(sys.argv[1:] if argv is None else argv), "")) in COMMANDS:
-        module = import_module(f"yolo_dali.cli.{chosen}")  # Importing all would slow each one's start.
-        parsers[chosen].description = module.__doc__
-        module.add_arguments(parsers[chosen])
-    options = parser.parse_args(argv)
+    for name, (summary, details, example, add_arguments) in COMMANDS.items():
+        description, epilog = (
+            f"{summary[0].upper()}{summary[1:]}.\n{details}",
+            f"example:\n  yolo-dali {name} {example}",
+        )
+        add_arguments(
+            commands.add_parser(name, help=summary, description=description, epilog=epilog, formatter_class=_Help)
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(argv)
+    command = import_module(f"yolo_dali.cli.{options.command}")  # Not before: torch and DALI take seconds.
     try:
-        outcome = module.execute(options)
+        outcome = command.execute(options)
     except BAD_INPUT as error:
         print(f"yolo-dali {options.command}: {printable(' '.join(str(error).split()))}", file=sys.stderr)
         return 2

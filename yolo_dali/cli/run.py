@@ -1,4 +1,4 @@
-"""Run an unedited YOLOv5 script with our loaders in place of its own."""
+"""`yolo-dali run`: swaps our loaders into a script as it starts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from yolo_dali import LoadImages, LoadScreenshots, LoadStreams, Replay
@@ -16,12 +15,6 @@ from yolo_dali import LoadImages, LoadScreenshots, LoadStreams, Replay
 LOADERS = {loader.__name__: loader for loader in (LoadImages, LoadScreenshots, LoadStreams)}
 MODEL = "DetectMultiBackend"
 PASS_ITEMS_ON = ("enumerate", "iter", "next", "tqdm", "tqdm.tqdm")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--replay", action="store_true", help="also replay its model as CUDA graphs")
-    parser.add_argument("script", type=Path, help="detect.py, segment/predict.py or classify/predict.py")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own arguments")
 
 
 def execute(options: argparse.Namespace) -> Callable[[], int]:

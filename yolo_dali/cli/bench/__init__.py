@@ -1,4 +1,4 @@
-"""Measure yolo_dali and its peers in one run. Writes JSON and a chart; exits with 1 if our bytes differ."""
+"""`yolo-dali bench`: picks the workloads, and writes the results."""
 
 from __future__ import annotations
 
@@ -24,21 +24,6 @@ from yolo_dali.runtime import arguments
 from yolo_dali.runtime.limits import usable_cores
 
 WORKLOADS = {**workloads.ALL, "cameras": cameras.cameras, "mjpeg-cameras": cameras.mjpeg_cameras}
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", nargs="?", help="your own files (default: generated workloads)")
-    parser.add_argument(
-        "--only", nargs="+", choices=[*WORKLOADS, *jobs.JOBS], help="run just these generated workloads"
-    )
-    parser.add_argument("--weights", type=Path, help="a YOLOv5 model: adds the detect-* jobs, which race detect.py")
-    parser.add_argument("--yolov5", type=Path, metavar="DIR", help="your YOLOv5 (default: this folder, or the package)")
-    parser.add_argument("--repeats", type=int, default=3, help="timed runs after the warm-up")
-    parser.add_argument(
-        "--scale", type=float, help="shrinks the generated workloads (default: 1, or 0.05 to 0.16 on a CPU)"
-    )
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    parser.add_argument("--out", type=Path, default=Path("yolo-dali-bench"), help="the folder for the results")
 
 
 def execute(options: argparse.Namespace) -> int:

@@ -1,0 +1,205 @@
+"""Each command's flags and help. It imports nothing slow, so that `--help` is instant."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+NOT_PROVED = 3
+MAX_FRAMES, MAX_FRAMES_OF_BOXES = 32, 1024
+WORKLOADS = [
+    "memory", "1080p", "4k", "432p", "clips", "10-bit", "hlg", "mjpeg", "mpeg4", "mpeg4-clips", "jpeg", "small-jpeg",
+    "mixed-jpeg", "coco", "other-images", "interval", "span", "tiles", "cut-out", "requests", "single", "operator",
+    "cameras", "mjpeg-cameras", "detect-video", "detect-clips", "detect-labels", "detect-photos", "detect-photos-saved",
+    "detect-start", "detect-small-card", "detect-run",
+]  # fmt: skip
+DETECT_SWITCHES = {
+    "--save-txt": "write a label file for each frame with boxes",
+    "--save-conf": "add the scores to the label files",
+    "--save-csv": "write predictions.csv",
+    "--save-table": "write detections.csv, with each box's file, frame, time, class and corners",
+    "--save-crop": "write each box as a picture",
+    "--nosave": "write no annotated images or videos",
+    "--view-img": "show the results in a window",
+    "--agnostic-nms": "let boxes of different classes suppress each other",
+    "--augment": "run the model at several scales, frame by frame",
+    "--exist-ok": "write into PROJECT/NAME even if it exists, replacing these sources' results",
+    "--hide-labels": "draw no captions",
+    "--hide-conf": "draw no scores",
+    "--half": "run the model in fp16",
+    "--dnn": "run an ONNX model with OpenCV",
+}
+UNSUPPORTED_SWITCHES = ("--visualize", "--update")
+DEVICE = "cpu, cuda or cuda:N (default: a GPU if there is one)"
+YOLOV5 = "your YOLOv5 (default: the current folder, or the package)"
+
+Add = Callable[..., object]
+
+
+def _detect(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--yolov5", type=Path, metavar="DIR", help=YOLOV5)
+    add("--weights", nargs="+", help="a PyTorch or exported model (default: detect.py's)")
+    add("--source", help="a file, folder, pattern, .txt list, camera, .streams list or `screen` (default: detect.py's)")
+    add("--data", help="a dataset's YAML, for the class names of an exported model")
+    add("--imgsz", "--img", "--img-size", nargs="+", type=int, default=[640], help="one size, or height and width")
+    _thresholds(add)
+    add("--max-det", type=int, default=1000, help="the most boxes in a frame")
+    add("--classes", nargs="+", type=int, help="keep only these classes")
+    add("--device", default="", help="cpu, or a GPU's number; under torchrun, such as 0,1 (default: a GPU, if any)")
+    _sampling(add)
+    add("--video-codec", default="libx264", help="FFmpeg's encoder for saved videos")
+    add("--resume", nargs="?", const=True, metavar="DIR", help="go on with the run in DIR (default: PROJECT/NAME)")
+    add("--save-format", type=int, choices=(0, 1), default=0, help="labels give 0: centre and size, or 1: corners")
+    add("--line-thickness", type=int, default=3, help="of the boxes, in pixels")
+    add("--project", help="results go to PROJECT/NAME (default: detect.py's runs/detect)")
+    add("--name", default="exp", help="the run's folder, which is numbered if it exists")
+    for switch, meaning in DETECT_SWITCHES.items():
+        add(switch, action="store_true", help=meaning)
+    for switch in UNSUPPORTED_SWITCHES:
+        add(switch, action="store_true", help="not supported")
+
+
+def _demo(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help=DEVICE)
+    parser.add_argument("--out", type=Path, default=Path("yolo-dali-demo"), help="the folder for the clips and sheet")
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    add: Add = parser.add_argument
+    add("source", nargs="?", help="a file, a folder, a pattern or a .txt list")
+    add("--generated", action="store_true", help="check made-up videos and photos of many aspect ratios")
+    add("--require-gpu", action="store_true", help=f"exit with {NOT_PROVED} unless the GPU decoded each video and JPEG")
+    add("--json", action="store_true", help="print JSON instead of a table")
+    add("--junit", type=Path, metavar="FILE", help="also write a JUnit XML report")
+    add("--out", type=Path, default=Path("yolo-dali-check"), help="the folder for pictures and made-up files")
+
+    add = parser.add_argument_group("the arguments of LoadImages").add_argument
+    add("--img-size", nargs="+", default=["640"], metavar="N", help="one number, or height and width")
+    _padding(add)
+    _sampling(add)
+    add("--device", help=DEVICE)
+    add("--output", choices=("numpy", "torch"), default="numpy", help="arrays, or tensors on the device")
+    add("--shard-id", type=int, default=0, metavar="N", help="which share of the files to take")
+    add("--num-shards", type=int, default=1, metavar="N", help="how many shares there are")
+    add("--memory-budget", type=int, metavar="BYTES", help="for reading ahead (default: a quarter of what is free)")
+
+    add = parser.add_argument_group("the arguments of batches()").add_argument
+    add("--batch", type=int, metavar="N", help="read in batches of this size")
+    add("--dtype", choices=("uint8", "float16", "float32"), default="uint8", help="of a batch's images")
+    add("--no-originals", dest="originals", action="store_false", help="keep, and so compare, no full-size frame")
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--replay", action="store_true", help="also replay its model as CUDA graphs")
+    parser.add_argument("script", type=Path, help="detect.py, segment/predict.py or classify/predict.py")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own arguments")
+
+
+def _triton(parser: argparse.ArgumentParser) -> None:
+    add: Add = parser.add_argument
+    add("repository", type=Path, metavar="REPOSITORY", help="Triton's model repository, which is made if it is new")
+    add("--name", default="yolo_dali", help="the model's name")
+    add("--root", metavar="DIR", help="let clients name the files under this folder (default: they send bytes)")
+    add("--img-size", nargs="+", type=int, default=[640], metavar="N", help="one number, or height and width")
+    add(
+        "--max-frames",
+        type=int,
+        metavar="N",
+        help=f"in a reply (default: {MAX_FRAMES}; of boxes, {MAX_FRAMES_OF_BOXES})",
+    )
+    _padding(parser.add_argument_group("for images").add_argument)
+
+    add = parser.add_argument_group("for boxes").add_argument
+    add("--weights", type=Path, metavar="W", help="a YOLOv5 model, whose boxes take the place of the images")
+    add("--yolov5", type=Path, metavar="DIR", help=YOLOV5)
+    _thresholds(add)
+    add("--half", action="store_true", help=DETECT_SWITCHES["--half"])
+
+
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cuda or cuda:N (default: the current GPU)")
+
+
+def _bench(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", nargs="?", help="your own files (default: generated workloads)")
+    add("--only", nargs="+", choices=WORKLOADS, metavar="NAME", help="run just these: %(choices)s")
+    add("--weights", type=Path, help="a YOLOv5 model: adds the detect-* jobs, which race detect.py")
+    add("--yolov5", type=Path, metavar="DIR", help=YOLOV5)
+    add("--repeats", type=int, default=3, help="timed runs after the warm-up")
+    add("--scale", type=float, help="shrinks the generated workloads (default: 1, or 0.05 to 0.16 on a CPU)")
+    add("--device", help=DEVICE)
+    add("--out", type=Path, default=Path("yolo-dali-bench"), help="the folder for the results")
+
+
+def _thresholds(add: Add) -> None:
+    add("--conf-thres", type=float, default=0.25, help="the score that a box must pass")
+    add("--iou-thres", type=float, default=0.45, help="the overlap above which a box suppresses another")
+
+
+def _padding(add: Add) -> None:
+    add("--stride", type=int, default=32, metavar="N", help="the model's stride")
+    add("--no-auto", dest="auto", action="store_false", help="pad to the full size, as for an exported model")
+
+
+def _sampling(add: Add) -> None:
+    add("--vid-stride", type=int, default=1, metavar="N", help="take every n-th frame")
+    add("--interval", type=float, metavar="SECONDS", help="take one frame of each such span of a video")
+    add("--start", type=float, metavar="SECONDS", help="leave out each video's frames before this time")
+    add("--end", type=float, metavar="SECONDS", help="leave out each video's frames from this time on")
+
+
+class Command(NamedTuple):
+    summary: str
+    details: str
+    example: str
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+
+
+COMMANDS = {
+    "detect": Command(
+        "write detect.py's results, many times as fast",
+        "It takes detect.py's flags. Exits with 1 if a source is skipped or damaged.",
+        "--weights yolov5s.pt --source videos --save-txt",
+        _detect,
+    ),
+    "demo": Command(
+        "make some clips, load them, and compare them with OpenCV",
+        "It writes a contact sheet. Exits with 1 on a difference.",
+        "--out clips",
+        _demo,
+    ),
+    "check": Command(
+        "compare your own files with OpenCV, frame by frame",
+        "Exits with 1 on a difference.",
+        "videos --generated --require-gpu --junit parity.xml",
+        _check,
+    ),
+    "run": Command(
+        "run an unedited YOLOv5 script with our loaders",
+        "Exits with the script's status.",
+        "--replay detect.py --source videos",
+        _run,
+    ),
+    "triton": Command(
+        "write a model for a Triton server",
+        "It takes a file's bytes or its path, and gives letterboxed frames, or their boxes.",
+        "models --root /videos --weights yolov5s.pt",
+        _triton,
+    ),
+    "doctor": Command(
+        "show what this machine can do",
+        "It decodes a tiny clip. Exits with 1 if video cannot be decoded on a GPU.",
+        "--device cuda:0",
+        _doctor,
+    ),
+    "bench": Command(
+        "measure yolo_dali and its peers in one run",
+        "It writes JSON and a chart. Exits with 1 if our bytes differ.",
+        "--only 1080p jpeg",
+        _bench,
+    ),
+}

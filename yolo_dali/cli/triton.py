@@ -1,0 +1,52 @@
+"""`yolo-dali triton`: checks the settings, and writes the model."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+
+from yolo_dali.cli.flags import MAX_FRAMES, MAX_FRAMES_OF_BOXES
+from yolo_dali.detect.yolov5 import find
+from yolo_dali.runtime import arguments
+from yolo_dali.runtime.printable import printable
+from yolo_dali.triton import repository
+
+MAX_REPLY_BYTES = 2**31 - 2**20  # What gRPC can carry.
+
+
+def execute(options: argparse.Namespace) -> int:
+    if not re.fullmatch(r"\w[\w.-]*", options.name, re.ASCII):
+        raise ValueError(f"--name is part of a URL, so it takes letters, digits, `_`, `.` and `-`; got {options.name}")
+    if options.root is not None and not (options.root and Path(options.root).is_dir()):
+        raise ValueError(f"--root: {options.root!r} is not a folder")
+    if options.weights and not options.weights.exists():
+        raise ValueError(f"--weights: {options.weights} does not exist")
+    sides = options.img_size
+    height, width = arguments.size_hw("--img-size", sides[0] if len(sides) == 1 else sides)
+    usual, most = MAX_FRAMES_OF_BOXES, 2**16
+    if not options.weights:
+        usual, most = MAX_FRAMES, MAX_REPLY_BYTES // (3 * height * width)
+    yolov5 = find(options.yolov5) if options.weights else None
+    settings = repository.Settings(
+        [height, width],
+        arguments.whole(
+            "--max-frames", min(usual, most) if options.max_frames is None else options.max_frames, 1, most
+        ),
+        arguments.whole("--stride", options.stride),
+        options.auto,
+        _absolute(options.root),
+        _absolute(options.weights),
+        _absolute(yolov5 if options.yolov5 or yolov5 == Path() else None),  # The server finds its own package.
+        arguments.fraction("--conf-thres", options.conf_thres),
+        arguments.fraction("--iou-thres", options.iou_thres),
+        options.half,
+    )
+    repository.write(folder := options.repository / options.name, settings)
+    takes = "bytes, and paths under the root" if options.root else "only bytes, as there is no --root"
+    print(f"Wrote {printable(str(folder))}. It takes {takes}. A reply has up to {settings.max_frames} frames.")
+    return 0
+
+
+def _absolute(path: str | Path | None) -> str:
+    return "" if path is None else str(Path(path).absolute())
