@@ -8,6 +8,9 @@ import threading
 import time
 from pathlib import Path
 
+import torch
+
+from parity import reference
 from parity.yolov5_oracle import CHILD_PATHS
 
 REPOSITORY = Path(__file__).parents[1]
@@ -47,3 +50,15 @@ def eventually(condition, seconds=30):
 
 def our_threads():
     return [thread for thread in threading.enumerate() if thread.name == "yolo_dali"]
+
+
+def detect_py_boxes(yolov5, source, img_size=640, conf_thres=0.25):
+    """Each frame's boxes, by detect.py's steps and YOLOv5's own code."""
+    general, device = yolov5.module("utils.general"), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model = yolov5.module("models.common").DetectMultiBackend(str(yolov5.weights()), device)
+    for step in reference.steps([source], img_size):
+        image = torch.from_numpy(step.im).to(device).float()[None] / 255
+        (boxes,) = general.non_max_suppression(model(image), conf_thres, max_det=1000)
+        boxes = boxes.detach()
+        boxes[:, :4] = general.scale_boxes(image.shape[2:], boxes[:, :4], step.im0.shape).round()
+        yield boxes.tolist()
