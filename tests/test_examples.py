@@ -9,13 +9,11 @@ import sys
 
 import numpy as np
 import pytest
-import torch
-from nvidia.dali import Pipeline
 
 from parity import corpus, reference, ultralytics_oracle
 from parity.compare import assert_same_bytes
 from tests.live.servers import free_port
-from tests.support import REPOSITORY, run_python
+from tests.support import REPOSITORY, detect_py_boxes, run_python
 from tests.test_fn import expected, on_each_device, samples
 from yolo_dali.cli import demo
 from yolo_dali.cli.main import main
@@ -79,23 +77,6 @@ def test_with_paths_at_run_time(folder, where):
         assert_same_bytes(actual, expected(image))
 
 
-@on_each_device
-def test_the_triton_export_matches_its_config(where, tmp_path):
-    recipes["export_for_triton"](tmp_path, **placement(where))
-    config = (tmp_path / "letterbox/config.pbtxt").read_text()
-    (name, _, _), *outputs = re.findall(r'name: "(\w+)" data_type: TYPE_(\w+) dims: \[ (.*?) \]', config)
-    pipeline = Pipeline.deserialize(filename=str(tmp_path / "letterbox/1/model.dali"))
-    turned = corpus.with_app1(corpus.image(tmp_path / "i.jpg", (226, 400), grey=True), corpus.exif(6))
-    pipeline.feed_input(name, [np.fromfile(turned, np.uint8)])
-    results = [samples(batch)[0] for batch in pipeline.run()]
-    assert results[2].tolist() == [139, 0]
-    for sample, (_, kind, dims) in zip(results, outputs, strict=True):
-        assert (sample.dtype, list(sample.shape) or [1]) == (
-            kind.lower().replace("fp", "float"),
-            json.loads(f"[{dims}]"),
-        )
-
-
 def test_two_shards_under_torchrun(folder, tmp_path):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     result = run_python(*launcher, f"--master-port={free_port()}", EXAMPLES / "sharded.py", folder, cwd=tmp_path)
@@ -112,18 +93,9 @@ def test_batched_detection_finds_yolov5s_boxes(folder, yolov5, monkeypatch, caps
     monkeypatch.setitem(sys.modules, "models.common", common)
     monkeypatch.setattr(sys, "argv", ["", str(yolov5.weights()), str(source)])
     runpy.run_path(str(EXAMPLES / "detect_boxes.py"))
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     ours = [json.loads(line.split(" ", 2)[2]) for line in capsys.readouterr().out.splitlines() if "1.mp4" in line]
-
-    model, theirs = common.DetectMultiBackend(str(yolov5.weights()), device), []
-    for step in reference.steps([source]):
-        image = torch.from_numpy(step.im).to(device).float()[None] / 255
-        (boxes,) = general.non_max_suppression(model(image), max_det=1000)
-        boxes = boxes.detach()
-        boxes[:, :4] = general.scale_boxes(image.shape[2:], boxes[:, :4], step.im0.shape).round()
-        theirs.append(boxes.tolist())
     assert sum(map(len, ours)) > 20
-    assert ours == theirs
+    assert ours == list(detect_py_boxes(yolov5, source))
 
 
 def test_tiles_cover_the_picture(folder, monkeypatch, capsys):

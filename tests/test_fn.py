@@ -93,6 +93,16 @@ def test_it_runs_where_yolo_dali_is_never_imported(where, tmp_path):
         assert_same_bytes(actual, expected(image))
 
 
+@on_each_device
+def test_shapes_from_the_cpu_let_the_older_executor_run_it(where):
+    with Pipeline(1, 1, 0 if where == "gpu" else None) as pipeline:
+        images = fn.external_source(name="images", layout="HWC")
+        pipeline.set_outputs(yolo_dali.fn.letterbox(images.gpu() if where == "gpu" else images, shape=images.shape()))
+    pipeline = Pipeline.deserialize(pipeline.serialize(), exec_dynamic=False)
+    pipeline.feed_input("images", [noise(427, 640, 3)], layout="HWC")
+    assert_same_bytes(samples(pipeline.run()[0])[0], expected(noise(427, 640, 3)))
+
+
 def test_bad_arguments_are_refused_when_the_graph_is_built():
     with pytest.raises(ValueError, match="stride must be a whole number of at least 1, got 0"):
         build("cpu", stride=0)

@@ -1,10 +1,9 @@
 """`yolo_dali.fn.letterbox` in your own DALI pipelines."""
 
-import shutil
 from pathlib import Path
 
 import numpy as np
-from nvidia.dali import fn, pipeline_def, types
+from nvidia.dali import fn, pipeline_def
 
 import yolo_dali
 
@@ -34,20 +33,3 @@ def on_request(decoder="mixed"):
 
 def as_bytes(paths):
     return [np.frombuffer(bytes(Path(path)), np.uint8) for path in paths]
-
-
-@pipeline_def(batch_size=32, num_threads=4)
-def served(decoder="mixed"):
-    """Encoded images in, model inputs out. config.pbtxt describes it to Triton."""
-    encoded = fn.external_source(name="ENCODED")
-    images = fn.decoders.image(encoded, device=decoder)
-    height_width = fn.peek_image_shape(encoded)[:2]  # Grey files too are decoded to three channels.
-    shape = fn.cat(height_width, types.Constant([3], dtype=types.INT64, device="cpu"))
-    return yolo_dali.fn.letterbox(images, auto=False, return_geometry=True, shape=shape)
-
-
-def export_for_triton(repository, decoder="mixed", device_id=0):
-    version = Path(repository, "letterbox", "1")
-    version.mkdir(parents=True)
-    served(decoder, device_id=device_id).serialize(filename=str(version / "model.dali"))
-    shutil.copy(Path(__file__).with_name("config.pbtxt"), version.parent)
