@@ -49,4 +49,4 @@ def test_the_search_for_a_limit_of_cameras(limit, tried):
     def watch(count):
         return Result("", "", count, 0, 0, notes={"kept up": int(count <= limit)})
 
-    assert [result.frames_per_second for result in cameras._ladder(watch, 128, 64)] == tried
+    assert [result.frames_per_second for result in cameras.ladder(watch, 128, 64)] == tried

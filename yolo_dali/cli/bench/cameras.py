@@ -56,37 +56,44 @@ def cameras(bench: Bench, media: Media) -> Iterator[Result]:
         count = media.scaled(CAMERAS)
         yield watch(count, f"{OURS} NumPy", partial(_ours, bench.device, "numpy"))
         ours = partial(watch, contender=f"{OURS} torch", opener=partial(_ours, bench.device, "torch"))
-        yield from _ladder(ours, 3 * count, max(count // 2, 1))
+        yield from ladder(ours, 3 * count, max(count // 2, 1))
         theirs = partial(watch, contender=YOLOV5, opener=_yolov5)
-        yield from _ladder(theirs, count, max(count // 4, 1))
+        yield from ladder(theirs, count, max(count // 4, 1))
 
 
 def mjpeg_cameras(bench: Bench, media: Media) -> Iterator[Result]:
     """Their limit comes first, as it tells where to look for ours."""
     with _served("1080p MJPEG cameras", media.mjpeg_camera_loop(), BRIEF) as watch:
         count = media.scaled(CAMERAS)
-        theirs = list(_ladder(partial(watch, contender=YOLOV5, opener=_yolov5), count, max(count // 4, 1)))
+        theirs = list(ladder(partial(watch, contender=YOLOV5, opener=_yolov5), count, max(count // 4, 1)))
         yield from theirs
         their_limit = int(max(result.notes["cameras"] * result.notes["kept up"] for result in theirs))
         first = max(their_limit, 1) * (HOPED_FOR_RATIO if bench.on_gpu else 1)
         ours = partial(watch, contender=f"{OURS} torch", opener=partial(_ours, bench.device, "torch"))
-        for result in _ladder(ours, first, max(their_limit // 2, 1)):
+        for result in ladder(ours, first, max(their_limit // 2, 1)):
             if their_limit and result.notes["kept up"]:
                 result.notes["x YOLOv5's cameras"] = result.notes["cameras"] / their_limit
             yield result
 
 
 @contextlib.contextmanager
-def _served(workload: str, clip: Path, timing: Timing) -> Iterator[Callable[..., Result]]:
-    """Gives `_watch`, for cameras that play the clip."""
+def playing(clip: Path) -> Iterator[int]:
+    """The port of cameras that play the clip."""
     command = [sys.executable, "-m", "yolo_dali.cli.bench.camera_server", str(clip)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
         assert server.stdout
-        expected = [plain_opencv.model_input(image) for image in plain_opencv.frames(str(clip))]
-        yield partial(_watch, workload, timing, int(server.stdout.readline()), expected)
+        yield int(server.stdout.readline())
 
 
-def _ladder(watch: Callable[[int], Result], count: int, step: int) -> Iterator[Result]:
+@contextlib.contextmanager
+def _served(workload: str, clip: Path, timing: Timing) -> Iterator[Callable[..., Result]]:
+    """Gives `_watch`, for cameras that play the clip."""
+    expected = [plain_opencv.model_input(image) for image in plain_opencv.frames(str(clip))]
+    with playing(clip) as port:
+        yield partial(_watch, workload, timing, port, expected)
+
+
+def ladder(watch: Callable[[int], Result], count: int, step: int) -> Iterator[Result]:
     """Goes up while the cameras are kept up with, or down until they are."""
     yield (result := watch(count))
     kept_up = bool(result.notes["kept up"])
