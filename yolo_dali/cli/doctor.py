@@ -1,4 +1,4 @@
-"""`yolo-dali doctor`: the versions, the card, its engines and what the probes find."""
+"""`yolo-dali doctor`: the versions, the card, its decoders and what the probes find."""
 
 from __future__ import annotations
 
@@ -153,6 +153,6 @@ def _card_rows(card: Card) -> Iterator[Row]:
     for codec in PROFILES:
         try:
             limits = video_limits(card, codec)
-            yield f"NVDEC {codec}", f"{limits.engines} engines, {limits.sizes}"
+            yield f"NVDEC {codec}", f"{limits.engines} units, {limits.sizes}"
         except NotExact as failure:
             yield f"NVDEC {codec}", f"{failure}; the CPU decodes it"

@@ -50,8 +50,8 @@ class Race:
     footage: Footage
     rates: dict[str, float] = field(default_factory=dict)
 
-    def against_peers(self, engine: str) -> Iterator[Result]:
-        yield from self._peers(engine)
+    def against_peers(self, decoder_name: str) -> Iterator[Result]:
+        yield from self._peers(decoder_name)
         yield self.our_batches(BATCHES)
 
     def briefly(self, in_order: bool = True) -> Iterator[Result]:
@@ -67,14 +67,14 @@ class Race:
         result.differing_bytes, result.compared_bytes = counts
         yield result
 
-    def as_fits_the_device(self, engine: str) -> Iterator[Result]:
+    def as_fits_the_device(self, decoder_name: str) -> Iterator[Result]:
         """Without a GPU each pass takes seconds, so only the batches are timed."""
-        return self.everyone(engine) if self.bench.on_gpu else self.against_peers(engine)
+        return self.everyone(decoder_name) if self.bench.on_gpu else self.against_peers(decoder_name)
 
-    def everyone(self, engine: str) -> Iterator[Result]:
+    def everyone(self, decoder_name: str) -> Iterator[Result]:
         """Also our first pass, and our tuples."""
         files, device = self.footage.files, self.bench.device
-        yield from self._peers(engine)
+        yield from self._peers(decoder_name)
         batches = self.our_batches(BATCHES)
         batches.notes |= first_pass(files, device)
         yield batches
@@ -108,16 +108,16 @@ class Race:
         result.decoder = " and ".join(sorted(decoders))
         return result
 
-    def _peers(self, engine: str) -> Iterator[Result]:
-        """`engine` names the decoder that a GPU gives these files."""
+    def _peers(self, decoder_name: str) -> Iterator[Result]:
+        """`decoder_name` is the one that a GPU gives these files."""
         (files, _, auto), on_gpu = self.footage, self.bench.on_gpu
         yield self.measure(YOLOV5, partial(contenders.yolov5_loop, files, auto), sampled=on_gpu)
         # At a pace like ours the pool is timed as we are, unless each of its threads would read everything.
-        sampled = (on_gpu and engine != "opencv") or len(files) < contenders.pool_threads(files)
+        sampled = (on_gpu and decoder_name != "opencv") or len(files) < contenders.pool_threads(files)
         yield self.measure(POOL, partial(contenders.opencv_pool, files, auto), sampled)
-        if engine == "nvdec":
+        if decoder_name == "nvdec":
             yield from self._video_peers([file for file in files if kind_of(file) == "video"])
-        elif engine == "nvjpeg" and on_gpu:
+        elif decoder_name == "nvjpeg" and on_gpu:
             yield from self._stock_dali([file for file in files if kind_of(file) == "image"], auto)
 
     def _stock_dali(self, images: Sequence[str], auto: bool) -> Iterator[Result]:

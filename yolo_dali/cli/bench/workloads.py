@@ -42,8 +42,8 @@ def own_files(bench: Bench, source: str) -> Iterator[Result]:
     with LoadImages(source, device=bench.device) as loader:
         files = loader.files
         next(loader, None)
-        engine = next((decoder.name for decoder in loader.decoders.values()), "opencv")
-    return Race(bench, "your files", Footage(files, files)).everyone(engine)
+        decoder_name = next((decoder.name for decoder in loader.decoders.values()), "opencv")
+    return Race(bench, "your files", Footage(files, files)).everyone(decoder_name)
 
 
 def full_hd(bench: Bench, media: Media) -> Iterator[Result]:
