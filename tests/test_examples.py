@@ -1,8 +1,6 @@
-"""Runs what the docs show."""
+"""Runs the programs in docs/examples."""
 
-import importlib
 import json
-import re
 import runpy
 import shutil
 import sys
@@ -10,13 +8,11 @@ import sys
 import numpy as np
 import pytest
 
-from parity import corpus, reference, ultralytics_oracle
+from parity import corpus, reference
 from parity.compare import assert_same_bytes
 from tests.live.servers import free_port
 from tests.support import REPOSITORY, detect_py_boxes, run_python
 from tests.test_fn import expected, on_each_device, samples
-from yolo_dali.cli import demo
-from yolo_dali.cli.main import main
 
 EXAMPLES = REPOSITORY / "docs/examples"
 recipes = runpy.run_path(str(EXAMPLES / "recipes.py"))
@@ -108,23 +104,3 @@ def test_tiles_cover_the_picture(folder, monkeypatch, capsys):
             assert covered[y1:y2, x1:x2].shape == tuple(np.minimum(size_hw, 1280))
             covered[y1:y2, x1:x2] = True
         assert covered.all()
-
-
-def test_the_readme_snippets(yolov5, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(demo, "FRAMES", 2)
-    assert main(["demo"]) == 0
-    shutil.copy(yolov5.weights(), "yolov5s.pt")
-    ultralytics_oracle.go_offline(yolov5)
-    importlib.import_module("ultralytics").YOLO("yolo11n.yaml").save("yolo11n.pt")
-
-    readme = (REPOSITORY / "README.md").read_text()
-    (command,) = re.findall(r"^yolo-dali (detect .*)", readme, re.MULTILINE)
-    assert main(command.split()) == 0
-    assert (tmp_path / "runs/detect/exp/labels/landscape_2.txt").exists()
-    snippets = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
-    assert snippets
-    for snippet in snippets:
-        capsys.readouterr()
-        exec(snippet, {})
-        assert re.search(r"tensor\(|torch\.Size|mp4 0\.0 \[\[", capsys.readouterr().out)

@@ -1,10 +1,8 @@
 """The written models in a real server, asked by the real clients."""
 
 import json
-import runpy
 import shutil
 import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +11,8 @@ import pytest
 import torch
 
 from parity import reference, triton_server
-from tests.support import REPOSITORY, detect_py_boxes
+from tests.support import detect_py_boxes
+from tests.test_manual import blocks
 from tests.triton.files import CLIP, CUT_OFF, FORBIDDEN, PHOTO, UNREADABLE, assert_frames, joined, spelled
 from yolo_dali.cli.main import main
 from yolo_dali.triton.root import NO_SUCH_FILE
@@ -120,7 +119,9 @@ def test_images_stay_on_the_gpu_while_the_pool_has_room(root, tmp_path):
         assert np.array_equal(assert_ensemble_adds_up(server, root, 640), [False] * 40 + [True] * 10)
 
 
-def test_the_client_in_the_manual(server, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["", f"127.0.0.1:{server.ports['grpc']}", CLIP])
-    runpy.run_path(str(REPOSITORY / "docs/examples/triton_client.py"))
+def test_the_example_in_the_manual(server, root, capsys):
+    (_, command), (_, client) = blocks("docs/serving.md")
+    assert command == "yolo-dali triton models --root yolo-dali-demo\n"  # As the fixture does, but for the sizes.
+    shutil.copy(root / CLIP, root / "square.mp4")
+    exec(client.replace("localhost:8001", f"127.0.0.1:{server.ports['grpc']}"), {})
     assert capsys.readouterr().out == "[0.0, 0.5, 1.0, 1.5] (4, 3, 256, 320)\n"

@@ -1,5 +1,5 @@
 // Colour conversion, rotation, resize, padding and transposition in one pass, in the integer
-// arithmetic of swscale, libjpeg and cv::resize. docs/exactness.md explains the formulas.
+// arithmetic of swscale, libjpeg and cv::resize.
 //
 // Build it without fused multiply-add: that would change the resize weights.
 
