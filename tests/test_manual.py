@@ -57,7 +57,9 @@ def run_block(folder, kind, code, yolov5):
     old = old.replace("from ", f"from {yolov5.prefix}")
     assert old in script
     (folder / "detect.py").write_text(script.replace(old, new), "utf-8")
-    flags = f"--weights {folder}/yolov5s.pt --source door.mp4 --nosave --save-txt --data {yolov5.root}/data/coco128.yaml"
+    flags = (
+        f"--weights {folder}/yolov5s.pt --source door.mp4 --nosave --save-txt --data {yolov5.root}/data/coco128.yaml"
+    )
     run(folder, sys.executable, "detect.py", *flags.split(), "--name", "drop-in")
     (folder / "detect.py").unlink()
     assert list(folder.glob("runs/detect/drop-in/labels/door_*.txt"))

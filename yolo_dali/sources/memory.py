@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import os
 import weakref
@@ -13,6 +14,9 @@ import numpy as np
 from yolo_dali.runtime.arguments import MAX_PIXELS
 
 Content = bytes | bytearray | memoryview | BinaryIO | np.ndarray
+CLOSE_ON_EXEC = 1
+
+_memfd_create = ctypes.CDLL(None, use_errno=True).memfd_create  # conda's Python has no `os.memfd_create`.
 
 
 @dataclass(eq=False)
@@ -63,7 +67,9 @@ class AsFile:
 
 class _Copy:
     def __init__(self, content: Any) -> None:
-        self.descriptor = os.memfd_create("yolo_dali")
+        self.descriptor = _memfd_create(b"yolo_dali", CLOSE_ON_EXEC)
+        if self.descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         with open(self.descriptor, "wb", closefd=False) as file:
             file.write(content)
