@@ -235,6 +235,19 @@ def test_originals_are_fetched_once_and_only_when_read(predictor, new_model, fol
     assert first.cpu().orig_img is blank
 
 
+def test_bytetrack_fetches_no_original(predictor, new_model, folder, card, fetches):
+    model, settings, seen = new_model(), {"method": "track", "tracker": "bytetrack.yaml", "batch": 3}, set()
+    ours = run(model, folder / "a.mp4", predictor=predictor(model), **settings)
+    assert fetches == []
+    assert_same(ours, run(new_model(), folder / "a.mp4", **settings))
+    assert [result.frame_number for result in ours[0]] == list(range(len(ours[0])))
+    assert any(result.boxes.is_track for result in ours[0])
+
+    model.add_callback("on_predict_postprocess_end", lambda its: seen.update(type(r.orig_img) for r in its.results))
+    run(model, folder / "a.mp4", predictor=predictor(model), **settings)
+    assert seen == {np.ndarray}
+
+
 def test_each_result_knows_its_frame(predictor, new_model, folder, card):
     model = new_model()
     results = model.track(folder, predictor=predictor(model), batch=3, vid_stride=2, **COMMON)

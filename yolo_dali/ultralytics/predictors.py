@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from yolo_dali.ultralytics.choice import OWN_LOADER
 from yolo_dali.ultralytics.dataset import Dataset
 from yolo_dali.ultralytics.detection import BatchedDetection
 from yolo_dali.ultralytics.reader import Reader
-from yolo_dali.ultralytics.results import Originals, Unfetched, made_lazy
+from yolo_dali.ultralytics.results import Originals, Unfetched, made_lazy, without_fetching
 
 SERVED = (detect.DetectionPredictor, segment.SegmentationPredictor, pose.PosePredictor, obb.OBBPredictor)
 # Ultralytics has its own ways with TIFF, AVIF and HEIF.
@@ -71,17 +72,26 @@ class OurLoader(BasePredictor):
         return [made_lazy(result, result.orig_img) for result in super().postprocess(preds, img, orig_imgs, **settings)]
 
     def run_callbacks(self, event: str) -> None:
-        """Ultralytics gives row i to tracker i, so the trackers line up with the cameras that are in this batch."""
-        if not (event == "on_predict_postprocess_end" and self.args.mode == "track" and self._has_cameras):
+        with contextlib.ExitStack() as arranged:
+            if event == "on_predict_postprocess_end" and self.args.mode == "track":
+                kinds = {type(tracker).__name__ for tracker in getattr(self, "trackers", ())}
+                # Ultralytics hands every tracker the picture, and this one never looks at it.
+                if kinds == {"BYTETracker"} and not self._has_users_callback(event):
+                    arranged.enter_context(without_fetching(self.results))
+                if self._has_cameras:
+                    arranged.enter_context(self._trackers_lined_up())
             super().run_callbacks(event)
-            return
+
+    @contextlib.contextmanager
+    def _trackers_lined_up(self) -> Iterator[None]:
+        """Ultralytics gives row i to tracker i, so the trackers line up with the cameras that are in this batch."""
         rows = self.dataset.rows
         trackers: list[Any] = self.trackers
         last_paths: list[Any] = self.vid_path
         self.trackers: list[Any] = [trackers[camera] for camera in rows]
         self.vid_path: list[Any] = [last_paths[camera] for camera in rows]
         try:
-            super().run_callbacks(event)
+            yield
         finally:
             for row, camera in enumerate(rows):
                 trackers[camera], last_paths[camera] = self.trackers[row], self.vid_path[row]
@@ -101,6 +111,10 @@ class OurLoader(BasePredictor):
     def _has_cameras(self) -> bool:
         return isinstance(self.dataset, Cameras)
 
+    def _has_users_callback(self, event: str) -> bool:
+        functions = (getattr(callback, "func", callback) for callback in self.callbacks.get(event, ()))
+        return not all(getattr(function, "__module__", "").startswith("ultralytics.") for function in functions)
+
     def _fit(self) -> dict[str, Any]:
         model = self.model
         takes_any_shape = model.format == "pt" or (getattr(model, "dynamic", False) and model.format != "imx")
@@ -114,9 +128,8 @@ class OurLoader(BasePredictor):
             return f"the model is on {self.device}"
         if self.scale_fill:
             return "the predictor stretches its pictures"
-        for callback in self.callbacks.get("on_predict_batch_start", ()):
-            if not getattr(callback, "__module__", "").startswith("ultralytics."):
-                return "an on_predict_batch_start callback may change the pictures"
+        if self._has_users_callback("on_predict_batch_start"):
+            return "an on_predict_batch_start callback may change the pictures"
         return ""
 
     def _why_not_cameras(self) -> str:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -94,3 +95,16 @@ def made_lazy(result: Results, of: object) -> Results:
     result.__class__ = LazyResults
     result.frame_number, result.timestamp = getattr(of, "frame_number", None), getattr(of, "timestamp", None)
     return result
+
+
+@contextlib.contextmanager
+def without_fetching(results: list[Results]) -> Iterator[None]:
+    """Within the block, `orig_img` gives the stand-in. A result may be replaced by one that is made from it."""
+    before = list(results)
+    for result in results:
+        result.__class__ = Results
+    try:
+        yield
+    finally:
+        for result, source in zip(results, before, strict=True):
+            made_lazy(result, source)
