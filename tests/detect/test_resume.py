@@ -101,7 +101,9 @@ def test_the_first_version_of_the_record(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL], ids=lambda number: number.name)
-def test_a_signal_leaves_whole_files(runs, source, number):
+def test_a_signal_leaves_whole_files(runs, source, number, request):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the child would ignore it too.
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     samples.write_looped(runs.folder / "long.mp4", source / "wide.mp4", 5000 if torch.cuda.is_available() else 500)
     flags = runs.command(f"--source {runs.folder / 'long.mp4'} --save-txt --conf-thres 0.01 --max-det 2 --imgsz 96")
     labels, pipes = runs.folder / "ours/exp/labels", {"stdout": subprocess.PIPE, "text": True}
