@@ -17,7 +17,7 @@ import torch
 from parity import ultralytics_oracle as oracle
 from parity import yolov5_oracle
 from parity.ultralytics_speed import BOXES_PER_FRAME, pictures_of, threshold_for
-from yolo_dali.cli.bench.cameras import KEPT_UP_SHARE, ladder, playing
+from yolo_dali.cli.bench.cameras import KEPT_UP_SHARE, ladder, limit_of, playing
 from yolo_dali.cli.bench.measure import Result
 from yolo_dali.cli.bench.media import LOOP_FRAMES, Media
 from yolo_dali.cli.samples import FPS
@@ -44,10 +44,6 @@ def watch(run, folder, port, contender, count):
     notes |= dict(zip(result.speed, np.mean(speeds, 0), strict=True))
     print((outcome := Result("Ultralytics on cameras", contender, rate, rate, rate, notes=notes)).line(), flush=True)
     return outcome
-
-
-def limit_of(results):
-    return max(result.notes["cameras"] * result.notes["kept up"] for result in results)
 
 
 def main():

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -67,7 +67,7 @@ def mjpeg_cameras(bench: Bench, media: Media) -> Iterator[Result]:
         count = media.scaled(CAMERAS)
         theirs = list(ladder(partial(watch, contender=YOLOV5, opener=_yolov5), count, max(count // 4, 1)))
         yield from theirs
-        their_limit = int(max(result.notes["cameras"] * result.notes["kept up"] for result in theirs))
+        their_limit = limit_of(theirs)
         first = max(their_limit, 1) * (HOPED_FOR_RATIO if bench.on_gpu else 1)
         ours = partial(watch, contender=f"{OURS} torch", opener=partial(_ours, bench.device, "torch"))
         for result in ladder(ours, first, max(their_limit // 2, 1)):
@@ -91,6 +91,11 @@ def _served(workload: str, clip: Path, timing: Timing) -> Iterator[Callable[...,
     expected = [plain_opencv.model_input(image) for image in plain_opencv.frames(str(clip))]
     with playing(clip) as port:
         yield partial(_watch, workload, timing, port, expected)
+
+
+def limit_of(results: Iterable[Result]) -> int:
+    """The most cameras that were kept up with, or 0."""
+    return int(max(result.notes["cameras"] * result.notes["kept up"] for result in results))
 
 
 def ladder(watch: Callable[[int], Result], count: int, step: int) -> Iterator[Result]:
