@@ -73,9 +73,14 @@ def examine_file(path: str) -> tuple[Kind, str]:
     return "image", "it is neither an image nor a self-contained video" if head else "it is empty"
 
 
+def _container(path: str, limits: dict[str, str]) -> av.container.InputContainer:
+    """Opened with no decoder."""
+    return av.open(path, "r", container_options={"codec_whitelist": "none", **limits})
+
+
 def _opens(path: str) -> bool:
     try:
-        av.open(path, "r", container_options={"codec_whitelist": "none", "format_whitelist": SELF_CONTAINED}).close()
+        _container(path, {"format_whitelist": SELF_CONTAINED}).close()
     except av.FFmpegError:
         return False
     return True
@@ -96,7 +101,7 @@ def _has_image_reader(path: str) -> bool:
 
 def _holds_video(path: str, limits: dict[str, str]) -> bool:
     try:
-        with av.open(path, "r", container_options={"codec_whitelist": "none", **limits}) as container:
+        with _container(path, limits) as container:
             cover_art = av.stream.Disposition.attached_pic
             streams = [stream for stream in container.streams.video if not stream.disposition & cover_art]
             return bool(streams) and container.format.name not in TEXT_ART
