@@ -23,7 +23,7 @@ def execute(options: argparse.Namespace) -> int:
     arguments.span(options.start, options.end)
     if options.interval is not None and arguments.seconds("--interval", options.interval) and options.vid_stride > 1:
         raise ValueError("give --interval or --vid-stride, not both")
-    options.imgsz = list(arguments.size_hw("--imgsz", options.imgsz[0] if len(options.imgsz) == 1 else options.imgsz))
+    options.imgsz = list(arguments.size_flag("--imgsz", options.imgsz))
 
     stop = Stop()
     with stop.listening(), contextlib.suppress(KeyboardInterrupt):

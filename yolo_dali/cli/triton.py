@@ -22,8 +22,7 @@ def execute(options: argparse.Namespace) -> int:
         raise ValueError(f"--root: {options.root!r} is not a folder")
     if options.weights and not options.weights.exists():
         raise ValueError(f"--weights: {options.weights} does not exist")
-    sides = options.img_size
-    height, width = arguments.size_hw("--img-size", sides[0] if len(sides) == 1 else sides)
+    height, width = arguments.size_flag("--img-size", options.img_size)
     usual, most = MAX_FRAMES_OF_BOXES, 2**16
     if not options.weights:
         usual, most = MAX_FRAMES, MAX_REPLY_BYTES // (3 * height * width)

@@ -36,6 +36,11 @@ def size_hw(name: str, value: Any) -> tuple[int, int]:
     return height, width
 
 
+def size_flag(name: str, sides: list[int]) -> tuple[int, int]:
+    """A command line gives even one number as a list."""
+    return size_hw(name, sides[0] if len(sides) == 1 else sides)
+
+
 def seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1e-6 <= float(value) < math.inf:
         raise ValueError(f"{name} must be a positive number of seconds, got {value!r}")
