@@ -14,8 +14,8 @@ import pytest
 
 from parity.yolov5_oracle import REPOSITORY
 from yolo_dali.cli.samples import read_stamps, scene, stamped
-from yolo_dali.detect.results.encoder import OPTIONS
-from yolo_dali.detect.results.movie import DEFAULT_CODEC, Movie, require_encoder
+from yolo_dali.detect.results.encoder import DEFAULT_CODEC, OPTIONS
+from yolo_dali.detect.results.movie import Movie, require_encoder
 
 SIZE_HW = (96, 128)
 ORANGE = (30, 120, 230)

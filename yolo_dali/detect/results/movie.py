@@ -17,7 +17,7 @@ import av
 from yolo_dali.detect.results.encoder import DEFAULT_CODEC, NOMINAL_RATE, Encoder, require_encoder
 from yolo_dali.render.pictures import Pixels
 
-__all__ = ["DEFAULT_CODEC", "Encoded", "Movie", "require_encoder"]
+__all__ = ["Encoded", "Movie", "require_encoder"]
 
 Encoded: TypeAlias = Encoder | None  # Holds the packets that await writing. None if there were no pictures.
 
