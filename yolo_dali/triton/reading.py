@@ -31,14 +31,16 @@ class OneFile(LoadImages):
         super().__init__([], interval=span.interval, start=span.start, end=span.end, on_error="skip", **settings)
 
     def _find(self, path: object) -> Sequence[tuple[Source, str]]:
+        source: Source
         if isinstance(self._file, bytes):
-            upload = InMemory("an upload", self._file)
-            kind, problem = examine(upload), upload.problem
+            source = InMemory("an upload", self._file)
+            kind, problem = examine(source), source.problem
         else:
-            kind, problem = examine_file(self._file.path)
+            source = self._file.path
+            kind, problem = examine_file(source)
         if problem:
             raise _unreadable(problem)
-        return [(upload if isinstance(self._file, bytes) else self._file.path, kind)]
+        return [(source, kind)]
 
     def _sampling_of(self, file: int) -> Sampling:
         return self._sampling.from_frame(self._first_frame)
