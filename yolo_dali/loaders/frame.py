@@ -65,4 +65,4 @@ class Frame:
 
 def pictures_of(frames: Sequence[Frame]) -> tuple[Card | None, list[Pictures]]:
     """For frames of one loader: its card, and a run of one for each."""
-    return frames[0]._card, [Pictures(f._run.format, f._run.data[f._index : f._index + 1]) for f in frames]
+    return frames[0]._card, [frame._run.only(frame._index) for frame in frames]

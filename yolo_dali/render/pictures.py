@@ -132,8 +132,11 @@ class Pictures:
     def __len__(self) -> int:
         return len(self.data) if isinstance(self.data, tuple) else self.data.shape[0]
 
+    def only(self, index: int) -> Pictures:
+        return self if len(self) == 1 else Pictures(self.format, self.data[index : index + 1])
+
     def each(self) -> list[Pictures]:
-        return [self] if len(self) == 1 else [Pictures(self.format, self.data[at : at + 1]) for at in range(len(self))]
+        return [self.only(index) for index in range(len(self))]
 
     @property
     def nbytes(self) -> int:
