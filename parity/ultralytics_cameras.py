@@ -1,13 +1,14 @@
 """How many cameras Ultralytics keeps up with, on our loader and on its own: python -m parity.ultralytics_cameras
 
 YOLO11n runs on 1080p30 H.264, with `stream_buffer=True`. Keeping up is giving a result for 97% of the frames.
-`track` gets as many cameras as `predict` kept up with, which is more than it can take, and shows its rate.
+`track` first gets as many cameras as `predict` kept up with on its own loader. That rate tells where to seek its limit.
 """
 
 import argparse
 import contextlib
 import tempfile
 import time
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from yolo_dali.cli.samples import FPS
 
 SETTLE_SECONDS, WINDOW_SECONDS = 1.0, 2.5
 HOPED_FOR_RATIO = 3
+TRACKERS = ("bytetrack", "tracktrack")
 
 
 def watch(run, folder, port, contender, count):
@@ -63,18 +65,21 @@ def main():
         clip = Media(folder, 0.2).camera_loop()
         model = oracle.tuned("yolo11n", pictures_of(clip, LOOP_FRAMES // 4), options.imgsz, 2 * BOXES_PER_FRAME)
         settings["conf"] = threshold_for(model, clip, settings)
-        limits = []
+        limits = defaultdict(list)  # By job: its own loader's, then ours.
         with playing(clip) as port:
             for loader, chosen in (("its own loader", DetectionPredictor), ("ours", predictor(model))):
-                own = settings | {"predictor": chosen}
-                first = max(HOPED_FOR_RATIO * limits[0], 1) if limits else options.first
+                own, so_far = settings | {"predictor": chosen}, limits["predict"]
+                first = max(HOPED_FOR_RATIO * so_far[0], 1) if so_far else options.first
                 predicting = partial(watch, partial(model.predict, **own), folder, port, f"predict, {loader}")
-                limits.append(limit_of(ladder(predicting, first, max(first // 6, 1))))
-                for tracker in ("bytetrack", "tracktrack"):
-                    tracking = partial(model.track, tracker=f"{tracker}.yaml", **own)
-                    watch(tracking, folder, port, f"{tracker}, {loader}", max(limits[-1], 1))
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
-    print(f"On {device}, predict keeps up with {limits[1]} cameras on our loader, and {limits[0]} on its own")
+                so_far.append(limit_of(ladder(predicting, first, max(first // 6, 1))))
+                for tracker in TRACKERS:
+                    run = partial(model.track, tracker=f"{tracker}.yaml", **own)
+                    tracking = partial(watch, run, folder, port, f"{tracker}, {loader}")
+                    rate = tracking(max(so_far[0], 1)).frames_per_second
+                    limits[tracker].append(limit_of(ladder(tracking, max(int(rate / FPS), 1), 1)))
+    print("On", torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU")
+    for job, (theirs, ours) in limits.items():
+        print(f"{job} keeps up with {ours} cameras on our loader, and {theirs} on its own")
 
 
 if __name__ == "__main__":
