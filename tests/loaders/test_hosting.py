@@ -182,6 +182,32 @@ def test_children_of_a_parent_that_started_cuda_fall_back_or_say_why_not(long_cl
     assert "'spawn' method" in run_python("-c", textwrap.dedent(DATASET), long_clip, "cuda", "read first").stderr
 
 
+def test_a_child_frees_nothing_that_its_parents_other_threads_held(best_card):
+    code = """
+    import os, threading
+    from parity import emulator
+
+    card, own = emulator.best_card(), threading.local()
+    is_holding, may_end = threading.Event(), threading.Event()
+
+    def hold():
+        own.resource = threading.Event()
+        card.when_dropped(own.resource, os.write, 1, b"freed ")
+        is_holding.set()
+        may_end.wait()
+
+    (thread := threading.Thread(target=hold)).start()
+    is_holding.wait()
+    if not os.fork():
+        os._exit(0)
+    os.wait()
+    os.write(1, b"forked ")
+    may_end.set()
+    thread.join()
+    """
+    assert run_cleanly(code) == "forked freed "
+
+
 def test_spawned_workers(long_clip, tmp_path):
     (tmp_path / "workers.py").write_text("""
 import multiprocessing, sys, yolo_dali
