@@ -90,6 +90,13 @@ def fallbacks_are_logged():
     base.reasons_logged.clear()
 
 
+@pytest.fixture(autouse=True)
+def cudnn_as_in_a_new_process():
+    """`LoadStreams` turns this on, as YOLOv5's does. A later test's model would then give other bits than a child's."""
+    yield
+    torch.backends.cudnn.benchmark = False
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item):
     """Fails the test that leaves threads behind, and not a later one."""

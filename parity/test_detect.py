@@ -88,7 +88,6 @@ class Runs:
 
 @pytest.fixture
 def runs(yolov5, card, source, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # Any camera has set it.
     monkeypatch.setattr(replay, "MAX_FAILURES", 1)
     monkeypatch.setattr("gc.freeze", lambda: None)  # The command has its process to itself, and a test does not.
     monkeypatch.setattr(yolov5.module("models.yolo"), "model_info", lambda *_: None)  # A slow line of its log.

@@ -158,8 +158,7 @@ def plain_run(yolov5, files, device):
         torch.set_num_threads(threads)
 
 
-def test_every_frame_comes_once_though_a_worker_is_ended(yolov5, home, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # LoadStreams turns it on, as YOLOv5's does.
+def test_every_frame_comes_once_though_a_worker_is_ended(yolov5, home, tmp_path):
     files = [corpus.video(tmp_path / f"{seed}.mp4", (64, 1280), VIDEO_FRAMES, seed=seed) for seed in range(2)]
     files += [corpus.image(tmp_path / f"{seed}.jpg", (100 + 90 * seed, 700), seed=seed) for seed in range(3)]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
