@@ -18,7 +18,8 @@ import torch
 
 from parity.yolov5_oracle import REPOSITORY
 
-START_SECONDS = 200
+# These only catch a hang. Each model is a Python that holds torch, and takes seconds to start or end on busy cores.
+START_SECONDS, STOP_SECONDS = 200, 120
 
 
 def find():
@@ -52,7 +53,7 @@ class Server:
             "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [*libraries, os.environ.get("LD_LIBRARY_PATH")])),
         }
         with self.log.open("w") as log:
-            command += ["--allow-metrics=false", "--exit-timeout-secs=10", *flags]
+            command += ["--allow-metrics=false", f"--exit-timeout-secs={STOP_SECONDS}", *flags]
             self.process = subprocess.Popen(command, env=environment, cwd=scratch, stdout=log, stderr=log)
 
     def __enter__(self):
@@ -67,7 +68,7 @@ class Server:
     def __exit__(self, *exception):
         self.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(30)
+            self.process.wait(STOP_SECONDS + 20)
         self.process.kill()
 
     def said(self):
