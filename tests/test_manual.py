@@ -66,6 +66,7 @@ def run_block(folder, kind, code, yolov5):
     return ""
 
 
+@pytest.mark.timeout(600)  # It starts a Python for each example, and each of those has a limit of its own.
 def test_the_examples_run(yolov5, tmp_path):
     """In one test, since the later pages use the README's clips."""
     ultralytics_oracle.go_offline(yolov5)
