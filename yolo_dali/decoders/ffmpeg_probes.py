@@ -134,7 +134,9 @@ def _moving_noise(
 ) -> Iterator[av.VideoFrame]:
     noise = np.random.default_rng(0).integers(0, 256, (*size_hw, 3), np.uint8)
     for number in range(count):
-        frame = av.VideoFrame.from_ndarray(np.roll(noise, number, (0, 1)), "bgr24").reformat(format=pixel_format)
+        frame = av.VideoFrame.from_ndarray(np.roll(noise, number, (0, 1)), "bgr24")
+        # PyAV keeps the scaler in a thread-local, and a forked child that drops it would wait for its threads.
+        frame = frame.reformat(format=pixel_format, threads=1)
         for tag in set(TAGS).intersection(settings):
             setattr(frame, tag, settings[tag])
         frame.pts = number

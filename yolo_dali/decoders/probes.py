@@ -104,7 +104,7 @@ def orientation_for(clockwise_degrees: int) -> Orientation:
     """What OpenCV does to a video for which it reports this rotation."""
     if not clockwise_degrees:
         return Orientation.UPRIGHT
-    frame = av.VideoFrame.from_ndarray(Orientation.marker(), format="bgr24").reformat(format="yuv420p")
+    frame = av.VideoFrame.from_ndarray(Orientation.marker(), format="bgr24").reformat(format="yuv420p", threads=1)
     shown = shown_by_opencv(encode_clip(frame, "mpeg2", "mp4", {}, clockwise_degrees))
     return Orientation.UPRIGHT if shown is None else Orientation.of_marker(shown)
 
