@@ -208,6 +208,34 @@ def test_a_child_frees_nothing_that_its_parents_other_threads_held(best_card):
     assert run_cleanly(code) == "forked freed "
 
 
+@pytest.mark.parametrize("holder", ["types.SimpleNamespace", "threading.local"])
+def test_a_child_starts_while_another_thread_holds_cameras(long_clip, holder):
+    code = f"""
+    import os, sys, threading, types, psutil, yolo_dali
+
+    own, is_holding, may_end = {holder}(), threading.Event(), threading.Event()
+
+    def hold():
+        own.loader = yolo_dali.LoadStreams(sys.argv[1], device="cpu")
+        next(iter(own.loader))
+        is_holding.set()
+        may_end.wait()
+        own.loader.close()
+
+    (thread := threading.Thread(target=hold, daemon=True)).start()
+    is_holding.wait()
+    if not (pid := os.fork()):
+        os._exit(7)
+    ended, hung = psutil.wait_procs([psutil.Process(pid)], 30)
+    for child in hung:
+        child.kill()
+    may_end.set()
+    thread.join()
+    print([int(child.returncode) for child in ended])
+    """
+    assert run_cleanly(code, long_clip) == "[7]\n"
+
+
 def test_spawned_workers(long_clip, tmp_path):
     (tmp_path / "workers.py").write_text("""
 import multiprocessing, sys, yolo_dali

@@ -126,10 +126,9 @@ class Card:
 
     def when_dropped(self, owner: object, free: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
         """Frees something of the driver's along with its owner, except in a forked child. The result frees it now."""
-        maker = os.getpid()  # A child drops its parent's thread-locals before any hook could tell `origin`.
 
         def run() -> None:
-            if os.getpid() == maker:
+            if not self.origin.inherited:
                 with self._current():
                     free(*arguments)
 

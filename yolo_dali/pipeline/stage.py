@@ -14,7 +14,7 @@ from nvidia.dali import Pipeline, fn
 
 from yolo_dali.device.card import Card
 from yolo_dali.runtime.errors import CardFailure
-from yolo_dali.runtime.forks import leak
+from yolo_dali.runtime.forks import leak, leak_at_fork
 
 MAX_CAUSE_CHARACTERS = 600
 
@@ -83,6 +83,7 @@ class Stage:
             pipeline.set_outputs(fn.dl_tensor_python_function(pictures, function=operate, **settings))
         pipeline.build()
         _pipelines.add(pipeline)
+        leak_at_fork(pipeline)
         return pipeline
 
 

@@ -1,12 +1,18 @@
-"""What a forked child needs. It inherits our objects, but none of the threads that serve them."""
+"""What a forked child needs. It inherits our objects, but none of the threads that serve them.
+
+A child drops the thread-locals of its parent's other threads before any hook runs there, so we prepare in the parent.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import os
+import threading
 import weakref
 
 _leaked_at_fork: weakref.WeakSet[object] = weakref.WeakSet()
+_held: list[list[object]] = []  # What is to be leaked, while a fork is under way.
+_forking = threading.RLock()
 
 
 class Origin:
@@ -15,11 +21,11 @@ class Origin:
     forks = 0  # Cheaper to read than the process's id, and it is read for every frame.
 
     def __init__(self) -> None:
-        self._forks = Origin.forks
+        self._forks, self._process = Origin.forks, os.getpid()
 
     @property
     def inherited(self) -> bool:
-        return self._forks != Origin.forks
+        return self._process != os.getpid() if _held else self._forks != Origin.forks
 
 
 def leak(inherited: object) -> None:
@@ -28,12 +34,24 @@ def leak(inherited: object) -> None:
 
 
 def leak_at_fork(owner: object) -> None:
-    _leaked_at_fork.add(owner)
+    with _forking:
+        _leaked_at_fork.add(owner)
+
+
+def _prepare() -> None:
+    _forking.acquire()
+    _held.append(list(_leaked_at_fork))
+
+
+def _finish() -> list[object]:
+    held = _held.pop()
+    _forking.release()
+    return held
 
 
 def _enter_child() -> None:
     Origin.forks += 1
-    leak(list(_leaked_at_fork))
+    leak(_finish())
 
 
-os.register_at_fork(after_in_child=_enter_child)
+os.register_at_fork(before=_prepare, after_in_parent=_finish, after_in_child=_enter_child)
