@@ -7,7 +7,6 @@ is read everywhere, and the others only on a machine with a GPU.
 import functools
 import re
 import struct
-from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -165,19 +164,17 @@ def interpolated(table, colours):
     return (total + before * table[tuple(corner.T)]) // 1024
 
 
-def test_the_outermost_nodes_are_worked_out(monkeypatch):
+def test_the_outermost_nodes_are_worked_out():
     """No colour lies on them. One that about equals its inner neighbour is the hardest to tell."""
     rng = np.random.default_rng(0)
     table = rng.integers(0, 65535, (65, 65, 65, 3))
     table[64, 20:40] = table[63, 20:40] + rng.integers(0, 2, (20, 65, 3))
-    swscale = SimpleNamespace(map=functools.partial(interpolated, table))
-    monkeypatch.setattr(hdr_table, "_Swscale", lambda frame: swscale)
-    assert np.array_equal(hdr_table.measure_table(None)[:, :3], table.reshape(-1, 3))
+    assert np.array_equal(hdr_table.measure_table(functools.partial(interpolated, table))[:, :3], table.reshape(-1, 3))
 
 
 def test_only_the_last_used_tables_are_kept(monkeypatch):
     made, mappings = [], hdr.Mappings(None)
-    monkeypatch.setattr(mappings, "_probe", lambda frame, metadata: made.append(metadata.tags.matrix) or "a mapping")
+    monkeypatch.setattr(mappings, "_probe", lambda metadata: made.append(metadata.tags.matrix) or "a mapping")
     for matrix in [*range(hdr.MAX_KEPT), 0, hdr.MAX_KEPT, 0, 1]:
         mappings.of(av.VideoFrame(2, 2), ColourTags("hevc", "yuv420p10le", matrix, LIMITED, BT2020, PQ))
     assert made == [*range(hdr.MAX_KEPT + 1), 1]

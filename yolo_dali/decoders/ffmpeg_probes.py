@@ -28,12 +28,14 @@ TAGS = ("colorspace", "color_range", "color_primaries", "color_trc")
 # Up to 4.12, OpenCV ignores the matrix.
 CONVERSIONS: tuple[dict[str, Any], ...] = ({}, {"src_colorspace": "ITU601"})
 FRAMES, BASE_SIDE = 6, 64
+# PyAV 18 does not show a frame's chroma siting, which its swscale heeds. So a conversion has to hold for each kind.
+SITINGS = ("unspecified", "left", "topleft")
 # An H.264 SEI unit that asks for strong grain at every level of luma.
 GRAIN = bytes.fromhex("00000106130800e00000ff0190a080")
 
 
 class Look(NamedTuple):
-    """All that decides how swscale converts a frame. Of its size, that is the remainder of a block."""
+    """All that decides how swscale converts a frame, but for its siting. Of its size, that is the remainder of a block."""
 
     pixel_format: str
     tags: tuple[int, ...]
@@ -69,7 +71,8 @@ def _conversion_for(look: Look) -> dict[str, Any] | None:
         settings["flags"] = av.codec.context.Flags.interlaced_dct
     # Each holds formats or tags that the others lose.
     for encoder in ("ffv1", "mjpeg", "libx264", "mpeg2video"):
-        pairs = _read_by_both(_clip(encoder, look.pixel_format, look.size_hw, settings, 1))
+        clips = (_clip(encoder, look.pixel_format, look.size_hw, settings, 1, siting=siting) for siting in SITINGS)
+        pairs = [pair for clip in clips for pair in _read_by_both(clip)[:1]]
         if pairs and Look.of(pairs[0][0]) == look:
             return next((each for each in CONVERSIONS if _are_alike(pairs, each)), None)
     return None
@@ -103,8 +106,9 @@ def _read_by_both(clip: bytes) -> list[tuple[av.VideoFrame, Pixels]]:
 
 
 def _clip(
-    encoder: str, pixel_format: str, size_hw: tuple[int, ...], settings: dict[str, Any], count: int, sei: bytes = b""
-) -> bytes:
+    encoder: str, pixel_format: str, size_hw: tuple[int, ...], settings: dict[str, Any], count: int, sei: bytes = b"",
+    siting: str = SITINGS[0],
+) -> bytes:  # fmt: skip
     """Nothing if that cannot be encoded."""
     if encoder not in av.codecs_available or pixel_format not in (
         f.name for f in av.Codec(encoder, "w").video_formats or ()
@@ -113,7 +117,8 @@ def _clip(
     clip, shape = io.BytesIO(), {"height": size_hw[0], "width": size_hw[1], "pix_fmt": pixel_format}
     try:
         with av.open(clip, "w", format="matroska" if settings or encoder == "prores_ks" else "avi") as container:
-            stream = cast(av.VideoStream, container.add_stream(encoder, 25, {"strict": "unofficial"}))
+            options = {"strict": "unofficial", "chroma_sample_location": siting}
+            stream = cast(av.VideoStream, container.add_stream(encoder, 25, options))
             for name, value in {"thread_count": 1, **shape, **settings}.items():
                 setattr(stream.codec_context, name, value)
             frames = [*_moving_noise(size_hw, pixel_format, count, settings), None]

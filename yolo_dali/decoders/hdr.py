@@ -14,6 +14,7 @@ from av.sidedata.sidedata import Type
 
 from yolo_dali.decoders import probes
 from yolo_dali.decoders.hdr_table import measure_table
+from yolo_dali.decoders.swscale import colour_mapping
 from yolo_dali.device.card import Card
 from yolo_dali.render.draw import draws_the_same
 from yolo_dali.render.pictures import ColourTable, Conversion, Layout, PixelFormat
@@ -58,7 +59,7 @@ class Mappings:
         metadata = Metadata(tags._replace(codec="hevc"), _display_of(frame))  # PyAV's libvpx is built for 8 bits alone.
         with self._making:
             kept = self._kept
-            kept[metadata] = mapping = kept.pop(metadata) if metadata in kept else self._probe(frame, metadata)
+            kept[metadata] = mapping = kept.pop(metadata) if metadata in kept else self._probe(metadata)
             if len(kept) > MAX_KEPT:
                 del kept[next(iter(kept))]
         if not mapping:
@@ -68,7 +69,7 @@ class Mappings:
     def release(self) -> None:
         self._kept = {}
 
-    def _probe(self, frame: av.VideoFrame, metadata: Metadata) -> Mapping | None:
+    def _probe(self, metadata: Metadata) -> Mapping | None:
         tags, card = metadata.tags, self._card
         is_old = probes.opencv_version() < (4, 13)
         if is_old or tags.range == FULL_RANGE or tags.siting.right:
@@ -79,7 +80,7 @@ class Mappings:
                 trial = next(container.decode(video=0))
             if ColourTags.of(tags.codec, trial) != tags or (shown := probes.shown_by_opencv(clip)) is None:
                 return None
-            table = self._table(trial, metadata)
+            table = self._table(tried := Metadata(tags, _display_of(trial)))
             with card.working():
                 planes = card.upload(torch.from_numpy(probes.as_from_nvdec(trial)))
                 for _, conversion in probes.conversions(tags.siting):
@@ -89,14 +90,13 @@ class Mappings:
                 else:
                     return None
             # A container may describe a display more finely than the trial's stream can, or only in part.
-            return Mapping(
-                conversion, table if _display_of(trial) == metadata.display else self._table(frame, metadata)
-            )
+            return Mapping(conversion, table if tried == metadata else self._table(metadata))
         except av.FFmpegError:
             return None
 
-    def _table(self, frame: av.VideoFrame, metadata: Metadata) -> ColourTable:
-        nodes = torch.from_numpy(measure_table(frame).view(np.uint8))
+    def _table(self, metadata: Metadata) -> ColourTable:
+        with colour_mapping(*metadata) as mapped:
+            nodes = torch.from_numpy(measure_table(mapped).view(np.uint8))
         with self._card.working():
             return ColourTable(metadata, self._card.upload(nodes))
 

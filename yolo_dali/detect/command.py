@@ -92,6 +92,8 @@ class Run:
             raise ValueError("torchrun and --resume are for files; for cameras, start one command for each card")
         if isinstance(feed, Cameras):
             feed.require_one()
+            if saves.pictures:
+                movie.require_encoder(options.video_codec, len(feed.names))
         are_videos = feed.loader.video_flag if isinstance(feed, Files) else [True] * len(feed.names)
         kinds = dict(zip(feed.names, are_videos, strict=True))  # A list may name a file twice.
         self._files = {Source(feed.shown(name), is_video): name for name, is_video in kinds.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import cast
@@ -39,16 +40,25 @@ LIVE_OPTIONS = {
 }
 
 
-def require_encoder(codec: str) -> None:
-    """Raises ValueError unless `codec` can write an MP4 video on this machine."""
+def require_encoder(codec: str, videos: int = 1) -> None:
+    """Raises ValueError unless `codec` can write so many MP4 videos at once. A GPU limits its encoders' number."""
     try:
         kind = av.Codec(codec, "w").type
     except ValueError:
         raise ValueError(f"PyAV's FFmpeg has no encoder named {codec!r}") from None
     if kind != "video":
         raise ValueError(f"{codec!r} encodes {kind}, not video")
-    if codec != DEFAULT_CODEC:
-        Encoder(codec, PROBE_HW, is_live=False)
+    opened: list[Encoder] = []
+    try:
+        while codec != DEFAULT_CODEC and len(opened) < videos:
+            opened.append(Encoder(codec, PROBE_HW, is_live=False))
+    except ValueError:
+        if not opened:
+            raise
+        raise ValueError(
+            f"the encoder {codec!r} makes only {len(opened)} videos at once here, and each of the {videos} cameras "
+            f"needs its own; {DEFAULT_CODEC} has no such limit"
+        ) from None
 
 
 class Encoder:
@@ -60,19 +70,20 @@ class Encoder:
         height, width = (side + side % 2 for side in size_hw)
         options = OPTIONS.get(codec, {}) | (LIVE_OPTIONS.get(codec, {}) if is_live else {})
         # Only a container's stream can be the template for the file's, with all the headers and tags.
-        with av.open(io.BytesIO(), "w", format="mp4") as scratch:
-            try:
-                stream = scratch.add_stream(codec, NOMINAL_RATE, options, width=width, height=height)
-            except ValueError:
-                raise ValueError(f"MP4 cannot hold video from the encoder {codec!r}") from None
-            self.stream = cast(av.VideoStream, stream)
-            _configure(self.stream.codec_context)
-            try:
-                scratch.start_encoding()
-            except av.FFmpegError as error:
-                raise ValueError(
-                    f"the encoder {codec!r} cannot make {width}x{height} MP4 video here: {error.strerror}"
-                ) from None
+        scratch = av.open(io.BytesIO(), "w", format="mp4")
+        weakref.finalize(self, scratch.close).atexit = False  # Closing it frees the stream.
+        try:
+            stream = scratch.add_stream(codec, NOMINAL_RATE, options, width=width, height=height)
+        except ValueError:
+            raise ValueError(f"MP4 cannot hold video from the encoder {codec!r}") from None
+        self.stream = cast(av.VideoStream, stream)
+        _configure(self.stream.codec_context)
+        try:
+            scratch.start_encoding()
+        except av.FFmpegError as error:
+            raise ValueError(
+                f"the encoder {codec!r} cannot make {width}x{height} MP4 video here: {error.strerror}"
+            ) from None
 
     def encode(self, number: int, picture: Pixels) -> None:
         """The packets carry frame numbers in place of times."""

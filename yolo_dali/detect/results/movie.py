@@ -154,6 +154,8 @@ class _File:
         options = MUXER_OPTIONS | {"video_track_timescale": str(time_base.denominator)}
         self._container = av.open(self._raw, "w", "mp4", container_options=options, buffer_size=WRITE_BYTES)
         self._stream = self._container.add_stream_from_template(template, opaque=True, time_base=time_base)
+        if template.codec_context.codec.canonical_name == "hevc":
+            self._stream.codec_context.codec_tag = "hvc1"  # Apple's players refuse FFmpeg's default, hev1.
         self._whole_bytes = 0
 
     def write(self, packet: av.Packet) -> None:
