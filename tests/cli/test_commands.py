@@ -179,3 +179,12 @@ def test_bench_on_a_source(tmp_path):
     assert peers >= {"YOLOv5's loop", "OpenCV on a thread pool", *["ceiling"] * torch.cuda.is_available()}
     assert ours[0]["notes"]["first pass frames/s"] > 0
     assert cv2.imread("yolo-dali-bench/bench.png") is not None
+
+
+def test_a_bug_is_not_taken_for_bad_input(monkeypatch):
+    def execute(options):
+        raise AssertionError
+
+    monkeypatch.setattr("yolo_dali.cli.doctor.execute", execute)
+    with pytest.raises(AssertionError):
+        main(["doctor"])

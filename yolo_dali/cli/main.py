@@ -10,9 +10,10 @@ from typing import NoReturn
 
 from yolo_dali import __version__
 from yolo_dali.cli.flags import COMMANDS
+from yolo_dali.runtime.errors import Unreadable
 from yolo_dali.runtime.printable import printable
 
-BAD_INPUT = (AssertionError, OSError, ValueError)
+BAD_INPUT = (Unreadable, OSError, ValueError)
 
 
 class _Parser(argparse.ArgumentParser):

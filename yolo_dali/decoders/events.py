@@ -11,6 +11,7 @@ import torch
 
 from yolo_dali.render.geometry import Geometry
 from yolo_dali.render.pictures import Pictures
+from yolo_dali.video.file import VideoFile
 from yolo_dali.video.sampling import START, Position
 
 DecoderName = Literal["nvdec", "nvjpeg", "array", "ffmpeg", "opencv"]
@@ -78,6 +79,20 @@ class Rendered(Event):
 class Problem(Event):
     cause: str
     unreadable: bool = False
+
+
+@dataclass(slots=True)
+class Remark(Event):
+    """A warning about a file that is read whole."""
+
+    text: str
+
+
+@dataclass(slots=True)
+class NearEnd(Event):
+    """What follows was read at the end of a video. If that has grown when the caller gets here, it is read anew."""
+
+    video: VideoFile
 
 
 @dataclass(slots=True)

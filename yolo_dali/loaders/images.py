@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import cv2
 import torch
 
-from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Rendered, Routed
+from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Remark, Rendered, Routed
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.loaders.batch import Batch
 from yolo_dali.loaders.batching import Gathering, Slice, make_batch, shape_of
@@ -25,6 +25,7 @@ from yolo_dali.pipeline.renderer import stack
 from yolo_dali.pipeline.videos import Video
 from yolo_dali.render.crops import Cropping, Crops
 from yolo_dali.runtime import arguments
+from yolo_dali.runtime.errors import Unreadable
 from yolo_dali.sources.finding import Inputs, find_sources
 from yolo_dali.sources.memory import InMemory, Source
 from yolo_dali.video.capture import open_capture
@@ -47,7 +48,7 @@ class LoadImages(Loader):
         for path, im, im0, cap, s in LoadImages("videos/*.mp4", vid_stride=3): ...
 
     Args:
-        path: A file, folder, pattern or .txt list; bytes, a binary file or a BGR array; or a list of those.
+        path: A file, folder, pattern or .txt list; bytes, a binary file, a BGR array or a PIL image; or a list.
         img_size, stride, auto: The letterbox, as in YOLOv5. `img_size` is a number or [height, width].
         transforms: A function of the BGR array, whose result replaces `im`.
         vid_stride: Takes every n-th frame.
@@ -328,6 +329,8 @@ class LoadImages(Loader):
             self._report_fallback(path, event.decoder)
         elif isinstance(event, Problem):
             self._report(path, event, is_video)
+        elif isinstance(event, Remark):
+            log.warning("%s: %s", path, event.text)
 
     def _release_capture(self) -> None:
         if capture := vars(self).get("cap"):
@@ -354,4 +357,4 @@ class LoadImages(Loader):
             self.damaged.pop(path, None)
             log.warning("%s is skipped: %s", path, problem.cause)
         else:
-            raise AssertionError(f"Image Not Found {path}: {problem.cause}")
+            raise Unreadable(f"Image Not Found {path}: {problem.cause}")

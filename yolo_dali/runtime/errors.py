@@ -1,4 +1,8 @@
-"""Why the card stops. These are the only exceptions that lead to a fallback; any other reaches the caller."""
+"""The package's own errors. Only `NotExact` leads to a fallback; any other reaches the caller."""
+
+
+class Unreadable(AssertionError):
+    """A source gives no picture. YOLOv5 raises `AssertionError` for that, and its callers catch it."""
 
 
 class NotExact(Exception):

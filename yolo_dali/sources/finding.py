@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
+from yolo_dali.runtime.errors import Unreadable
 from yolo_dali.sources.content import CONVERT, Kind, examine, kind_by_content, why_photo_is_unreadable
 from yolo_dali.sources.memory import Content, InMemory, Source, is_content, snapshot
 from yolo_dali.sources.redaction import without_secrets
@@ -82,35 +83,42 @@ def is_collection(value: object) -> TypeGuard[Iterable[Any]]:
     return isinstance(value, Iterable) and not isinstance(value, (str, os.PathLike, Mapping)) and not is_content(value)
 
 
-def find_sources(inputs: Inputs) -> list[tuple[Source, Kind]]:
-    """In YOLOv5's order, unless anything is in memory: that has no name to sort by, so the list's order holds."""
+def find_sources(inputs: Inputs, keeps_order: bool = False) -> list[tuple[Source, Kind]]:
+    """In YOLOv5's order. The list's own holds with `keeps_order`, or if an item is in memory and so has no name."""
     # Each is copied at once, since a generator may reuse its array or close its file.
     items = [
         snapshot(f"memory-{place}", item) if is_content(item) else item
         for place, item in enumerate(inputs if is_collection(inputs) else [inputs])
     ]
-    if not any(isinstance(item, InMemory) for item in items):
+    if not (keeps_order or any(isinstance(item, InMemory) for item in items)):
         # A walk names folders and also their files. A list keeps such repeats, as in YOLOv5.
         may_be_walk = not isinstance(inputs, (list, tuple))
         return _with_kinds(*(find_files(items, may_be_walk) if is_collection(inputs) else find_files(inputs)))
     sources: list[tuple[Source, Kind]] = []
     for item in items:
         sources += [(item, examine(item))] if isinstance(item, InMemory) else _with_kinds(*_files_of(_entries([item])))
+    if not sources:
+        raise _nothing_found(inputs)
     return sources
 
 
 def find_files(source: Any, may_be_walk: bool = False) -> tuple[list[str], list[str]]:
     """Returns the images and the videos, as absolute paths in YOLOv5's order."""
-    images, videos = _files_of(entries := _entries(source), may_be_walk)
+    images, videos = _files_of(_entries(source), may_be_walk)
     if not images and not videos:
-        shown = f"[{_some_of(list(map(os.fspath, entries)))}]" if isinstance(source, (list, tuple)) else source
-        parent = next((os.fspath(entry) for entry in entries if _holds_folders(entry)), None)
-        hint = f" To search the folders within, give {os.path.join(parent, '**')!r}." if parent else ""
-        raise AssertionError(
-            f"No images or videos found in {shown}.{hint} Supported formats are:\n"
-            f"images: {IMG_FORMATS}\nvideos: {VID_FORMATS}"
-        )
+        raise _nothing_found(source)
     return images, videos
+
+
+def _nothing_found(source: Any) -> Unreadable:
+    entries = _entries(source)
+    shown = f"[{_some_of(list(map(os.fspath, entries)))}]" if isinstance(source, (list, tuple)) else source
+    parent = next((os.fspath(entry) for entry in entries if _holds_folders(entry)), None)
+    hint = f" To search the folders within, give {os.path.join(parent, '**')!r}." if parent else ""
+    return Unreadable(
+        f"No images or videos found in {shown}.{hint} Supported formats are:\n"
+        f"images: {IMG_FORMATS}\nvideos: {VID_FORMATS}"
+    )
 
 
 def _with_kinds(images: list[str], videos: list[str]) -> list[tuple[Source, Kind]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import io
 import os
+import sys
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -36,11 +37,13 @@ Source = str | InMemory
 
 def is_content(value: object) -> bool:
     is_file = hasattr(value, "read") and not isinstance(value, os.PathLike)  # Some paths can read too.
-    return is_file or isinstance(value, (bytes, bytearray, memoryview, np.ndarray))
+    return is_file or _is_pil_image(value) or isinstance(value, (bytes, bytearray, memoryview, np.ndarray))
 
 
 def snapshot(name: str, value: Any) -> InMemory:
     """The caller may reuse or close what it gave."""
+    if _is_pil_image(value):
+        value = _as_bgr(name, value)
     if isinstance(value, np.ndarray):
         if value.dtype == np.uint8 and value.ndim == 1:  # As from cv2.imencode.
             return InMemory(name, value.tobytes())
@@ -52,6 +55,19 @@ def snapshot(name: str, value: Any) -> InMemory:
     if isinstance(value, io.TextIOBase):
         raise TypeError(f"{name} is a text file object; open it with the mode 'rb'")
     return InMemory(name, bytes(value.read() if hasattr(value, "read") else value))
+
+
+def _is_pil_image(value: object) -> bool:
+    return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
+
+
+def _as_bgr(name: str, image: Any) -> np.ndarray:
+    """Turned by its EXIF, as a torch.hub model turns it."""
+    from PIL import ImageOps
+
+    if image.mode.startswith(("I", "F")):  # PIL would clip these at 255.
+        raise ValueError(f"{name} is a PIL image of the mode {image.mode}; scale it to 8 bits first")
+    return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))[..., ::-1]
 
 
 class AsFile:
