@@ -12,6 +12,7 @@ from yolo_dali.decoders.ffmpeg import FfmpegSession
 from yolo_dali.pipeline import reading
 
 B_FRAMES = {"bf": "2", "g": "15"}
+DISPLAY = "G(13250,34500)B(7500,3000)R(34000,16000)WP(15635,16450)L(10000000,50)"
 FORMATS = {
     "mpeg1.mpg": {"codec": "mpeg1video"},
     "mpeg2.mpg": {"codec": "mpeg2video", "options": B_FRAMES},
@@ -20,7 +21,20 @@ FORMATS = {
     "turned.mp4": {"codec": "mpeg4", "matrix": (90, False)},
     "prores.mov": {"codec": "prores", "pix_fmt": "yuv422p10le"},
     "444.avi": {"codec": "mjpeg", "pix_fmt": "yuvj444p"},
-    "tiny.mp4": {"size_hw": (8, 12)},
+    "tiny.mp4": {"size_hw": (8, 16)},
+}
+# As the ffmpeg command and cameras tag them. swscale heeds the siting wherever it has to interpolate chroma.
+SWEEP = {
+    "10-bit 4:2:2.mp4": {"pix_fmt": "yuv422p10le"},
+    "4:2:2.mkv": {"pix_fmt": "yuv422p"},
+    "4:4:4.mp4": {"pix_fmt": "yuv444p"},
+    "mastered.mp4": {"pix_fmt": "yuv422p10le", "options": {"x264-params": f"mastering-display={DISPLAY}"}},
+    "odd height.mov": {"codec": "mpeg4", "size_hw": (41, 64)},
+    "odd width.mkv": {"codec": "vp9", "size_hw": (40, 65)},
+    "odd sizes.mpg": {"codec": "mpeg2video", "size_hw": (41, 65)},
+    "narrow.mp4": {"size_hw": (8, 12)},  # PyAV 19.1's swscale has other arithmetic below 16 columns.
+    "prores.mov": {"codec": "prores", "pix_fmt": "yuv422p10le"},
+    "plain.mp4": {},
 }
 
 
@@ -29,7 +43,17 @@ FORMATS = {
 def test_formats(check, tmp_path, device, name):
     path = corpus.video(tmp_path / name, count=40, **FORMATS[name])
     (used,) = check(path, device=device, img_size=64).decoders.values()
-    assert used.name == "ffmpeg" or "in a way that PyAV does not" in used.reason, used
+    assert used.name == ("opencv" if name == "prores.mov" and reference.IS_OLD else "ffmpeg")  # They ignore its siting.
+
+
+@pytest.mark.colour
+@pytest.mark.parametrize("siting", ["left", "topleft", "center", "bottom"])
+@pytest.mark.parametrize("name", SWEEP)
+def test_formats_with_the_tags_of_real_files(check, tmp_path, name, siting):
+    settings = {"size_hw": (48, 64), **SWEEP[name]}
+    options = settings.pop("options", {}) | {"chroma_sample_location": siting}
+    tags = {"colorspace": corpus.BT709, "color_primaries": 1, "color_trc": 1, "color_range": corpus.LIMITED}
+    check(corpus.video(tmp_path / name, count=2, options=options, tags=tags, **settings), device="cpu", img_size=64)
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,6 @@
 import functools
 
 import av
-import cv2
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.colour
 CODECS = ("hevc", "vp9")
 SITINGS = ("unspecified", "left", "center", "topleft", "top", "bottomleft", "bottom")
 LOSSLESS = {"hevc": {"x265-params": "lossless=1"}, "vp9": {"lossless": "1"}}
-ROUTE = "opencv" if tuple(map(int, cv2.__version__.split(".")[:2])) < (4, 13) else "nvdec"
+ROUTE = "opencv" if reference.IS_OLD else "nvdec"
 
 
 @pytest.fixture
@@ -116,10 +115,11 @@ def test_sdr_that_kept_the_mastering_display_of_its_hdr_source(check, tmp_path, 
     check(corpus.video(tmp_path / "v.mp4", count=2, **settings), img_size=64)
 
 
-def test_a_change_of_depth_in_mid_file(check, tmp_path):
+def test_a_change_of_depth_in_mid_file(card, tmp_path):
     parts = [
         corpus.video(tmp_path / "a.ts", codec="hevc"),
         ten_bit_video(tmp_path / "b.ts", "hevc", times=range(8, 16)),
     ]
     (tmp_path / "v.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
-    check(tmp_path / "v.ts", "opencv", img_size=64)
+    frames = [item[2] for item in LoadImages(tmp_path / "v.ts", 64)]
+    assert_same_bytes(np.stack(frames), np.stack(reference.frames_mended(tmp_path / "v.ts")))

@@ -33,6 +33,7 @@ HELD_PICTURES, STAGING_BYTES = 6, 8 * 2**20
 MIN_KERNEL_SIDE = 16
 FRAME_THREADS, FRAME_THREAD_PIXELS = 3, 900_000
 PARAMETERS = ("width", "height", "bits_per_coded_sample", "reorder_depth", *TAGS)
+PRORES_TAGS = ("colorspace", "color_primaries", "color_trc")
 
 
 class FfmpegDecoder:
@@ -84,6 +85,8 @@ class FfmpegDecoder:
             if not self._is_live:
                 raise
             return PixelFormat(Layout.BGR, (0, 0))  # A recovery point shows nothing on its own.
+        if self._codec == "prores" and any(getattr(frame, tag) != self._parameters[tag] for tag in PRORES_TAGS):
+            raise NotExact("the container and the stream disagree on the colour tags")  # FFmpegs differ in whose hold.
         size_hw, orientation = (frame.height, frame.width), probes.orientation_for(-frame.rotation % 360)
         if self._card and _suits_the_kernel(frame):
             with contextlib.suppress(NotExact):

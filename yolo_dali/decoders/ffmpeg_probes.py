@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -35,7 +36,7 @@ GRAIN = bytes.fromhex("00000106130800e00000ff0190a080")
 
 
 class Look(NamedTuple):
-    """All that decides how swscale converts a frame, but for its siting. Of its size, that is the remainder of a block."""
+    """All that decides how swscale converts a frame, except its siting. Of its size, only the remainder matters."""
 
     pixel_format: str
     tags: tuple[int, ...]
@@ -101,7 +102,7 @@ def _read_by_both(clip: bytes) -> list[tuple[av.VideoFrame, Pixels]]:
     if not clip:
         return []
     with av.open(io.BytesIO(clip), "r") as container:
-        frames, shown = list(container.decode(video=0)), probes.read_with_opencv(clip, FRAMES)
+        frames, shown = list(itertools.islice(container.decode(video=0), FRAMES)), probes.read_with_opencv(clip, FRAMES)
     return list(zip(frames, shown, strict=False))
 
 

@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 import av
+import av.filter
 import numpy as np
 
 from yolo_dali.render.pictures import CENTRED, Layout, Pixels, Siting
