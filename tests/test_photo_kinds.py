@@ -144,3 +144,19 @@ def test_a_generator_may_reuse_its_array():
             yield array
 
     assert originals(frames(np.empty((8, 8, 3), np.uint8)))[0][:, 0, 0, 0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize(("low", "high", "is_flat"), [(7800, 9000, True), (0, 65535, False), (500, 503, False)])
+def test_a_thermal_picture_gets_a_warning(check, tmp_path, device, caplog, suffix, low, high, is_flat):
+    cv2.imwrite(
+        str(path := tmp_path / f"a.{suffix}"), np.random.default_rng(0).integers(low, high, (60, 80), np.uint16)
+    )
+    assert check(path, device=device).damaged == {}
+    assert ("its 16-bit values shrink to at most 32 grey levels" in caplog.text) == is_flat
+
+
+def test_a_float_tiff_names_its_cause(tmp_path):
+    cv2.imwrite(str(path := tmp_path / "a.tif"), np.random.default_rng(0).random((60, 80), np.float32))
+    with pytest.raises(AssertionError, match="its samples are float32"):
+        list(LoadImages(path))

@@ -8,11 +8,12 @@ import stat
 from collections.abc import Sequence
 
 import cv2
+import numpy as np
 
 from yolo_dali.decoders.events import DecoderName
 from yolo_dali.decoders.image_base import Outcome
 from yolo_dali.decoders.spare import SpareFrames
-from yolo_dali.render.pictures import Pictures
+from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.runtime.arguments import MAX_PIXELS
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.sources.memory import AsFile, InMemory, Source
@@ -20,12 +21,21 @@ from yolo_dali.video.capture import read_image
 
 WITHOUT_WAITING = os.O_RDONLY | os.O_NONBLOCK  # Opening a pipe waits for a writer, and nothing interrupts that.
 TOO_LARGE = f"its header claims more than OpenCV's limit of {MAX_PIXELS:,} pixels, or {2**20:,} on a side"
+FEW_LEVELS = 32
 CUT_OFF = "cut off: the end of the picture is missing"
+FLATTENED = (
+    f"its 16-bit values shrink to at most {FEW_LEVELS} grey levels, as they do in YOLOv5, so a model will see little; "
+    "stretch them to 8 bits first"
+)
 JPEG_START, JPEG_SCAN, JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 
 
 class CutOff(Pictures):
     """A picture whose end OpenCV has made up."""
+
+
+class Flattened(Pictures):
+    """A 16-bit picture that has lost nearly all its contrast on the way to 8 bits, as a thermal camera's does."""
 
 
 class OpenCvImages:
@@ -62,9 +72,10 @@ def _read(source: Source, spare: SpareFrames | None) -> Outcome:
         kind = CutOff if is_cut_off_jpeg(opened.path) else Pictures
         pixels = read_image(opened.path)
         if pixels is None:
-            raise ValueError("it is damaged, or not in a format that OpenCV reads")
+            raise ValueError(_why_unreadable(opened.path))
         if pixels.size > 3 * MAX_PIXELS:  # OpenCV's own limit can be raised.
             raise ValueError(TOO_LARGE)
+        kind = Flattened if _is_flattened(opened.path, pixels) else kind
     except OSError as error:
         cause = str(error.strerror).lower()
     except cv2.error as error:
@@ -74,6 +85,21 @@ def _read(source: Source, spare: SpareFrames | None) -> Outcome:
     else:
         return kind.from_bgr(spare.copy(pixels) if spare else pixels)
     return NotExact(cause)
+
+
+def _why_unreadable(path: str) -> str:
+    if (stored := read_image(path, cv2.IMREAD_UNCHANGED)) is not None and stored.itemsize > 2:
+        return f"its samples are {stored.dtype}, which OpenCV does not turn into 8 bits; save it with 8 or 16 bits"
+    return "it is damaged, or not in a format that OpenCV reads"
+
+
+def _is_flattened(path: str, pixels: Pixels) -> bool:
+    """Only a picture with few levels is read a second time."""
+    some = np.s_[:: max(len(pixels) // 32, 1), :: max(pixels.shape[1] // 32, 1)]
+    if np.count_nonzero(np.bincount(pixels[some].ravel())) > FEW_LEVELS:
+        return False
+    stored = read_image(path, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)
+    return stored is not None and stored.dtype == np.uint16 and len(np.unique(stored[some])) > FEW_LEVELS
 
 
 def is_cut_off_jpeg(path: str) -> bool:

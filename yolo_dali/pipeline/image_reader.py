@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Generator, Iterator, Sequence
 
 from yolo_dali.decoders.card_images import ArrayImages, JpegImages, is_array
-from yolo_dali.decoders.events import Decoded, Decoder, Event, Problem, Rendered, Routed
+from yolo_dali.decoders.events import Decoded, Decoder, Event, Problem, Remark, Rendered, Routed
 from yolo_dali.decoders.image_base import CardImageDecoder, Outcome, files_in
-from yolo_dali.decoders.opencv_image import CUT_OFF, CutOff, OpenCvImages
+from yolo_dali.decoders.opencv_image import CUT_OFF, FLATTENED, CutOff, Flattened, OpenCvImages
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events
@@ -143,7 +143,8 @@ def _opencv_events(file: int, outcome: Outcome, card_refusal: NotExact) -> list[
     if isinstance(outcome, NotExact):
         return [Problem(file, str(outcome), unreadable=True)]
     problems = [Problem(file, CUT_OFF)] * isinstance(outcome, CutOff)
-    return [*fallback.announcement(file, card_refusal), *problems, _still(outcome, [file])]
+    remarks = [Remark(file, FLATTENED)] * isinstance(outcome, Flattened)
+    return [*fallback.announcement(file, card_refusal), *problems, *remarks, _still(outcome, [file])]
 
 
 def _still(pictures: Pictures, files: Sequence[int]) -> Decoded:
