@@ -13,7 +13,8 @@ import numpy as np
 from yolo_dali.cli import plain_opencv
 
 STILLS = {".bmp", ".dng", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp", ".pfm"}
-GARBLES = (4, 13) <= tuple(map(int, cv2.__version__.split(".")[:2])) <= (5, 0)
+VERSION = tuple(map(int, cv2.__version__.split(".")[:2]))
+IS_OLD = VERSION < (4, 13)
 ATTRIBUTES = ("mode", "count", "frame", "frames", "orientation", "nf", "files", "video_flag")
 CAPTURE_PROPERTIES = [
     getattr(cv2, f"CAP_PROP_{name}") for name in ("FPS", "FRAME_WIDTH", "FRAME_HEIGHT", "POS_FRAMES", "POS_MSEC")
@@ -58,14 +59,17 @@ def frames(path):
     return [image for image, _ in timed_frames(path)]
 
 
-def fields_mended(path):
-    """OpenCV's frames, but FFmpeg's for the interlaced ones if this OpenCV garbles those."""
+def frames_mended(path):
+    """OpenCV's frames, but FFmpeg's for those that this OpenCV garbles: interlaced ones, or those of a new format."""
     with av.open(str(path)) as container:
-        pairs = zip(container.decode(video=0), frames(path), strict=True)
-        return [
-            own.to_ndarray(format="bgr24", interpolation="BICUBIC") if own.interlaced_frame and GARBLES else image
-            for own, image in pairs
-        ]
+        pairs = list(zip(container.decode(video=0), frames(path), strict=True))
+
+    def is_garbled(frame):
+        return frame.format.name != pairs[0][0].format.name if IS_OLD else frame.interlaced_frame and VERSION <= (5, 0)
+
+    return [
+        own.to_ndarray(format="bgr24", interpolation="BICUBIC") if is_garbled(own) else image for own, image in pairs
+    ]
 
 
 def sampled(path, vid_stride=1, interval=None):

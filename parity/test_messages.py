@@ -82,7 +82,7 @@ def test_film_grain(check, tmp_path, codec, first):
 def test_each_message_goes_to_the_decoder_that_is_exact_for_it(card, tmp_path, codec, kind, bits, first, reason):
     _, path = with_message(tmp_path, codec, kind, bits, first, WITH_STRUCTURE[codec] if kind == 1 else None)
     loader = LoadImages(path, 64)
-    for item, expected in zip(loader, reference.fields_mended(path), strict=True):
+    for item, expected in zip(loader, reference.frames_mended(path), strict=True):
         assert_same_bytes(item[2], expected)
     decoder = loader.decoders[str(path)]
     assert (decoder.is_fallback, reason in decoder.reason) == (bool(reason), True), decoder

@@ -7,11 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
+import numpy as np
 import pytest
 
-from parity import corpus
+from parity import corpus, reference
+from parity.compare import assert_same_bytes
 from parity.jpegs import Kind
 from yolo_dali import LoadImages
+from yolo_dali.cli.main import main
 from yolo_dali.decoders import mjpeg_batches
 from yolo_dali.decoders.mjpeg_batches import Run, SharedBatches
 from yolo_dali.runtime.errors import Damaged
@@ -138,6 +141,32 @@ def test_what_leaves_the_card(card, tmp_path, name):
     list(loader)
     assert decoder_of(loader).is_fallback
     assert reason in decoder_of(loader).reason
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+@pytest.mark.parametrize("layout", ["420", "444"])
+def test_a_trail_camera_that_changes_its_chroma(tmp_path, device, layout, is_damaged):
+    """Up to 4.12, OpenCV reads the later frames as if they had the first one's layout."""
+    later = [USUAL._replace(layout=layout, quality=quality).encoded() for quality in range(70, 76)]
+    expected = reference.frames(clip(tmp_path / "a.avi", [FRAME])) + reference.frames(clip(tmp_path / "b.avi", later))
+    path = clip(tmp_path / "v.avi", [FRAME, *[bytes(64)] * is_damaged, *later])
+    loader = LoadImages(path, 64, device=device)
+    assert_same_bytes(np.stack([item[2] for item in loader]), np.stack(expected))
+    assert bool(loader.damaged) == is_damaged
+    assert decoder_of(loader).name == "ffmpeg" or is_damaged or layout == "444"
+    assert main(["check", str(path), "--out", str(tmp_path / "out")]) == 0
+
+
+@pytest.mark.parametrize("vid_stride", [1, 3])
+@pytest.mark.parametrize("blank", [range(1), range(5, 6), range(5, 105)], ids=str)
+def test_the_frames_after_blank_chunks(tmp_path, device, blank, vid_stride):
+    frames = [USUAL._replace(quality=20 + number % 70).encoded() for number in range(blank.stop + 14)]
+    expected = reference.frames(clip(tmp_path / "whole.avi", frames))
+    path = clip(tmp_path / "v.avi", [bytes(64) if number in blank else frame for number, frame in enumerate(frames)])
+    (batch,) = (loader := LoadImages(path, 64, vid_stride=vid_stride, device=device)).batches(200)
+    assert batch.frame_numbers == [n for n in range(vid_stride - 1, len(frames), vid_stride) if n not in blank]
+    assert_same_bytes(np.stack(batch.originals), np.stack([expected[number] for number in batch.frame_numbers]))
+    assert loader.damaged == {str(path): f"damaged at frame {blank.start}"}
 
 
 def test_an_unwanted_frame_can_flip_the_later_ones(check, tmp_path):

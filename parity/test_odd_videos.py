@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
+import numpy as np
 import pytest
 
 from parity import corpus, reference
@@ -104,7 +105,11 @@ def test_a_change_in_mid_file(check, tmp_path, first_count, second, decoder):
         corpus.video(tmp_path / "b.ts", **{**shared, **second}, muxing={"mpegts_flags": "initial_discontinuity"}),
     ]
     (tmp_path / "v.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
-    check(tmp_path / "v.ts", decoder, img_size=64)
+    if "pix_fmt" in second and reference.IS_OLD:
+        frames = [item[2] for item in LoadImages(tmp_path / "v.ts", 64, device="cpu")]
+        assert_same_bytes(np.stack(frames), np.stack(reference.frames_mended(tmp_path / "v.ts")))
+    else:
+        check(tmp_path / "v.ts", decoder, img_size=64)
 
 
 @pytest.mark.parametrize("memory_budget", [None, 1])
@@ -139,7 +144,7 @@ def test_interlaced_frames_are_right_on_every_opencv(device, tmp_path, codec, ki
         for seed, kind in enumerate(kinds)
     ]  # fmt: skip
     (path := tmp_path / "v.ts").write_bytes(b"".join(parts))
-    expected = reference.fields_mended(path)
+    expected = reference.frames_mended(path)
     assert len({frame.tobytes() for frame in expected}) == 12 * len(kinds)
     (batch,) = LoadImages(path, 64, device=device, **picking).batches(99)
     assert batch.frame_numbers[-1] == len(expected) - 1

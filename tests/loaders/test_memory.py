@@ -3,6 +3,7 @@
 import gc
 import io
 import itertools
+import os
 import pickle
 import socket
 
@@ -40,6 +41,7 @@ def test_bytes_give_what_their_file_gives(tmp_path, card, suffix):
 def test_cut_off_bytes_give_what_their_file_gives(tmp_path, card, name, caplog):
     path = corpus.image(tmp_path / name) if name == "a.jpg" else corpus.video(tmp_path / name)
     path.write_bytes(path.read_bytes()[:-1001])
+    os.utime(path, (0, 0))  # A recent file may yet grow, which bytes cannot.
     assert outcome(path.read_bytes(), on_error="skip") == outcome(path, on_error="skip")
     assert "/dev/fd" not in caplog.text
 

@@ -48,13 +48,14 @@ def test_a_half_copied_video(tmp_path, device, caplog, name, codec):
     assert loader.damaged[str(path)] in caplog.text
 
 
-def test_a_broken_packet_ends_the_file_where_it_ends_yolov5s(tmp_path, device, caplog, check):
+def test_the_file_goes_on_after_a_broken_packet(tmp_path, device, caplog, check):
     path = corpus.video(tmp_path / "a.mp4", count=200, options={"g": "30"})
     data = bytearray(path.read_bytes())
     struct.pack_into(">I", data, corpus.packet_spans(path)[130][0], 2**30)
     path.write_bytes(data)
     check([path, corpus.video(tmp_path / "z.mp4")], device=device, img_size=64)
-    assert re.search(r"a\.mp4: damaged at frame 1[23]\d; the rest is not read", caplog.text)
+    assert re.search(r"a\.mp4: damaged at frame 1[23]\d$", caplog.text, re.MULTILINE)
+    assert len(originals(LoadImages(path, 64, device=device), path)) > 190
 
 
 def test_damage_inside_a_picture_is_left_to_opencv(tmp_path, card, caplog):

@@ -4,11 +4,12 @@ import struct
 from fractions import Fraction
 
 import av
+import cv2
 import numpy as np
 import pytest
 
 from parity import corpus, reference
-from yolo_dali import LoadImages
+from yolo_dali import LoadImages, LoadStreams
 from yolo_dali.cli.main import main
 from yolo_dali.video.capture_options import VARIABLE
 from yolo_dali.video.damage import damage_in
@@ -136,3 +137,48 @@ def test_capture_options_on_a_file(card, tmp_path, monkeypatch, options, decoder
     used = loader.decoders[str(path)]
     assert (loader.frame, used.name) == (frames, decoder)
     assert (options.partition(";")[0] in used.reason) == (decoder == "opencv")
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc", "mpeg2video"])
+def test_segments_that_were_joined_by_cat(check, tmp_path, device, codec):
+    options = {"g": "10", "bf": "0", "x265-params": "keyint=10:open-gop=0:bframes=0"}
+    whole = corpus.video(tmp_path / "whole.mkv", count=40, codec=codec, options=options)
+    parts = [
+        corpus.remux(whole, tmp_path / "part.ts", lambda p, at=at: p[at : at + 10]).read_bytes() for at in (0, 10, 20)
+    ]
+    (path := tmp_path / "joined.ts").write_bytes(b"".join(parts))
+    with av.open(str(path)) as container:
+        assert any(packet.is_corrupt for packet in container.demux())
+    loader = check(path, "ffmpeg" if codec == "mpeg2video" else "nvdec", device=device, img_size=64)
+    assert (loader.frame, loader.damaged) == (30, {})
+
+
+def cover_first(source, path):
+    """As some taggers leave an MP4: the box with the cover lies before the track."""
+    data = source.read_bytes()
+    track = data.index(b"trak", data.rindex(b"moov")) - 4
+    rest = track + int.from_bytes(data[track : track + 4])
+    path.write_bytes(data[:track] + data[rest:] + data[track:rest])
+    return path
+
+
+@pytest.mark.parametrize("options", ["", "probesize;5000000"], ids=["by us", "by OpenCV"])
+def test_a_cover_before_the_track(tmp_path, device, monkeypatch, caplog, options):
+    plain = corpus.video(tmp_path / "plain.mp4", count=20, before=corpus.cover_art)
+    path = cover_first(plain, tmp_path / "a|b.mp4")
+    assert len(reference.frames(path)) == 1
+    monkeypatch.setenv(VARIABLE, options)
+    loader = LoadImages(path, 64, device=device)
+    assert (loader.frames, loader.total_frames, loader.cap.get(cv2.CAP_PROP_FPS)) == (20, 20, 30)
+    assert np.array_equal([item[2] for item in loader], reference.frames(plain))
+    assert loader.decoders[str(path)].name == ("opencv" if options else "ffmpeg" if device else "nvdec")
+    with LoadStreams(path, 64, device=device, buffer=True) as camera:
+        assert np.array_equal([item[2][0] for item in camera], reference.frames(plain))
+    assert main(["check", str(path), "--out", str(tmp_path / "out")]) == 0
+    assert [record.message for record in caplog.records if record.name == "yolo_dali"] == []
+
+
+def test_a_second_track_gets_a_warning(tmp_path, device, caplog):
+    loader = LoadImages(corpus.video(tmp_path / "v.mp4", before=corpus.other_video_first), 64, device=device)
+    assert (len(list(loader)), loader.damaged) == (3, {})
+    assert caplog.text.count("it has 2 video tracks, and only the first is read") == 1

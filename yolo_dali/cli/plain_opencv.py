@@ -20,6 +20,8 @@ from yolo_dali.render.pictures import Pixels
 from yolo_dali.sources.finding import kind_of
 from yolo_dali.video.capture import open_container, read_image
 
+MIN_RETRIES, MAX_RETRIES = 256, 100_000  # A container's count of frames may be far too low, or far too high.
+
 
 class Sample(NamedTuple):
     number: int
@@ -72,28 +74,39 @@ def sampled(
     """
     rate = capture.get(cv2.CAP_PROP_FPS)
     period = 1 / rate if 0 < rate < 1000 else 1 / 25
-    number, offset, seconds = -1, 0.0, 0.0
+    offset = seconds = 0.0
     stamp = slot = None
-    for grabs in itertools.chain([vid_stride if is_first else 1], itertools.repeat(vid_stride)):
-        for _ in range(grabs):
-            number += 1
-            if not (is_grabbed := capture.grab()):
-                continue
-            earlier, stamp = stamp, round(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, 6)
-            stamp = stamp if abs(stamp) < 1e9 else 0.0
-            if earlier is None:
-                offset, seconds = (-stamp, 0.0) if from_zero or stamp < 0 else (0.0, stamp)
-            elif stamp == earlier or stamp == 0 < earlier:
-                seconds += period
-            else:
-                offset = seconds + period - stamp if seconds - (stamp + offset) > 16 * period else offset
-                seconds = max(seconds, stamp + offset)
-        image: Pixels | None = capture.retrieve()[1] if is_grabbed else None
+    for number in _grabbed(capture):
+        earlier, stamp = stamp, round(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, 6)
+        stamp = stamp if abs(stamp) < 1e9 else 0.0
+        if earlier is None:
+            offset, seconds = (-stamp, 0.0) if from_zero or stamp < 0 else (0.0, stamp)
+        elif stamp == earlier or stamp == 0 < earlier:
+            seconds += period
+        else:
+            offset = seconds + period - stamp if seconds - (stamp + offset) > 16 * period else offset
+            seconds = max(seconds, stamp + offset)
+        if (number + is_first) % vid_stride:
+            continue
+        image: Pixels | None = capture.retrieve()[1]
         if image is None:
             return
         earlier_slot, slot = slot, number if interval is None else (round(seconds, 6) + 1e-6) // interval
         if slot != earlier_slot:
             yield Sample(number, round(seconds, 6), image)
+
+
+def _grabbed(capture: cv2.VideoCapture | MendedCapture) -> Iterator[int]:
+    """The number of each frame that can be grabbed. Unlike YOLOv5, it goes on after one that cannot."""
+    failures = 0
+    for number in itertools.count():
+        if capture.grab():
+            failures = 0
+            yield number
+        elif (failures := failures + 1) > max(
+            MIN_RETRIES, min(capture.get(cv2.CAP_PROP_FRAME_COUNT) - number, MAX_RETRIES)
+        ):
+            return
 
 
 def model_input(image: Pixels, img_size: int | Sequence[int] = 640, auto: bool = True, stride: int = 32) -> Pixels:

@@ -1,26 +1,35 @@
-"""OpenCV's capture of a file, without its two ways of losing the frames of an intact one."""
+"""OpenCV's capture of a file, without its ways of losing or garbling frames."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Generator
-from typing import Any
+import itertools
+from collections.abc import Generator, Iterator
+from typing import Any, cast
 
 import av
 import cv2
 import numpy as np
 
-from yolo_dali.decoders import interlaced, probes
-from yolo_dali.decoders.pauses import Pauses
-from yolo_dali.render.pictures import Pixels
+from yolo_dali.decoders import ffmpeg_probes, interlaced, probes
+from yolo_dali.decoders.packet_counts import PacketCounts
+from yolo_dali.render.pictures import Orientation, Pixels
+from yolo_dali.runtime.errors import Damaged, NotExact
 from yolo_dali.sources.memory import AsFile, Source
 from yolo_dali.video.capture import open_capture, open_container
+from yolo_dali.video.packet import MAX_HELD_FRAMES
+from yolo_dali.video.tags import decode_alone
+from yolo_dali.video.tracks import video_tracks
 
 SAMPLED = np.s_[::15, ::15]  # Odd, so as to meet both fields.
 
 
 class MendedCapture:
-    """It reads on over a pause in the picture, and has FFmpeg convert the interlaced frames that OpenCV cannot."""
+    """It reads on over a pause in the picture, and has FFmpeg convert the frames that OpenCV would garble.
+
+    OpenCV 4.13 to 5.0 garble interlaced frames. Older versions take every frame to have the first one's pixel format.
+    """
 
     def __init__(self, source: Source, remote: cv2.VideoCapture | None = None) -> None:
         """A `remote` capture is of a URL whose first frame is progressive. It is not searched for pauses."""
@@ -30,6 +39,9 @@ class MendedCapture:
         self._second_opinion: Generator[av.VideoFrame, None, None] | None = None
         self._second_frame: av.VideoFrame | None = None
         self._second_count = 0
+        self._has_one_format = self._is_remote or probes.opencv_version() >= (4, 13)
+        self._key_formats, self._looked_at = _key_frame_formats(source), 0
+        self._formats_seen: list[str] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
@@ -37,10 +49,15 @@ class MendedCapture:
     def grab(self) -> bool:
         is_grabbed = self._real.grab()
         if not is_grabbed and self._real.isOpened() and not self._is_remote:
-            is_grabbed = any(self._real.grab() for _ in range(self._pauses.failures_after(self._count)))
+            is_grabbed = any(self._real.grab() for _ in range(self._packets.failures_at_pause(self._count)))
         if is_grabbed and self._may_be_stale and self._last_sample is None and self._count > 1:
             self._last_sample = _sample(self._real.retrieve()[1])  # Or FFmpeg would have to follow to a late start.
         return is_grabbed
+
+    def grab_past_damage(self) -> int:
+        """After a failed grab, goes on to the next good frame. Returns how many grabs failed, or 0 at the end."""
+        unread = self._packets.frames - self._count if self._real.isOpened() and not self._is_remote else 0
+        return next((failures for failures in range(1, unread + 1) if self.grab()), 0)
 
     def retrieve(self, *arguments: Any, **settings: Any) -> tuple[bool, Any]:
         is_retrieved, image = self._real.retrieve(*arguments, **settings)
@@ -48,8 +65,12 @@ class MendedCapture:
             last, self._last_sample = self._last_sample, _sample(image)
             is_suspect = not self._is_remote if last is None else np.array_equal(last, image[SAMPLED])
             if is_suspect and (frame := self._by_ffmpeg()) and frame.interlaced_frame and probes.garbles_interlaced():
-                orientation = probes.orientation_for(int(self._real.get(cv2.CAP_PROP_ORIENTATION_META)) % 360)
-                image[:] = interlaced.as_later_opencv_shows(frame, image.shape[:2], orientation)
+                image[:] = interlaced.as_later_opencv_shows(frame, image.shape[:2], self._orientation)
+        if is_retrieved and image.ndim == 3 and (frame := self._frame_of_another_format()):
+            conversion = {}
+            with contextlib.suppress(NotExact):
+                conversion = ffmpeg_probes.conversion_for(ffmpeg_probes.Look.of(frame))
+            image[:] = interlaced.as_later_opencv_shows(frame, image.shape[:2], self._orientation, **conversion)
         return is_retrieved, image
 
     def read(self, *arguments: Any, **settings: Any) -> tuple[bool, Any]:
@@ -57,15 +78,30 @@ class MendedCapture:
 
     def release(self) -> None:
         self._real.release()
+        self._key_formats.close()
         self._second_opinion = self._second_frame = None
 
     @property
     def _count(self) -> int:
         return int(self._real.get(cv2.CAP_PROP_POS_FRAMES))
 
+    @property
+    def _orientation(self) -> Orientation:
+        return probes.orientation_for(int(self._real.get(cv2.CAP_PROP_ORIENTATION_META)) % 360)
+
     @functools.cached_property
-    def _pauses(self) -> Pauses:
-        return Pauses(self._source)
+    def _packets(self) -> PacketCounts:
+        return PacketCounts(self._source)
+
+    def _frame_of_another_format(self) -> av.VideoFrame | None:
+        """FFmpeg's frame, if OpenCV has misread its format. Until the format changes, only key frames are decoded."""
+        if self._has_one_format:
+            return None
+        seen, due = self._formats_seen, max(self._count + MAX_HELD_FRAMES - self._looked_at, 0)
+        self._looked_at += due
+        seen += dict.fromkeys(name for name in itertools.islice(self._key_formats, due) if name and name not in seen)
+        frame = self._by_ffmpeg() if len(seen) > 1 else None
+        return frame if frame and frame.format.name != seen[0] else None
 
     def _by_ffmpeg(self) -> av.VideoFrame | None:
         """The frame that was grabbed last, or the last that FFmpeg finds."""
@@ -82,9 +118,20 @@ def _sample(image: Pixels | None) -> Pixels | None:
 
 
 def _frames(source: Source) -> Generator[av.VideoFrame, None, None]:
+    return interlaced.decoded(_packets(source))
+
+
+def _key_frame_formats(source: Source) -> Generator[str, None, None]:
+    """For each packet, the name of its pixel format if it is a key frame, and otherwise nothing."""
+    for packet in _packets(source):
+        try:
+            yield decode_alone(cast(av.VideoStream, packet.stream), packet).format.name if packet.is_keyframe else ""
+        except Damaged:
+            yield ""
+
+
+def _packets(source: Source) -> Iterator[av.Packet]:
     file = AsFile(source)
-    try:
-        with open_container(file.path, headers_only=True) as container:
-            yield from interlaced.decoded(container.demux(video=0))
-    except (av.FFmpegError, IndexError):
-        return
+    with contextlib.suppress(av.FFmpegError, IndexError), open_container(file.path, headers_only=True) as container:
+        if (stream := video_tracks(container)[0]).codec_context:
+            yield from container.demux(stream)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
+import math
 from collections.abc import Callable, Generator, Iterator
 
 import cv2
 
-from yolo_dali.decoders.events import Decoded, Event, Problem
+from yolo_dali.decoders.events import Decoded, Event, NearEnd, Problem
 from yolo_dali.decoders.mended import MendedCapture
+from yolo_dali.decoders.packet_counts import PacketCounts
 from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.video.file import VideoFile
 from yolo_dali.video.sampling import Picker, Position
 
-MAX_FAILED_GRABS = 64
+UNSURE_FRAMES = 4  # At the end of a growing file, the last packet may be half, and B-frames may be yet to come.
 
 
 def read_video(
@@ -22,55 +24,56 @@ def read_video(
 ) -> Generator[Event, None, None]:
     """Yields the sampled frames from `first_number` to the end of the file, while `is_wanted` holds.
 
-    It decodes from the start, because OpenCV's seeking can land on another frame.
+    It decodes from the start, because OpenCV's seeking can land on another frame. A lost frame keeps its number.
     """
     run: list[tuple[Pixels, Position]] = []
+    near_end, unsure = ([NearEnd(video.index, video)], UNSURE_FRAMES) if video.is_recent else ([], 0)
 
-    def finished_run() -> Iterator[Decoded]:
-        if run:
-            images, positions = zip(*run, strict=True)
-            run.clear()
+    def finished_run(before: float = math.inf) -> Iterator[Event]:
+        """The frames in the run whose numbers lie before this one."""
+        if count := sum(position.number < before for _, position in run):
+            images, positions = zip(*run[:count], strict=True)
+            del run[:count]
             yield Decoded(video.index, Pictures.from_bgr(*images), positions)
 
+    def last_runs() -> list[Event]:
+        return [*finished_run(number - unsure), *near_end, *finished_run()]
+
+    frames_at_opening = functools.cache(lambda: PacketCounts(video.path, video.size).frames)
     # With YOLOv5's number of threads: it decides how damage is hidden, and which frames a failed read loses.
     capture, clock, picker = MendedCapture(video.path), video.clock(), Picker(video.sampling.from_frame(first_number))
-    spare = SpareFrames()
-    frames = failures = 0
+    spare, number, stopped_early = SpareFrames(), 0, False
     try:
-        for number in itertools.count():
+        while not picker.is_over:
             if not is_wanted():
                 return
+            if video.has_grown() and number >= frames_at_opening():  # It may have met the end, and taken half a packet.
+                break
             if not capture.grab():
-                # Like YOLOv5, pass over a failure on a frame that the stride skips anyway.
-                failures += 1
-                if number % video.sampling.stride == video.sampling.phase or failures > MAX_FAILED_GRABS:
+                if not (failures := capture.grab_past_damage()):
                     break
-                continue
+                yield from (*last_runs(), Problem(video.index, f"damaged at frame {number}"))
+                number += failures
             stamp_ms = capture.get(cv2.CAP_PROP_POS_MSEC)
-            seconds = clock.seconds_of(stamp_ms / 1000)
-            if failures:
-                yield from finished_run()
-                yield Problem(video.index, f"damaged at frame {frames}")
-            if picker.wants(number, seconds):
+            if picker.wants(number, seconds := clock.seconds_of(stamp_ms / 1000)):
                 if (image := spare.retrieve(capture)) is None:
+                    stopped_early = True
                     break
                 if run and run[0][0].shape != image.shape:
                     yield from finished_run()
                 frames_read = int(capture.get(cv2.CAP_PROP_POS_FRAMES))
                 run.append((image, Position(number, seconds, frames_read, stamp_ms, picker.passed)))
-                if len(run) >= run_frames or number == first_number:  # The first does not wait for company.
-                    yield from finished_run()
-            if picker.is_over:
-                yield from finished_run()
-                return
-            frames, failures = number + 1, 0
-        more_follows = any(capture.grab() for _ in range(MAX_FAILED_GRABS))
+            number += 1
+            if len(run) >= run_frames + unsure or (run and run[0][1].number == first_number):  # The first comes alone.
+                yield from finished_run(number - unsure)
     except cv2.error:
-        more_follows = True
+        stopped_early = True
     finally:
         capture.release()
-    yield from finished_run()
-    yield from closing_events(video, frames, stopped_early=more_follows)
+    if picker.is_over:
+        yield from finished_run()
+    else:
+        yield from (*last_runs(), *near_end, *closing_events(video, number, stopped_early))
 
 
 def closing_events(video: VideoFile, frames: int, stopped_early: bool = False) -> list[Event]:

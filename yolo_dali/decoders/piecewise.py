@@ -11,7 +11,7 @@ import cv2
 from yolo_dali.decoders import probes
 from yolo_dali.decoders.base import VideoDecoder
 from yolo_dali.decoders.choice import Candidate, choose
-from yolo_dali.decoders.events import Decoded, Decoder
+from yolo_dali.decoders.events import Decoded, Decoder, NearEnd
 from yolo_dali.render.pictures import Orientation
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.errors import NotExact
@@ -68,8 +68,8 @@ def _in_chunks(items: Iterator[T], nbytes_of: Callable[[T], int]) -> Iterator[T]
 
 
 def decode_piece(
-    decoder: VideoDecoder, file: int, first: Stretch, rest: Iterable[Packet], run_frames: int
-) -> Generator[Decoded, None, None]:
+    decoder: VideoDecoder, file: VideoFile, first: Stretch, rest: Iterable[Packet], run_frames: int
+) -> Generator[Decoded | NearEnd, None, None]:
     """Each run's buffer has room for `run_frames`, counting those that the decoder still owes."""
     owed: list[Position] = []
     # Buffers of one size are reused without a remainder.
@@ -80,7 +80,7 @@ def decode_piece(
             if pictures := session.feed(run, is_last, room):
                 owed.sort()
                 positions, owed[: len(pictures)] = owed[: len(pictures)], []
-                return iter([Decoded(file, pictures, positions)])
+                return iter([Decoded(file.index, pictures, positions)])
             return iter(())
 
         run: list[Packet] = []
@@ -92,6 +92,11 @@ def decode_piece(
             run.append(packet)
             if packet.position:
                 owed.append(packet.position)
+        if file.may_grow:  # The last packet may be half, and the frames that a flush brings out may lack B-frames.
+            if run[:-1]:
+                yield from decode(run[:-1], is_last=False)
+            run = run[-1:]
+            yield NearEnd(file.index, file)
         room = 0 if len(owed) < first.wanted and first.ends_piece else room  # A short last run takes no full buffer.
         last = decode(run, is_last=True)
     yield from last  # The decoder is free by now.

@@ -7,9 +7,8 @@ from typing import Any
 
 import cv2
 
-from yolo_dali.decoders.events import Decoded
+from yolo_dali.decoders.events import Decoded, Problem
 from yolo_dali.decoders.mended import MendedCapture
-from yolo_dali.decoders.opencv_video import MAX_FAILED_GRABS
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.sources.memory import Source
 from yolo_dali.video.sampling import START, Picker, Position, Sampling
@@ -81,12 +80,15 @@ class Capture:
             return
         if not self._decodes and self.position.frames_read:
             self._reopen()
-        failures = 0
-        while self._real.get(cv2.CAP_PROP_POS_FRAMES) < self.position.frames_read and failures <= MAX_FAILED_GRABS:
-            failures = 0 if self._real.grab() else failures + 1
+        while (
+            isinstance(real := self._real, MendedCapture)
+            and real.get(cv2.CAP_PROP_POS_FRAMES) < self.position.frames_read
+        ):
+            if not (real.grab() or real.grab_past_damage()):
+                break
 
 
-def rest_of(capture: Capture, sampling: Sampling, last_seconds: float | None) -> Iterator[Decoded]:
+def rest_of(capture: Capture, sampling: Sampling, last_seconds: float | None) -> Iterator[Decoded | Problem]:
     """Reads a taken capture as YOLOv5 does, and never ahead, since the caller may move it again."""
     picker = Picker(sampling._replace(stride=1, phase=0))
     if last_seconds is not None:
@@ -94,6 +96,8 @@ def rest_of(capture: Capture, sampling: Sampling, last_seconds: float | None) ->
     while True:
         for _ in range(sampling.stride):
             grabbed = capture.grab()
+        if not grabbed and capture.isOpened() and (grabbed := capture.grab_past_damage()):
+            yield Problem(capture.file, f"damaged before frame {capture.get(cv2.CAP_PROP_POS_FRAMES):.0f}")
         frames_read, stamp_ms = int(capture.get(cv2.CAP_PROP_POS_FRAMES)), capture.get(cv2.CAP_PROP_POS_MSEC)
         number = max(frames_read - 1, 0)
         seconds = round(stamp_ms / 1000 or number / (capture.get(cv2.CAP_PROP_FPS) or 1), 6)

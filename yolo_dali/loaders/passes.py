@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from yolo_dali.decoders.events import Decoder, Event, Rendered, Routed
+from yolo_dali.decoders.events import Decoder, Event, Problem, Rendered, Routed
 from yolo_dali.loaders.base import refuse_if_inherited
 from yolo_dali.loaders.capture import Capture, rest_of
 from yolo_dali.pipeline.finish import Finisher, Outputs
@@ -102,8 +102,13 @@ class Pass:
 
 
 def _read_taken(capture: Capture, video: Video, last_seconds: float | None, finisher: Finisher) -> Iterator[Event]:
-    for index, frame in enumerate(rest_of(capture, video.sampling, last_seconds)):
-        if not index:
+    is_announced = False
+    for frame in rest_of(capture, video.sampling, last_seconds):
+        if isinstance(frame, Problem):
+            yield frame
+            continue
+        if not is_announced:
+            is_announced = True
             yield Routed(frame.file, Decoder("opencv", TAKEN, frame.positions[0].number))
         (run,) = finisher.finish([frame])
         if finisher.outputs.arrays:

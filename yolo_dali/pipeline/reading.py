@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from yolo_dali.decoders.events import Event, Failed, Rendered
+from yolo_dali.decoders.events import Event, Failed, NearEnd, Rendered
 from yolo_dali.device import captures
 from yolo_dali.device.card import Card
 from yolo_dali.pipeline import fallback
@@ -21,6 +21,8 @@ from yolo_dali.pipeline.videos import Video, VideoJobs
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.limits import available_bytes
 from yolo_dali.runtime.threads import Stopped, ThreadGroup
+from yolo_dali.video.file import VideoFile
+from yolo_dali.video.sampling import Position
 
 
 class Reading:
@@ -33,7 +35,8 @@ class Reading:
         self, items: Sequence[Image | Video], finisher: Finisher, placement: Placement, budget_bytes: int | None
     ) -> None:
         self._finisher, self._ahead = finisher, deque[Event]()
-        self._last_frame = (-1, -1)  # Its file and its number.
+        self._last_frames: dict[int, Position] = {}  # Of the file that is being read.
+        self._reopened_at: tuple[int, Position | None] | None = None
         self._group: ThreadGroup | None = None
         self._queue: OrderedQueue | InTurn
         if budget_bytes == 0 or (len(items) == 1 and not isinstance(items[0], Video)):
@@ -57,9 +60,12 @@ class Reading:
     def next_event(self) -> Event | None:
         """Waits for the next event. Returns None at the end, and after a stop."""
         try:
-            if not self._ahead and not self._fetch(wait=True):
-                return None
-            event = self._ahead.popleft()
+            while True:
+                if not self._ahead and not self._fetch(wait=True):
+                    return None
+                if not isinstance(event := self._ahead.popleft(), NearEnd):
+                    break
+                self._reopen_if_grown(event.video)
             if isinstance(event, Rendered) and event.arrays:
                 self._finisher.wait_for_arrays()
                 self._prefetch()
@@ -81,22 +87,32 @@ class Reading:
     def _prefetch(self) -> None:
         """The next run comes down while the caller works through this one. An error waits for its turn."""
         try:
-            while self._fetch(wait=False) and not isinstance(self._ahead[-1], Rendered):
+            while self._fetch(wait=False) and not isinstance(self._ahead[-1], (Rendered, NearEnd)):
                 pass
         except Exception as error:
             self._ahead.append(Failed(-1, error))
 
     def _fetch(self, wait: bool) -> bool:
         while isinstance(event := self._queue.take(wait), fallback.Refused):
-            file, number = self._last_frame
-            self._queue.replace(self._videos.successor(event, number + 1 if file == event.file else 0))
+            if not self._reopen_if_grown(event.video):
+                last = self._last_frames.get(event.file)
+                self._queue.replace(self._videos.successor(event, last.number + 1 if last else 0))
         if isinstance(event, Rendered):
-            self._last_frame = (event.file, event.positions[-1].number)
+            self._last_frames = {event.file: event.positions[-1]}
             if self._finisher.outputs.arrays:
                 self._finisher.start_arrays(event)
         if event:
             self._ahead.append(event)
         return bool(event)
+
+    def _reopen_if_grown(self, video: VideoFile) -> bool:
+        """Not twice without a new frame, or a file that grows by sound alone would be read over and over."""
+        place = video.index, self._last_frames.get(video.index)
+        if place == self._reopened_at or not video.has_grown():
+            return False
+        self._reopened_at = place
+        self._queue.replace(self._videos.continuation(video, place[1]))
+        return True
 
 
 def default_budget(card: Card | None) -> int:

@@ -17,7 +17,7 @@ import cv2
 
 from yolo_dali.decoders.base import VideoDecoder
 from yolo_dali.decoders.choice import candidates
-from yolo_dali.decoders.events import Decoded, Decoder, Event, Opened, Routed
+from yolo_dali.decoders.events import Decoded, Decoder, Event, NearEnd, Opened, Problem, Remark, Rendered, Routed
 from yolo_dali.decoders.ffmpeg import FfmpegDecoder
 from yolo_dali.decoders.opencv_video import closing_events, read_video
 from yolo_dali.decoders.piecewise import DecodableVideo, decode_piece
@@ -36,7 +36,7 @@ from yolo_dali.video.capture import open_capture
 from yolo_dali.video.file import VideoFile
 from yolo_dali.video.packet import Packet
 from yolo_dali.video.pieces import MIN_PIECE_PACKETS, Stretch, cut
-from yolo_dali.video.sampling import Sampling
+from yolo_dali.video.sampling import Position, Sampling
 
 VIDEOS_OPENED_AHEAD = 6
 MAX_PIECE_BYTES = 64 * 2**20
@@ -84,7 +84,9 @@ class VideoJobs:
         with contextlib.closing(self._opened(videos)) as opened:
             for file, video, capture in opened:
                 with contextlib.closing(file):
-                    yield [Opened(file.index, capture, file.fps)]
+                    if file.unreadable_because and file.is_recent:
+                        yield [NearEnd(file.index, file)]
+                    yield _opening_events(file, capture)
                     if isinstance(video, NotExact):
                         yield self._opencv_job(file, fallback.announcement(file.index, video), 0)
                         continue
@@ -106,6 +108,36 @@ class VideoJobs:
                 yield replace(refused, is_takeover=True) if is_futile else event
 
         return Job(refused.file, work, 0, RUNS_AHEAD * HOST_RUN_BYTES)
+
+    def continuation(self, grown: VideoFile, last: Position | None) -> Job:
+        """Reads a file anew, from the frame after the `last` that the caller has had."""
+        first_number = last.number + 1 if last else 0
+
+        def events(file: VideoFile) -> Iterator[Event]:
+            if grown.unreadable_because:
+                yield from _opening_events(file, open_capture(file.path, 1))
+            if isinstance(
+                video := fallback.attempt(DecodableVideo, file, self.placement, candidates(file.codec)), NotExact
+            ):
+                yield from self._opencv_job(file, fallback.announcement(file.index, video), first_number).work()
+            else:
+                yield from fallback.until_refused(file, self._in_one_job(file, video, video.route))
+
+        def work() -> Events:
+            with contextlib.closing(
+                VideoFile(grown.index, grown.path, grown.sampling.from_frame(first_number))
+            ) as file:
+                earlier = last
+                for event in events(file):
+                    if earlier and isinstance(event, Rendered):
+                        if event.positions[0].seconds <= earlier.seconds:
+                            yield Problem(
+                                file.index, f"frames before frame {first_number} were not yet written at their turn"
+                            )
+                        earlier = None
+                    yield event
+
+        return Job(grown.index, work, 0, RUNS_AHEAD * HOST_RUN_BYTES)
 
     def _opened(self, videos: Sequence[Video]) -> Generator[_Opened, None, None]:
         if self.group is None:
@@ -135,7 +167,7 @@ class VideoJobs:
         hurried: Callable[[Iterator[Any]], Iterator[Any]] = switching.made_promptly if is_on_card else iter
 
         def decode(decoder: VideoDecoder, first: Stretch, rest: Iterable[Packet]) -> Events:
-            with contextlib.closing(decode_piece(decoder, file.index, first, rest, runs.frames)) as decoded:
+            with contextlib.closing(decode_piece(decoder, file, first, rest, runs.frames)) as decoded:
                 yield from hurried(fallback.until_refused(file, self._finished(decoded, runs)))
 
         for first, rest in self._cut(video, runs, hurried):
@@ -148,8 +180,8 @@ class VideoJobs:
             frames = RUNS_AHEAD * runs.frames // 2 if rest else first.wanted
             work = functools.partial(decode, decoder, first, rest or ())
             yield Job(file.index, work, working_bytes, frames * runs.kept_bytes, decoder.concurrency, bool(rest))
-        if not video.numbering.picker.is_over and (problems := closing_events(file, video.numbering.frames)):
-            yield problems
+        if events := _ending_events(file, video):
+            yield events
 
     def _cut(
         self, video: DecodableVideo, runs: _Runs, hurried: Callable[[Iterator[Stretch]], Iterator[Stretch]] = iter
@@ -173,15 +205,21 @@ class VideoJobs:
         file = VideoFile(refused.index, refused.path, refused.sampling.from_frame(route.from_frame))
         with contextlib.closing(file):
             video = DecodableVideo(file, self.placement._replace(card=None), [FfmpegDecoder])
-            assert isinstance(video.decoder, FfmpegDecoder)
-            decoder, runs = video.decoder.with_threads(usable_cores()), self._runs(video.pixels)
-            news: list[Event] = [Routed(file.index, route)]
-            for first, rest in self._cut(video, runs):
-                for event in self._finished(decode_piece(decoder, file.index, first, rest or (), runs.frames), runs):
-                    yield from (*news, event)
-                    news = []
-            if not video.numbering.picker.is_over:
-                yield from closing_events(file, video.numbering.frames)
+            yield from self._in_one_job(file, video, route)
+
+    def _in_one_job(self, file: VideoFile, video: DecodableVideo, route: Decoder) -> Iterator[Event]:
+        """Decodes the pieces one after another. The route is announced only once it gives a frame."""
+        decoder, runs, news = video.decoder, self._runs(video.pixels), [Routed(file.index, route)]
+        if isinstance(decoder, FfmpegDecoder):
+            decoder = decoder.with_threads(usable_cores())
+        for first, rest in self._cut(video, runs):
+            with contextlib.closing(decode_piece(decoder, file, first, rest or (), runs.frames)) as decoded:
+                for event in self._finished(decoded, runs):
+                    if isinstance(event, Rendered):
+                        yield from news
+                        news = []
+                    yield event
+        yield from _ending_events(file, video)
 
     def _opencv_job(self, file: VideoFile, news: Sequence[Event], first_number: int) -> Job:
         pixels = PixelFormat(Layout.BGR, (max(file.stored_hw[0], 1), max(file.stored_hw[1], 1)))
@@ -220,6 +258,17 @@ class VideoJobs:
             return self.finisher.in_parts(event, runs.drawn_bytes) if isinstance(event, Decoded) else [event]
 
         return itertools.chain.from_iterable(map(finished, events))
+
+
+def _opening_events(file: VideoFile, capture: cv2.VideoCapture | None) -> list[Event]:
+    others = [Remark(file.index, f"it has {file.tracks} video tracks, and only the first is read")] * (file.tracks > 1)
+    return [Opened(file.index, capture, file.fps), *others]
+
+
+def _ending_events(file: VideoFile, video: DecodableVideo) -> list[Event]:
+    if video.numbering.picker.is_over:
+        return []
+    return [*[NearEnd(file.index, file)] * file.may_grow, *closing_events(file, video.numbering.frames)]
 
 
 def _estimated_frames(file: VideoFile) -> float:

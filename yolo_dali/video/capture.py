@@ -15,6 +15,7 @@ import cv2
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.sources.memory import AsFile, Source
 from yolo_dali.video.capture_options import transport_options
+from yolo_dali.video.tracks import COVER_RATE, without_cover
 
 # Before version 19, PyAV refuses a file whose metadata is not UTF-8 unless it is told otherwise.
 LENIENT_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
@@ -23,8 +24,13 @@ UNUSED_OPTIONS = "The demuxer did not use these options"
 
 def open_capture(source: Source, threads: int = 0) -> cv2.VideoCapture:
     """Naming the backend keeps OpenCV from taking `%d` or digits for a sequence of images."""
+    settings = cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, threads] if threads else []
     with _plain_name(source) as name:
-        return cv2.VideoCapture(name, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, threads] if threads else [])
+        capture = cv2.VideoCapture(name, *settings)
+        if capture.get(cv2.CAP_PROP_FPS) != COVER_RATE:
+            return capture
+        with without_cover(name) as uncovered:
+            return cv2.VideoCapture(uncovered, *settings)
 
 
 def open_container(path: str, headers_only: bool = False) -> av.container.InputContainer:
@@ -43,9 +49,9 @@ def open_with_pyav(name: str, **settings: Any) -> av.container.InputContainer:
     return av.open(name, "r", **settings, **LENIENT_METADATA)
 
 
-def read_image(path: str) -> Pixels | None:
+def read_image(path: str, flags: int = cv2.IMREAD_COLOR) -> Pixels | None:
     with _plain_name(path) as name:
-        return cv2.imread(name)
+        return cv2.imread(name, flags)
 
 
 @contextlib.contextmanager

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 import av
 
 from yolo_dali.render.pictures import PixelFormat
-from yolo_dali.runtime.errors import Damaged, NotExact
+from yolo_dali.runtime.errors import Damaged, NotExact, Retouched
 from yolo_dali.video.bitstream import Framer, PassingFramer
 from yolo_dali.video.packet import NO_FORMAT, Packet, Role, VideoFormat
+
+PACKETS_TO_JOIN = 2  # FFmpeg's parser moves the mark of a gap to the packet before the one that it lies in.
+CHANGE = "the size or the colour tags change within the file"
 
 
 def codec_of(stream: av.VideoStream) -> str:
@@ -19,6 +24,19 @@ def codec_of(stream: av.VideoStream) -> str:
 def is_interlaced(stream: av.VideoStream) -> bool:
     progressive = 1  # AV_FIELD_PROGRESSIVE; zero is unknown.
     return bool(stream.codec_context) and stream.codec_context.field_order > progressive
+
+
+def across_joins(packets: Iterable[av.Packet], container_name: str) -> Iterator[av.Packet]:
+    """Clears the false mark of damage that FFmpeg sets where two transport streams are joined.
+
+    Their counters jump there, as they do at a loss. A key frame follows a join, and the decoder judges the rest.
+    """
+    ahead, packets = deque[av.Packet](), iter(packets)
+    while (packet := ahead.popleft() if ahead else next(packets, None)) is not None:
+        if packet.is_corrupt and container_name in ("mpegts", "hls"):
+            ahead.extend(itertools.islice(packets, PACKETS_TO_JOIN - len(ahead)))
+            packet.is_corrupt = not any(later.is_keyframe for later in ahead)
+        yield packet
 
 
 def framed(
@@ -46,7 +64,7 @@ def framed(
         if packet.signature and packet.signature != current.signature:
             pixels = pixel_format(coded)
             if not (may_change_format or current is NO_FORMAT or pixels == current.pixels):
-                raise NotExact("the size or the colour tags change within the file")
+                raise (Retouched if pixels.stored_hw == current.pixels.stored_hw else NotExact)(CHANGE)
             current = VideoFormat(codec, pixels, packet.signature)
         if current is NO_FORMAT:
             raise NotExact("the video does not start at a self-contained key frame")

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import time
 from collections.abc import Iterator
 
 import av
 import cv2
 
-from yolo_dali.runtime.errors import Damaged
+from yolo_dali.runtime.errors import Damaged, NotExact
 from yolo_dali.sources.memory import AsFile, Source
 from yolo_dali.video.capture import open_container
 from yolo_dali.video.clock import Clock
 from yolo_dali.video.damage import damage_in
-from yolo_dali.video.demux import codec_of
+from yolo_dali.video.demux import across_joins, codec_of
 from yolo_dali.video.sampling import Sampling
+from yolo_dali.video.tracks import video_tracks
 
 REMEDY = "install opencv-python 5.1 or newer"
 # These stamp a packet with the time at which it is decoded, so that B-frames make every frame late.
 CONTAINERS_WITHOUT_DISPLAY_TIMES = ("avi", "asf")
+RECENT_SECONDS = 3600  # A file that has not changed for this long is taken to be complete.
 
 
 class VideoFile:
@@ -28,17 +33,23 @@ class VideoFile:
         self.codec, self.container_name, self.unreadable_because = "unknown", "", ""
         self.stored_hw, self.tick_seconds, self.fps = (0, 0), 0.0, 0.0
         self.start_ticks: int | None = None
-        self.is_probed = False
+        self.is_probed = self.is_recent = self._is_open_ended = self._ends_in_mid_packet = False
+        self.tracks = self.size = 0
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            self.size = status.st_size
+            self.is_recent = isinstance(source, str) and time.time() - status.st_mtime < RECENT_SECONDS
         self.starts_below_zero = False  # As a clock that is about to wrap does. OpenCV shifts it, from 4.13 on.
         try:
             self.container = open_container(path, headers_only=True)
             # An MP4's index has all that we need of these codecs. The rest takes FFmpeg's trial decoding.
-            is_indexed = all(codec_of(each) in ("h264", "hevc", "vp9") for each in self.container.streams.video[:1])
+            is_indexed = all(codec_of(each) in ("h264", "hevc", "vp9") for each in video_tracks(self.container)[:1])
             if not (is_indexed and "mp4" in self.container.format.name):
                 self.container.close()
                 self.container, self.is_probed = open_container(path), True
             self.container_name = self.container.format.name
-            self.stream = stream = self.container.streams.video[0]  # OpenCV takes the first, not the best.
+            self.tracks = len(tracks := video_tracks(self.container))
+            self.stream = stream = tracks[0]  # OpenCV takes the first, not the best.
         except av.FFmpegError as error:
             self.unreadable_because = str(error.strerror).lower()
         except IndexError:
@@ -62,14 +73,41 @@ class VideoFile:
         """Whether every OpenCV counts them from the stream's start."""
         return self.start_ticks is not None and not self.starts_below_zero
 
+    @property
+    def may_grow(self) -> bool:
+        """Whether its packets have run out at a place where a recorder may yet add more."""
+        return self.is_recent and self._is_open_ended
+
+    def has_grown(self) -> bool:
+        """Since it was opened."""
+        with contextlib.suppress(OSError):
+            return self.is_recent and os.path.getsize(self.path) > self.size
+        return False
+
     def clock(self) -> Clock:
         return Clock(self.path, self.starts_below_zero or self.container_name in CONTAINERS_WITHOUT_DISPLAY_TIMES)
 
     def packets(self) -> Iterator[av.Packet]:
+        assert self.stream
+        packets, declared, count = (
+            across_joins(self.container.demux(self.stream), self.container_name),
+            self.stream.frames,
+            0,
+        )
         try:
-            yield from self.container.demux(video=0)
+            for packet in packets:
+                if (
+                    self.is_recent and (packet.pos or 0) >= self.size
+                ):  # We may have met the end, and taken half a packet.
+                    break
+                if packet.is_corrupt and not next(packets, av.Packet()).size:
+                    self._ends_in_mid_packet = True
+                    raise NotExact("its last packet is incomplete")
+                count += bool(packet.size)
+                yield packet
         except (av.FFmpegError, IndexError):  # PyAV raises IndexError for a stream that appears late.
             raise Damaged("the container cannot be read on") from None
+        self._is_open_ended = count != declared
 
     def closing_problems(self, frames: int, stopped_early: bool = False) -> tuple[str, bool] | None:
         """What is wrong with a file in which that many frames were found: (cause, is_unreadable)."""
@@ -78,6 +116,7 @@ class VideoFile:
         if stopped_early:
             return f"damaged at frame {frames}; the rest is not read", False
         cause = damage_in(self.path, self.container_name, frames)
+        cause = cause or (f"cut off at frame {frames}" if self._ends_in_mid_packet else None)
         return (cause, False) if cause else None
 
     def _why_no_frames(self) -> str:

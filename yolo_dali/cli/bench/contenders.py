@@ -28,7 +28,7 @@ from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.forks import Origin
 from yolo_dali.runtime.limits import usable_cores
 from yolo_dali.sources.finding import kind_of
-from yolo_dali.video.capture import open_container
+from yolo_dali.video.capture import open_capture, open_container
 
 BATCH = 32
 CEILING_PACKETS, CEILING_DELAY, CEILING_RUN_BYTES = 600, 4, 2**22
@@ -74,9 +74,19 @@ def our_tuples(files: Sequence[str], device: torch.device) -> Counts:
 
 def yolov5_loop(files: Sequence[str], auto: bool = True) -> Counts:
     for file in files:
-        for image in plain_opencv.frames(file):
+        for image in _as_yolov5_reads(file):
             plain_opencv.model_input(image, auto=auto)
             yield 1
+
+
+def _as_yolov5_reads(file: str) -> Iterator[Any]:
+    """With none of the mending that the reference has, which would slow the peer."""
+    if kind_of(file) == "image":
+        yield from plain_opencv.frames(file)
+        return
+    capture = open_capture(file)
+    while (image := capture.read()[1]) is not None:
+        yield image
 
 
 def pool_threads(files: Sequence[str]) -> int:
