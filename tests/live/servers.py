@@ -87,6 +87,7 @@ class WebServer:
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificate.path, certificate.key)
+            self.tls = context
             self._server.socket = context.wrap_socket(self._server.socket, True, do_handshake_on_connect=False)
         self.root = f"http{'s' * bool(certificate)}://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()

@@ -1,6 +1,7 @@
 """HLS from servers that fail, stall or misbehave, and what each host gets to see."""
 
 import base64
+import contextlib
 import gzip
 import hashlib
 import logging
@@ -11,7 +12,7 @@ from itertools import repeat
 import pytest
 
 from parity import corpus
-from tests.live.servers import FileServer, HttpCamera
+from tests.live.servers import FileServer, HttpCamera, QuietHandler, WebServer
 from tests.live.watching import BY_OPENCV, numbers
 from tests.support import eventually, our_threads, run_cleanly
 from yolo_dali import LoadStreams
@@ -298,3 +299,49 @@ def test_a_proxy_gets_every_request(site, play, keep, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     assert play(f"{root}/v.m3u8") == EVERY_FRAME
     assert (len(proxy.requests), server.requests) == (7, [])
+
+
+@pytest.mark.parametrize("name", ["HTTP_PROXY", "all_proxy", "https_proxy"])
+def test_only_ffmpegs_variable_names_a_proxy(site, play, keep, tmp_path, monkeypatch, name):
+    proxy = keep(FileServer(tmp_path))
+    monkeypatch.setenv(name, proxy.root)
+    for exempting in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(exempting, raising=False)
+    assert play(site().url) == EVERY_FRAME
+    assert not proxy.requests
+
+
+def test_signed_links_are_sent_as_they_are_written(site, play, tmp_path):
+    server, sent = site(), []
+
+    class Verbatim(QuietHandler):
+        def do_GET(self):  # noqa: N802
+            sent.append(target := self.requestline.split()[1])  # Python's server folds the slashes of `path`.
+            whole(self, (tmp_path / target.partition("?")[0].rpartition("/")[2]).read_bytes())
+
+    edit(server.playlist, "v1.ts", "x//%7Ey/v1.ts?sig=a%2fb%7E|c&acl=//*")
+    with contextlib.closing(WebServer(Verbatim)) as signer:
+        assert play(f"{signer.root}//a%2fb//v.m3u8?t=%7e") == EVERY_FRAME
+    assert sent[:3] == ["//a%2fb//v.m3u8?t=%7e", "//a%2fb//v0.ts", "//a%2fb//x//%7Ey/v1.ts?sig=a%2fb%7E|c&acl=//*"]
+
+
+def test_no_log_filter_is_ever_removed(site, play, monkeypatch):
+    """A thread that walks the list of filters meanwhile would skip its own, and log its URL."""
+    removed = []
+    monkeypatch.setattr(logging.Filterer, "removeFilter", lambda logger, filter: removed.append(filter))
+    assert play(site().url) == EVERY_FRAME
+    assert (removed, len(logging.getLogger("urllib3.connectionpool").filters)) == ([], 1)
+
+
+@pytest.mark.parametrize("options", ["", BY_OPENCV], ids=["by PyAV", "by OpenCV"])
+@pytest.mark.parametrize("second_hw", [(180, 320), (144, 256)], ids=["same size", "another size"])
+def test_a_clock_that_restarts_at_a_discontinuity(streams, keep, tmp_path, monkeypatch, caplog, options, second_hw):
+    monkeypatch.setenv(VARIABLE, options)
+    for name, size_hw in (("a", (180, 320)), ("b", second_hw)):
+        corpus.video(tmp_path / f"{name}.ts", size_hw, 75, options={"g": "25", "bf": "0"})
+    segments = "#EXTINF:2.5,\na.ts\n#EXT-X-DISCONTINUITY\n#EXTINF:2.5,\nb.ts\n"
+    (tmp_path / "v.m3u8").write_text(f"#EXTM3U\n#EXT-X-TARGETDURATION:3\n{segments}#EXT-X-ENDLIST\n")
+    loader = streams(f"{keep(FileServer(tmp_path)).root}/v.m3u8", buffer=True)
+    assert len(list(loader)) == 150
+    assert (loader.cameras[0].error, loader.cameras[0].reconnects) == ("", 0)
+    assert [record.message for record in caplog.records if record.name == "yolo_dali"] == []

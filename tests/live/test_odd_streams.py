@@ -22,7 +22,7 @@ def played(loader):
 @pytest.mark.parametrize("options", ["", "flags;low_delay"])
 def test_an_interlaced_camera(streams, keep, tmp_path, monkeypatch, options):
     footage = servers.Footage(tmp_path / "f.mp4", count=30, tags=INTERLACED)
-    footage.frames = reference.fields_mended(footage.path)
+    footage.frames = reference.frames_mended(footage.path)
     monkeypatch.setenv(VARIABLE, options)
     assert numbers(streams(keep(servers.HastyCamera(footage)).url, buffer=True), footage, 9) == [*range(9)]
 
@@ -37,7 +37,7 @@ def test_a_recording_that_becomes_interlaced(streams, keep, tmp_path, is_served)
     ]  # fmt: skip
     (path := tmp_path / "v.ts").write_bytes(b"".join(parts))
     source = keep(servers.FileServer(tmp_path)).root + "/v.ts" if is_served else path
-    assert_same_bytes(played(streams(source, buffer=True)), np.stack(reference.fields_mended(path)))
+    assert_same_bytes(played(streams(source, buffer=True)), np.stack(reference.frames_mended(path)))
 
 
 @pytest.mark.parametrize("options", ["", "flags;low_delay"])

@@ -1,6 +1,7 @@
 """Whom we trust: https, HLS over https, and rtsps."""
 
 import shutil
+import ssl
 from itertools import repeat
 
 import cv2
@@ -148,3 +149,13 @@ def test_the_check_can_be_turned_off(site, keep, certificates, wide, monkeypatch
     monkeypatch.setenv(VARIABLE, options)
     url = keep(servers.FileServer(site, certificates["another host's"])).root + f"/{name}"
     assert numbers(keep(LoadStreams(url, device="cpu", buffer=True)), wide) == [*range(90)]
+
+
+@pytest.mark.parametrize("options", ["tls_verify;0", f"tls_verify;0|{BY_OPENCV}"])
+@pytest.mark.filterwarnings("ignore:ssl.TLSVersion")
+def test_without_the_check_an_old_cameras_tls_will_do(site, keep, certificates, wide, monkeypatch, options):
+    monkeypatch.setenv(VARIABLE, options)
+    server = keep(servers.FileServer(site, certificates["ours"]))
+    server.tls.minimum_version = server.tls.maximum_version = ssl.TLSVersion.TLSv1
+    server.tls.set_ciphers("ECDHE-ECDSA-AES128-SHA:@SECLEVEL=0")
+    assert numbers(keep(LoadStreams(f"{server.root}/v.m3u8", device="cpu", buffer=True)), wide) == [*range(90)]

@@ -6,9 +6,11 @@ import contextlib
 import os
 import shutil
 import tempfile
+import urllib.request
 import weakref
 from urllib.parse import unquote, urlsplit
 
+from yolo_dali.live.login import Login
 from yolo_dali.live.web import WebClient, body_of, is_web
 from yolo_dali.sources.finding import IMG_FORMATS, VID_FORMATS, suffix_of
 from yolo_dali.sources.redaction import without_secrets
@@ -37,7 +39,8 @@ def download(url: str) -> Downloaded | None:
         return None
     shown = f"{without_secrets(url).partition('?')[0].partition('#')[0].rpartition('/')[0]}/{name}"
     try:
-        with contextlib.closing(WebClient(url, capture_options(), TIMEOUT_SECONDS)) as client, client.get(url) as reply:
+        client = WebClient(url, _proxy_of_downloads(url) | capture_options(), TIMEOUT_SECONDS, Login())
+        with contextlib.closing(client), client.get(url) as reply:
             if suffix_of(name) in MAY_BE_LIVE and "Content-Length" not in reply.headers:
                 return None
             downloaded = Downloaded(shown, name)
@@ -46,3 +49,12 @@ def download(url: str) -> Downloaded | None:
     except ConnectionError as error:
         raise ConnectionError(f"{without_secrets(url)} cannot be downloaded: {error}") from None
     return downloaded
+
+
+def _proxy_of_downloads(url: str) -> dict[str, str]:
+    """YOLOv5 downloads a file through Python's proxies, such as HTTPS_PROXY, and not through FFmpeg's."""
+    parts = urlsplit(url)
+    proxy = (
+        "" if urllib.request.proxy_bypass(parts.hostname or "") else urllib.request.getproxies().get(parts.scheme, "")
+    )
+    return {"http_proxy": proxy if "://" in proxy or not proxy else f"http://{proxy}"}

@@ -22,11 +22,12 @@ from yolo_dali.live.connection import Connection
 from yolo_dali.live.decoder_feed import play_with
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.gateway import address_for_opencv
+from yolo_dali.live.login import LOCKOUT_SECONDS, MAX_REFUSALS, Login
 from yolo_dali.live.mailbox import Slot
 from yolo_dali.live.opencv_feed import MayBeGarbled, play_directly
 from yolo_dali.pipeline.fallback import attempt
 from yolo_dali.render.placement import Placement
-from yolo_dali.runtime.errors import Damaged, Interrupted, Retouched
+from yolo_dali.runtime.errors import Damaged, Interrupted, Retouched, Unreadable
 from yolo_dali.video.capture_options import why_opencv_must_read
 from yolo_dali.video.demux import codec_of
 from yolo_dali.video.tags import decode_alone
@@ -48,6 +49,7 @@ class Camera:
     _stopped_short_at: int = -1
     _early_end: str = ""
     _failed_segments: dict[str, bool] = field(default_factory=dict, repr=False)
+    _login: Login = field(default_factory=Login)
 
     def run(self) -> None:
         try:
@@ -64,7 +66,7 @@ class Camera:
             error = cause or ("its frames stopped" if slot.has_started else "it gives no frames")
             if not slot.has_started:
                 if not self.may_start_late:
-                    raise AssertionError(f"Failed to open {self.address.shown}: {error}")
+                    raise Unreadable(f"Failed to open {self.address.shown}: {error}")
                 if self.address.kind is Kind.FILE:
                     log.warning("%s is skipped: %s", self.address.shown, error)
                     slot.disconnect(error, ended=True)
@@ -79,6 +81,10 @@ class Camera:
                 log.warning("%s is lost (%s); reconnecting", self.address.shown, error)
                 delay = FIRST_RETRY_SECONDS
             slot.disconnect(error)
+            if self._login.refusals >= MAX_REFUSALS:
+                log.warning("%s: %s. The next try is in %.0f minutes", self.address.shown, error, LOCKOUT_SECONDS / 60)
+                slot.group.sleep(LOCKOUT_SECONDS)
+                self._login.refusals = 0
             # Jitter keeps the cameras of one restarted server from all calling at once.
             self.slot.group.sleep(delay * random.SystemRandom().uniform(0.75, 1))
             delay = min(2 * delay, LAST_RETRY_SECONDS)
@@ -93,8 +99,11 @@ class Camera:
 
         Only the cause leaves here: the libraries' exceptions quote the address, password and all.
         """
+        feed = Feed(
+            self.slot.group, self.slot, self.vid_stride, self.timeout_seconds, self._failed_segments, self._login
+        )
         try:
-            self._play(Feed(self.slot.group, self.slot, self.vid_stride, self.timeout_seconds, self._failed_segments))
+            self._play(feed)
         except av.FFmpegError as error:
             return str(error.strerror)
         except cv2.error as error:

@@ -11,19 +11,23 @@ from collections.abc import Generator, Iterator
 
 import av
 
-from yolo_dali.live import hls, tls
+from yolo_dali.live import gateway, hls, rtsp_relay, tls
 from yolo_dali.live.address import is_hls
 from yolo_dali.live.feed import Feed, duration_slack
 from yolo_dali.live.interrupt import clock_lent, interrupted_when
+from yolo_dali.live.login import credentials_of, without_login
 from yolo_dali.live.playlist import Playlist
-from yolo_dali.live.web import WebClient, is_web, without_login
+from yolo_dali.live.web import WebClient, is_web
 from yolo_dali.video.capture import open_container, open_with_pyav
 from yolo_dali.video.capture_options import capture_options, transport_options
+from yolo_dali.video.demux import across_joins
+from yolo_dali.video.tracks import video_tracks
 
 MAX_PROBE_SECONDS = 5.0
 MAX_PACKET_GAP_SECONDS = 10.0  # A longer step is a jump of the clock.
 # FFmpeg would fetch what these refer to without our checks.
 ALL_BUT_PLAYLISTS = ",".join(sorted(av.formats_available - {"hls", "dash"}))
+BARE_JPEG_FORMATS = ("image2", "jpeg_pipe")
 
 
 class Connection:
@@ -38,17 +42,18 @@ class Connection:
         self._fetcher: hls.Fetcher | None = None
         with contextlib.ExitStack() as self._resources:
             self.container = open_container(target) if is_file else self._open(target)
-            if not self.container.streams.video:
+            if not video_tracks(self.container):
                 self.container.close()
                 raise ConnectionError("it holds no video stream")
             self._resources = self._resources.pop_all()
-        self.stream = self.container.streams.video[0]
+        self.stream = video_tracks(self.container)[0]
         self.is_hls = self.container.format.name == "hls"
         self.seconds = (self.container.duration or 0) / av.time_base
         # A live stream may declare a duration too, but it has no size, and does not start over when it is reopened.
         self.is_recording = is_file or bool(self.seconds and (self.is_hls or (self.container.size or 0) > 0))
         self._demuxed = self.container.demux()
-        self.packets = self._paced(self._video() if is_file else self._vouched_for(self._video()))
+        video = across_joins(self._video(), self.container.format.name)
+        self.packets = self._paced(video if is_file else self._vouched_for(video))
 
     def from_key_frame(self) -> Iterator[av.Packet]:
         """The packets from the next key frame on. A file starts where it starts."""
@@ -77,7 +82,7 @@ class Connection:
         self._resources.enter_context(clock_lent())
         try:
             with interrupted_when(self._wants_out):
-                return self._open_on_web(url, options) if is_web(url) else self._open_with_ffmpeg(url, options)
+                return self._open_with_login(url, options)
         except av.FFmpegError as error:
             if self._fetcher and (failure := self._outage or self._fetcher.last_failure):
                 raise ConnectionError(failure) from None
@@ -88,17 +93,46 @@ class Connection:
                 raise ConnectionError(f"{error.strerror}; its certificate may not be trusted") from None
             raise
 
+    def _open_with_login(self, url: str, options: dict[str, str]) -> av.container.InputContainer:
+        login, open_url = self._feed.login, self._open_on_web if is_web(url) else self._open_with_ffmpeg
+        try:
+            if login.suits_ffmpeg or is_hls(url):
+                return open_url(url, options)
+        except (av.error.HTTPUnauthorizedError, av.error.HTTPForbiddenError):
+            if not credentials_of(url):
+                raise
+            login.refused()
+        if is_web(url):
+            return self._open_by_gateway(url, options)
+        if rtsp_relay.has_rtsp_login(url):
+            address = self._resources.enter_context(rtsp_relay.logged_in(self._feed, url, options))
+            url, options = address, options if address == url else options | {"rtsp_transport": "tcp"}
+        try:
+            return self._open_with_ffmpeg(url, options)
+        except (av.error.HTTPUnauthorizedError, av.error.HTTPForbiddenError):
+            raise login.refused() from None
+
+    def _open_by_gateway(self, url: str, options: dict[str, str]) -> av.container.InputContainer:
+        served = self._resources.enter_context(gateway.served(self._feed, url, options))
+        self._fetcher = served.fetcher
+        # An HLS playlist from the gateway names nothing but the gateway.
+        settings = self._probing() | {"http_proxy": "none", "format_whitelist": f"{ALL_BUT_PLAYLISTS},hls"}
+        return open_with_pyav(served.url, container_options=settings, timeout=self._feed.timeout_seconds)
+
     def _open_on_web(self, url: str, options: dict[str, str]) -> av.container.InputContainer:
         """A name is only a hint at whether it is a playlist."""
         refusal = None
         if not is_hls(url):
             try:
-                return self._open_with_ffmpeg(url, options)
+                if (container := self._open_with_ffmpeg(url, options)).format.name not in BARE_JPEG_FORMATS:
+                    return container
+                container.close()
+                return self._open_by_gateway(url, options)
             except av.FFmpegError as error:
                 if error.errno != errno.EINVAL and not isinstance(error, av.InvalidDataError):
                     raise
                 refusal = error
-        client = WebClient(url, options, self._feed.timeout_seconds)
+        client = WebClient(url, options, self._feed.timeout_seconds, self._feed.login)
         self._resources.callback(client.close)
         self._fetcher = hls.Fetcher(self._feed, client, self._wants_out)
         if isinstance(found := self._fetcher.begin(without_login(url)), Playlist):
@@ -106,13 +140,19 @@ class Connection:
         found.response.close()
         if refusal:
             raise refusal
+        if not self._feed.login.suits_ffmpeg:
+            return self._open_by_gateway(url, options)
         return self._open_with_ffmpeg(*client.for_ffmpeg(found.response.url))
 
     def _open_with_ffmpeg(self, url: str, options: dict[str, str]) -> av.container.InputContainer:
-        probe_microseconds = int(1e6 * min(self._feed.timeout_seconds / 2, MAX_PROBE_SECONDS))
-        defaults = {"analyzeduration": str(probe_microseconds), "allowed_media_types": "video"}
         rules = tls.Trust.of(options).for_ffmpeg() | ({"format_whitelist": ALL_BUT_PLAYLISTS} if is_web(url) else {})
-        return open_with_pyav(url, container_options=defaults | options | rules, timeout=self._feed.timeout_seconds)
+        return open_with_pyav(
+            url, container_options=self._probing() | options | rules, timeout=self._feed.timeout_seconds
+        )
+
+    def _probing(self) -> dict[str, str]:
+        microseconds = int(1e6 * min(self._feed.timeout_seconds / 2, MAX_PROBE_SECONDS))
+        return {"analyzeduration": str(microseconds), "allowed_media_types": "video"}
 
     def _video(self) -> Iterator[av.Packet]:
         while packet := self._next_video_packet():
@@ -146,8 +186,8 @@ class Connection:
             return
         index, length = packet.stream_index, float((packet.duration or 0) * packet.time_base)
         step = seconds + length - self._last_seconds.get(index, seconds)
-        if abs(step) < MAX_PACKET_GAP_SECONDS:
-            self._played_seconds[index] += step
+        starts_anew = abs(step) >= MAX_PACKET_GAP_SECONDS or (step < 0 and packet.is_keyframe)
+        self._played_seconds[index] += length if starts_anew else step
         self._last_seconds[index] = seconds + length
 
     def _vouched_for(self, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:

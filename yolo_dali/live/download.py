@@ -70,8 +70,8 @@ def finish(reply: Reply, span: range | None = None) -> bytes:
     return bytes(data)
 
 
-def in_time(client: WebClient, work: Callable[[], T], seconds: float, wants_out: Callable[[], bool]) -> T:
-    """Does the client's work on a thread that nobody has to wait for, not even the exit."""
+def in_time(hang_up: Callable[[], None], work: Callable[[], T], seconds: float, wants_out: Callable[[], bool]) -> T:
+    """Does the work on a thread that nobody has to wait for, not even the exit. `hang_up` makes it end."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -84,7 +84,7 @@ def in_time(client: WebClient, work: Callable[[], T], seconds: float, wants_out:
     thread.start()
     while not wait([outcome], POLL_SECONDS).done:
         if wants_out() or time.monotonic() > deadline:
-            client.hang_up()
+            hang_up()
             thread.join(POLL_SECONDS)
             raise Hopeless(f"no answer within {seconds:g} s")
     thread.join()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field
 
+from yolo_dali.live.login import Login
 from yolo_dali.live.mailbox import Slot
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.runtime.threads import ThreadGroup
@@ -29,6 +30,7 @@ class Feed:
     timeout_seconds: float
     # HLS segments that failed on this or an earlier connection, and whether each is given up.
     failed_segments: dict[str, bool] = field(default_factory=dict)
+    login: Login = field(default_factory=Login)
     paced: bool = False
     frames: int = 0
     played: int = 0
@@ -50,7 +52,7 @@ class Feed:
 
     def put(self, picture: Pictures | None, at: float, is_due: bool) -> None:
         self.slot.put(picture, at, is_due)
-        self._last_frame_at = time.monotonic()
+        self._last_frame_at, self.login.refusals = time.monotonic(), 0
 
     def expect_pictures(self) -> None:
         """Call while video arrives. Raises if it has gone on for too long without giving a frame."""

@@ -1,30 +1,34 @@
-"""Serves a web source to OpenCV on the loopback address, so that every connection out is made by our client.
+"""Serves a web source on the loopback address, so that every connection out is made by our client.
 
-OpenCV takes TLS settings only from the environment, and before 5.1 checks neither HLS segments nor IP addresses.
+OpenCV always needs that: it takes TLS settings only from the environment, and before 5.1 checks neither HLS segments
+nor IP addresses. PyAV needs it for a login that it cannot answer, and for a camera that gives one JPEG at a time.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hmac
-import os
+import itertools
 import re
 import secrets
+import time
 from collections.abc import Iterator
 from concurrent.futures import wait
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
 
-from yolo_dali.live import download, tls
+from yolo_dali.live import download, rtsp_relay, tls
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.hls import Fetcher
 from yolo_dali.live.playlist import Playlist
-from yolo_dali.live.web import WebClient, is_web
+from yolo_dali.live.web import WebClient, is_web, proxy_for
 from yolo_dali.sources.finding import suffix_of
+from yolo_dali.sources.signatures import JPEG_START, MAX_MJPEG_FRAME_BYTES, is_animated
 from yolo_dali.video.capture_options import capture_options
 
 HOST = "127.0.0.1"
+SNAPSHOTS_PER_SECOND = 5  # A camera encodes each one on demand, and more would slow its other work.
 PASSED_HEADERS = ("Accept-Ranges", "Content-Length", "Content-Range", "Content-Type")
 # FFmpeg wants a segment's suffix to fit its format, and takes "ts" for MP4 too.
 KEPT_SUFFIXES = ("aac", "ac3", "eac3", "ec3", "m3u8", "m4s", "mp3", "mp4", "vtt", "webvtt")
@@ -37,41 +41,47 @@ def address_for_opencv(feed: Feed, target: str) -> Iterator[str]:
     if obstacle := _why_opencv_cannot_reach_us(options) if is_web(target) else "only OpenCV can read this stream":
         if tls.is_checked(target, options):
             raise ConnectionError(f"its certificate cannot be checked: {obstacle}; tls_verify;0 skips the check")
-        yield target
+        has_login = rtsp_relay.has_rtsp_login(target)  # OpenCV would not tell that it was refused.
+        with rtsp_relay.logged_in(feed, target, options) if has_login else contextlib.nullcontext(target) as address:
+            yield address
         return
-    with (
-        contextlib.closing(WebClient(target, options, feed.timeout_seconds)) as client,
-        _Gateway(feed, client, target) as gateway,
-    ):
-        serving = feed.group.spawn(gateway.serve)
+    with served(feed, target, options) as gateway:
         try:
             yield gateway.url
         except ConnectionError as error:
-            raise ConnectionError(gateway.fetcher.outage or gateway.failure or str(error)) from None
+            raise ConnectionError(gateway.fetcher.outage or gateway.fetcher.last_failure or str(error)) from None
+    if gateway.fetcher.outage:
+        raise ConnectionError(gateway.fetcher.outage)
+
+
+@contextlib.contextmanager
+def served(feed: Feed, target: str, options: dict[str, str]) -> Iterator[Gateway]:
+    with (
+        contextlib.closing(WebClient(target, options, feed.timeout_seconds, feed.login)) as client,
+        Gateway(feed, client, target) as gateway,
+    ):
+        serving = feed.group.spawn(gateway.serve)
+        try:
+            yield gateway
         finally:
             gateway.is_done = True
             wait([serving])
-    if gateway.fetcher.outage:
-        raise ConnectionError(gateway.fetcher.outage)
 
 
 def _why_opencv_cannot_reach_us(options: dict[str, str]) -> str:
     if "http" not in options.get("protocol_whitelist", "http").split(","):
         return "protocol_whitelist has to include http"
-    is_exempt = not {HOST, "*"}.isdisjoint(re.split("[, ]", os.environ.get("no_proxy", "")))
-    if (options.get("http_proxy") or os.environ.get("http_proxy")) and not is_exempt:
-        return f"no_proxy has to include {HOST}"
-    return ""
+    return f"no_proxy has to include {HOST}" if proxy_for(f"http://{HOST}", options) else ""
 
 
-class _Gateway(ThreadingTCPServer):
+class Gateway(ThreadingTCPServer):
     """It answers only to names that it gave out, which other users of the machine cannot guess."""
 
     daemon_threads, timeout = True, download.POLL_SECONDS
 
     def __init__(self, feed: Feed, client: WebClient, target: str) -> None:
         super().__init__((HOST, 0), _Handler)
-        self._client, self._target, self.failure, self.is_done = client, target, "", False
+        self._client, self._target, self.is_done = client, target, False
         self.fetcher = Fetcher(feed, client, self._wants_out)
         self._group, self._key = feed.group, secrets.token_bytes()
         self._references: dict[str, dict[str, str]] = {}  # By playlist, the URL behind each of our paths.
@@ -83,6 +93,20 @@ class _Gateway(ThreadingTCPServer):
             self.handle_request()
         self.socket.close()  # With the next, this ends a read that OpenCV is waiting in.
         self._client.close()
+
+    def snapshots(self, url: str) -> Iterator[bytes]:
+        asked_at = time.monotonic()
+        try:
+            while True:
+                time.sleep(max(asked_at + 1 / SNAPSHOTS_PER_SECOND - time.monotonic(), 0))
+                if self._wants_out():
+                    return
+                asked_at, picture = time.monotonic(), self.fetcher.fetch_once(url)
+                if not (isinstance(picture, bytes) and picture.startswith(JPEG_START)):
+                    raise ConnectionError("it no longer answers with a JPEG")
+                yield picture
+        except ConnectionError as error:
+            self.fetcher.outage = str(error)
 
     def url_behind(self, path: str) -> str | None:
         if path == self.source_path:
@@ -113,7 +137,7 @@ class _Gateway(ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: _Gateway
+    server: Gateway
 
     def do_GET(self) -> None:
         with contextlib.suppress(OSError):  # OpenCV hangs up whenever it seeks.
@@ -131,14 +155,25 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             reply = self.server.fetcher.begin(url, self.headers["Range"])
         except ConnectionError as error:
-            self.server.failure = str(error)
+            self.server.fetcher.last_failure = str(error)
             return self.send_error(502)
         if isinstance(reply, Playlist):
             return self._send_playlist(url, reply)
         with contextlib.closing(reply.response) as response:
+            if reply.head.startswith(JPEG_START) and self.headers["Range"] in (None, "bytes=0-"):
+                reply, is_lone = _read_first_picture(reply)
+                if is_lone:
+                    return self._send_snapshots(url, reply.head)
             passed = ("Content-Type",) if "Content-Encoding" in response.headers else PASSED_HEADERS
             self._begin(response.status_code, {key: response.headers[key] for key in passed if key in response.headers})
             self.wfile.writelines(reply.chunks())
+
+    def _send_snapshots(self, url: str, first: bytes) -> None:
+        """Makes an MJPEG camera of a URL that answers with one JPEG."""
+        self._begin(200, {"Content-Type": "multipart/x-mixed-replace; boundary=frame"})
+        for picture in itertools.chain([first], self.server.snapshots(url)):
+            self.wfile.write(b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % len(picture))
+            self.wfile.write(picture + b"\r\n")
 
     def _send_part(self, url: str) -> None:
         fetched = self.server.fetcher.fetch(url)
@@ -160,6 +195,16 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (headers | {"Connection": "close"}).items():
             self.send_header(name, value)
         self.end_headers()
+
+
+def _read_first_picture(reply: download.Reply) -> tuple[download.Reply, bool]:
+    """Moves the first JPEG into the reply's head, and tells whether it is the only one."""
+    head = reply.head
+    while not is_animated(head) and len(head) < MAX_MJPEG_FRAME_BYTES:
+        if not (chunk := next(reply.rest, b"")):
+            return reply._replace(head=head), True
+        head += chunk
+    return reply._replace(head=head), False
 
 
 def _suffix(url: str) -> str:

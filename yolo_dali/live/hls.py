@@ -8,11 +8,13 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable
+from typing import TypeVar
 
 import av
 
 from yolo_dali.live import download
 from yolo_dali.live.feed import Feed
+from yolo_dali.live.login import LoginRefused
 from yolo_dali.live.playlist import Playlist, span_of
 from yolo_dali.live.web import Hopeless, Refused, WebClient
 from yolo_dali.video.capture import open_with_pyav
@@ -25,6 +27,8 @@ DEMUXER_OPTIONS = {
     "extension_picky": "0",  # This and the next guard local files, which we never open.
     "allowed_extensions": "ALL",
 }
+
+T = TypeVar("T")
 
 log = logging.getLogger("yolo_dali")
 
@@ -46,7 +50,7 @@ class Fetcher:
             reply = download.begin(self._client, url, byte_range)
             return Playlist(download.finish(reply), reply.response.url) if reply.is_playlist else reply
 
-        found = download.in_time(self._client, work, self._feed.timeout_seconds, self._wants_out)
+        found = self._in_time(work)
         return self._note(url, found) if isinstance(found, Playlist) else found
 
     def open(self, url: str, playlist: Playlist) -> av.container.InputContainer:
@@ -80,8 +84,8 @@ class Fetcher:
     def _with_retries(self, url: str) -> bytes | Playlist:
         for pause_seconds in RETRY_PAUSES_SECONDS:
             try:
-                return self._once(url)
-            except Hopeless:
+                return self.fetch_once(url)
+            except (Hopeless, LoginRefused):
                 raise
             except ConnectionError:
                 retry_at = time.monotonic() + pause_seconds
@@ -89,9 +93,9 @@ class Fetcher:
                     time.sleep(download.POLL_SECONDS)
                 if self._wants_out():
                     raise
-        return self._once(url)
+        return self.fetch_once(url)
 
-    def _once(self, url: str) -> bytes | Playlist:
+    def fetch_once(self, url: str) -> bytes | Playlist:
         if url.startswith("data:"):
             return _inline(url)
 
@@ -101,7 +105,10 @@ class Fetcher:
             data = download.finish(reply, span)
             return Playlist(data, reply.response.url) if reply.is_playlist else data
 
-        return download.in_time(self._client, work, self._feed.timeout_seconds, self._wants_out)
+        return self._in_time(work)
+
+    def _in_time(self, work: Callable[[], T]) -> T:
+        return download.in_time(self._client.hang_up, work, self._feed.timeout_seconds, self._wants_out)
 
     def _give_up(self, url: str, error: ConnectionError) -> None:
         """A recording can be resumed, so its segment gets another connection's chance, unless it is plainly gone."""
@@ -109,7 +116,7 @@ class Fetcher:
         owner = next((playlist for playlist in self._playlists.values() if url in playlist.numbers), None)
         is_needed = url in self._playlists or any(url in each.keys_and_headers for each in self._playlists.values())
         is_gone = isinstance(error, Refused) and error.status in GONE_STATUSES
-        if is_needed or self._feed.group.stopped:
+        if is_needed or self._feed.group.stopped or isinstance(error, LoginRefused):
             may_skip = False
         elif owner and owner.is_finished:
             may_skip = failed[url] = is_gone or (self._feed.slot.has_started and url in failed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 import time
 from collections import deque
@@ -27,6 +28,7 @@ MAX_PAUSED_READS = 1000  # A day of sound.
 # OpenCV opens one stream at a time. Queueing here instead lets a thread give up when it is stopped.
 _opening = threading.Lock()
 
+log = logging.getLogger("yolo_dali")
 
 Capture = cv2.VideoCapture | MendedCapture
 
@@ -71,12 +73,18 @@ def play_directly(feed: Feed, kind: Kind, target: str) -> bool:
         if is_remote:
             duration = count / fps if feed.slot.is_finite else None
             return _play_remote(feed, cast(cv2.VideoCapture, capture), target, timeout_seconds, duration)
-        while capture.grab():
+        while capture.grab() or _goes_past_damage(feed, capture):
             feed.group.check()
             feed.pace(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
             if not feed.next_was_played():
                 feed.put(*retrieved(feed, capture))
     return False
+
+
+def _goes_past_damage(feed: Feed, capture: Capture) -> bool:
+    if lost := isinstance(capture, MendedCapture) and capture.grab_past_damage():
+        log.warning("%s is damaged at frame %d, and goes on", feed.slot.shown_address, feed.frames)
+    return bool(lost)
 
 
 def _play_remote(feed: Feed, real: cv2.VideoCapture, url: str, timeout_seconds: float, duration: float | None) -> bool:
@@ -89,7 +97,7 @@ def _play_remote(feed: Feed, real: cv2.VideoCapture, url: str, timeout_seconds: 
     first_pictures: list[Pixels] | None = (
         [] if feed.slot.is_interlaced is None and probes.may_garble_interlaced() else None
     )
-    held_frames, seconds, longest_step = 1, 0.0, 0.0
+    held_frames, seconds, last_stamp, longest_step = 1, 0.0, 0.0, 0.0
     # FFmpeg's H.264 decoder waits for a key frame by itself.
     has_started = bool(duration) or capture.get(cv2.CAP_PROP_FOURCC) == cv2.VideoWriter.fourcc(*"h264")
     grabbed_at = time.monotonic()
@@ -98,7 +106,9 @@ def _play_remote(feed: Feed, real: cv2.VideoCapture, url: str, timeout_seconds: 
         if time.monotonic() - grabbed_at >= timeout_seconds:
             break  # The read timed out, and this frame is what was left in the decoder.
         frame_type, now = chr(int(capture.get(cv2.CAP_PROP_FRAME_TYPE))), capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
-        seconds, longest_step = max(seconds, now), max(longest_step, now - seconds)
+        if now:  # A frame without a stamp has 0. The clock may also start anew, as at a discontinuity of HLS.
+            step, last_stamp = max(now - last_stamp, 0), now
+            seconds, longest_step = seconds + step, max(longest_step, step)
         if frame_type == "B":
             held_frames = 1 + MAX_REORDERED_FRAMES
         if not (has_started := has_started or frame_type == "I"):

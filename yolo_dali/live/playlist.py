@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Iterator
-from urllib.parse import urljoin
+
+from yolo_dali.live.web import joined
 
 BARE = r"^[^#\n].*"
 REFERENCE = re.compile(rf'{BARE}|(?<=URI=")[^"\n]+', re.MULTILINE)
@@ -53,6 +54,6 @@ def _resolved(text: str, base: str) -> Iterator[str]:
                 continue
         if reference := REFERENCE.search(line):
             with contextlib.suppress(ValueError):  # A malformed one fails when it is fetched.
-                url = urljoin(base, reference[0].partition("#")[0]) + fragment
+                url = joined(base, reference[0].partition("#")[0]) + fragment
                 line = line[: reference.start()] + url + line[reference.end() :]
         yield line

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 SCHEMES = ("https:", "rtsps:", "rtmps:", "rtmpts:", "tls:")
 DEBIAN_AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
+LEGACY_SERVER_CONNECT = 4  # OpenSSL's option, which Python names only from 3.12 on.
 NO = ("0", "false", "n", "no", "off", "disable", "disabled")  # As FFmpeg spells it.
 
 
@@ -23,6 +24,18 @@ class Trust(NamedTuple):
         ca_file = options.get("ca_file") or options.get("cafile") or _system_authorities()
         client = (options.get(f"{name}_file") or options.get(name) for name in ("cert", "key"))
         return cls(verify, ca_file, *client)
+
+    def context(self) -> ssl.SSLContext:
+        """Without the check, it also takes the old versions and ciphers that FFmpeg does, for old cameras."""
+        context = ssl.create_default_context(cafile=self.ca_file if self.verify else None)
+        if not self.verify:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            context.minimum_version = ssl.TLSVersion.MINIMUM_SUPPORTED
+            context.options |= LEGACY_SERVER_CONNECT
+            context.set_ciphers("ALL:!aNULL:@SECLEVEL=0")
+        if self.cert_file:
+            context.load_cert_chain(self.cert_file, self.key_file)
+        return context
 
     def for_ffmpeg(self) -> dict[str, str]:
         """PyAV's FFmpeg has a default of its own, and knows only where Red Hat keeps its authorities."""

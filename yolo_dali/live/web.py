@@ -5,21 +5,23 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import os
 import re
 import socket
+import string
 import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import quote, urljoin, urlsplit
 
 import av
 import requests
 import urllib3
 from requests.adapters import HTTPAdapter
-from requests.auth import AuthBase, HTTPBasicAuth, HTTPDigestAuth
 from requests.structures import CaseInsensitiveDict
 
+from yolo_dali.live.login import Credentials, Login, LoginRefused, credentials_of, without_login
 from yolo_dali.live.tls import Trust
 
 CHUNK_BYTES = 1 << 16
@@ -27,6 +29,11 @@ MAX_REDIRECTIONS = 8  # As in FFmpeg.
 HEADER_OPTIONS = {"user_agent": "User-Agent", "user-agent": "User-Agent", "referer": "Referer"}
 PUBLIC_HEADERS = ("accept", "accept-language", "origin", "referer", "user-agent")  # Any other may be a secret.
 URL_LOGGERS = ("urllib3.connectionpool", "urllib3.connection")
+# Requests and urllib3 both respell a path, which breaks a signed link. So it passes them by, in a header of ours.
+TARGET_HEADER = "yolo-dali-target"
+EMPTY_PART = "\ue000"  # Stands between two slashes of a path while `urljoin` would fold them.
+
+_asking = threading.local()
 
 
 class Refused(ConnectionError):
@@ -43,18 +50,29 @@ def is_web(url: str) -> bool:
     return url.lower().startswith(("http:", "https:"))
 
 
-def without_login(url: str) -> str:
-    return re.sub(r"^(\w+://)[^/?#]*@", r"\1", url)
+def joined(base: str, reference: str) -> str:
+    """As `urljoin`, but it keeps a double slash within a path."""
+    base, reference = (re.sub("(?<=[^:]/)(?=/)", EMPTY_PART, url) for url in (base, reference))
+    return urljoin(base, reference).replace(EMPTY_PART, "")
+
+
+def proxy_for(url: str, options: dict[str, str]) -> str:
+    """By FFmpeg's rules: it reads only `http_proxy` and `no_proxy`, in lower case, also for https."""
+    proxy, host = options.get("http_proxy", os.environ.get("http_proxy", "")), urlsplit(url).hostname or ""
+    exempt = re.findall("[^, ]+", os.environ.get("no_proxy", ""))
+    is_exempt = any(name == "*" or f".{host}".endswith("." + name.lstrip("*.")) for name in exempt)
+    return proxy if proxy.startswith("http://") and not is_exempt else ""
 
 
 class WebClient:
     """Serves one source under FFmpeg's options. Each failure is a `ConnectionError` that does not quote the URL."""
 
-    def __init__(self, source: str, options: dict[str, str], timeout_seconds: float) -> None:
+    def __init__(self, source: str, options: dict[str, str], timeout_seconds: float, login: Login) -> None:
         self._source, self._options, self._timeout_seconds = without_login(source), options, timeout_seconds
-        self._logins: dict[str, tuple[str, str]] = {}  # By a URL of the server that they are for.
+        self._login = login
+        self._logins: dict[str, Credentials] = {}  # By a URL of the server that they are for.
         self._basic_servers: set[str] = set()
-        self._adapter, self._session, trust = _Adapter(), requests.Session(), Trust.of(options)
+        self._adapter, self._session = _Adapter(trust := Trust.of(options)), requests.Session()
         self._session.mount("http://", self._adapter)
         self._session.mount("https://", self._adapter)
         self._session.trust_env = False  # It would send logins from .netrc, and bring authorities of its own.
@@ -76,9 +94,10 @@ class WebClient:
                 if not is_web(url):
                     raise Hopeless("it points outside the web")
                 self._remember_login(url)
-                reply = self._ask(without_login(url), byte_range)
+                reply = self._ask(url := without_login(url), byte_range)
+                reply.url = url
                 if location := self._session.get_redirect_target(reply):
-                    url = urljoin(reply.url, location)
+                    url = joined(url, location)
                 elif reply.status_code >= 300:
                     raise Refused(reply.status_code)
                 else:
@@ -106,27 +125,27 @@ class WebClient:
         self._session.close()
 
     def _ask(self, url: str, byte_range: str | None) -> requests.Response:
-        proxy, server = self._options.get("http_proxy"), urlsplit(url).netloc
+        server, target = urlsplit(url).netloc, _target_of(url)
+        headers = self._headers_for(url) | {TARGET_HEADER: target}
+        headers |= {"Range": byte_range, "Accept-Encoding": "identity"} if byte_range else {}
+        proxies = {"all": proxy} if (proxy := proxy_for(url, self._options)) else {}
         ask = functools.partial(
-            self._session.get,
-            url,
-            headers=self._headers_for(url)
-            | ({"Range": byte_range, "Accept-Encoding": "identity"} if byte_range else {}),
-            proxies={"all": proxy} if proxy else requests.utils.get_environ_proxies(url),
-            timeout=self._timeout_seconds,
-            stream=True,
-            allow_redirects=False,
+            self._session.get, url, proxies=proxies, timeout=self._timeout_seconds, stream=True, allow_redirects=False
         )
-        if not (login := self._login_for(url)):
-            return ask()
-        user, password = map(unquote, login)
-        basic = HTTPBasicAuth(user.encode(), password.encode())
-        is_basic = server in self._basic_servers or self._options.get("auth_type") == "basic"
-        auth: AuthBase = basic if is_basic else HTTPDigestAuth(user, password)  # This one waits to be asked.
-        reply = ask(auth=auth)
-        if reply.status_code == 401 and not is_basic and "basic" in reply.headers.get("WWW-Authenticate", "").lower():
+        if not (credentials := self._login_for(url)):
+            return ask(headers=headers)
+        offers = ["Basic"]
+        if server not in self._basic_servers and self._options.get("auth_type") != "basic":
+            if (reply := ask(headers=headers)).status_code != 401:
+                return reply
+            offers = reply.raw.headers.getlist("WWW-Authenticate")
+        if not (answer := self._login.answer(offers, credentials, "GET", target)):
+            raise Hopeless("it asks for a kind of login other than Basic and Digest")
+        if answer.startswith("Basic"):
             self._basic_servers.add(server)
-            return ask(auth=basic)
+        reply = ask(headers=headers | {"Authorization": answer.encode()})
+        if reply.status_code == 401 or (reply.status_code == 403 and url == self._source):
+            raise self._login.refused()
         return reply
 
     def _is_same_server(self, known: str, url: str) -> bool:
@@ -137,10 +156,10 @@ class WebClient:
         return {name: value for name, value in self._headers.items() if is_source or name.lower() in PUBLIC_HEADERS}
 
     def _remember_login(self, url: str) -> None:
-        if (parts := urlsplit(url)).username is not None:
-            self._logins = self._logins | {urljoin(without_login(url), "/"): (parts.username, parts.password or "")}
+        if credentials := credentials_of(url):
+            self._logins = self._logins | {urljoin(without_login(url), "/"): credentials}
 
-    def _login_for(self, url: str) -> tuple[str, str] | None:
+    def _login_for(self, url: str) -> Credentials | None:
         return next((login for server, login in self._logins.items() if self._is_same_server(server, url)), None)
 
     def _add_cookie(self, line: str) -> None:
@@ -164,9 +183,9 @@ def body_of(reply: requests.Response) -> Iterator[bytes]:
 class _Adapter(HTTPAdapter):
     """Keeps hold of its sockets, as a timeout starts anew with each byte."""
 
-    def __init__(self) -> None:
+    def __init__(self, trust: Trust) -> None:
         super().__init__()
-        self.is_closed = False
+        self.is_closed, self._trust = False, trust
         self._sockets: list[weakref.ref[socket.socket]] = []
         self._lock = threading.Lock()
 
@@ -181,6 +200,8 @@ class _Adapter(HTTPAdapter):
         pool: Any = super().get_connection_with_tls_context(*arguments, **settings)
         if "ConnectionCls" not in vars(pool):
             pool.ConnectionCls = _reporting(pool.ConnectionCls, weakref.proxy(self))
+            if pool.scheme == "https" and not self._trust.verify:
+                pool.conn_kw["ssl_context"] = self._trust.context()
         return pool
 
     def build_response(self, *arguments: Any, **settings: Any) -> requests.Response:
@@ -203,29 +224,41 @@ def _reporting(connection_class: Any, adapter: _Adapter) -> type:
             self.is_verified = True  # Or else the user has opted out, and needs no warning at each request.
             adapter.keep(self.sock)
 
+        def request(self, method: str, url: str, body: Any = None, headers: Any = None, **settings: Any) -> None:
+            headers = dict(headers)
+            server = "" if url.startswith("/") else "{}://{}".format(*urlsplit(url))  # A proxy is told the server too.
+            super().request(method, server + headers.pop(TARGET_HEADER), body, headers, **settings)
+
     return Reporting
+
+
+def _target_of(url: str) -> str:
+    """The path and the query as they are written, but for the characters that no request can hold."""
+    target = re.sub(r"^\w+://[^/?#]*/?|#.*", "", url, flags=re.DOTALL)
+    return "/" + quote(target, safe=string.punctuation)
 
 
 @contextlib.contextmanager
 def _unlogged() -> Iterator[None]:
-    """The client logs each URL, with the tokens in it."""
-    thread = threading.get_ident()
-
-    def is_from_elsewhere(record: logging.LogRecord) -> bool:
-        return threading.get_ident() != thread
-
-    with contextlib.ExitStack() as stack:
-        for logger in map(logging.getLogger, URL_LOGGERS):
-            logger.addFilter(is_from_elsewhere)
-            stack.callback(logger.removeFilter, is_from_elsewhere)
+    """urllib3 logs each URL, with the tokens in it. The filter stays: a removal makes other threads skip one."""
+    for name in URL_LOGGERS:
+        logging.getLogger(name).addFilter(_is_from_elsewhere)
+    _asking.is_ours = True
+    try:
         yield
+    finally:
+        _asking.is_ours = False
+
+
+def _is_from_elsewhere(record: logging.LogRecord) -> bool:
+    return not getattr(_asking, "is_ours", False)
 
 
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
     try:
         yield
-    except (Refused, Hopeless):
+    except (Refused, Hopeless, LoginRefused):
         raise
     except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
         root: BaseException = error
