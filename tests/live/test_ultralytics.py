@@ -1,6 +1,7 @@
 """Ultralytics on cameras that fail. parity/test_ultralytics.py compares it with its own loader on those that do not."""
 
 import collections
+import contextlib
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from parity import corpus
 from parity import ultralytics_oracle as oracle
 from parity.test_ultralytics import COMMON, SIZE
 from tests.live.servers import Footage, HttpCamera
+from tests.support import eventually
 
 
 @pytest.fixture(scope="module")
@@ -94,3 +96,21 @@ def test_cameras_that_need_ultralytics_own_loader(model, ours, tmp_path, caplog)
     assert "embed and visualize" in caplog.text
     with pytest.raises(ValueError, match="named cameras need our loader"):
         next(model.predict({"door": tmp_path / "a.mp4"}, embed=[5], **ours))
+
+
+def test_motion_is_followed_after_a_camera_returns_at_another_size(model, ours, footages, tall, keep, monkeypatch):
+    from ultralytics.utils import LOGGER
+
+    camera, warnings, shapes = keep(HttpCamera(footages["door"])), [], []
+    monkeypatch.setattr(LOGGER, "warning", warnings.append)
+    with contextlib.closing(model.track(camera.url, **ours)) as results:
+        for result in results:
+            shapes.append(result.orig_shape)
+            if len(shapes) == 3:
+                camera.footage, camera.fault = tall, "down"
+                eventually(lambda: not model.predictor.dataset.reader.cameras[0].connected)
+                camera.fault = None
+            if shapes.count((280, 192)) == 4:
+                break
+    assert model.predictor.trackers[0].gmc.prevFrame.shape == (140, 96)
+    assert [text for text in warnings if "GMC" in text] == []

@@ -14,6 +14,7 @@ from yolo_dali.live.mailbox import View
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.streams import LoadStreams
 from yolo_dali.pipeline.reading import default_budget
+from yolo_dali.runtime.errors import Unreadable
 from yolo_dali.ultralytics.results import Original, Originals
 
 # The model runs for all cameras each time, so a batch waits this many frames for all to have something new.
@@ -26,7 +27,7 @@ class CameraReader(LoadStreams):
     def __init__(self, sources: Any, **settings: Any) -> None:
         try:
             super().__init__(sources, output="torch", **settings)
-        except AssertionError as error:
+        except Unreadable as error:
             raise ConnectionError(str(error)) from None
         self.card, self.budget_bytes = self._card, default_budget(self._card)
         self._fleet.mailbox.patience_frames = PATIENCE_FRAMES * self.vid_stride
@@ -61,6 +62,7 @@ class Cameras(loaders.LoadStreams):
         """The predictor knows its `imgsz` only once it has a source, so `connect` comes later."""
         self.source_type = loaders.SourceTypes(stream=True)
         self.rows: list[int] = []
+        self.shapes: dict[int, tuple[int, ...]] = {}  # Of each camera's last tracked frame.
 
     def connect(self, sources: Any, **settings: Any) -> None:
         self.reader = reader = CameraReader(sources, **settings)

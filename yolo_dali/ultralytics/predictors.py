@@ -90,6 +90,11 @@ class OurLoader(BasePredictor):
         last_paths: list[Any] = self.vid_path
         self.trackers: list[Any] = [trackers[camera] for camera in rows]
         self.vid_path: list[Any] = [last_paths[camera] for camera in rows]
+        for camera, result in zip(rows, self.results, strict=True):
+            has_changed_size = self.dataset.shapes.setdefault(camera, result.orig_shape) != result.orig_shape
+            self.dataset.shapes[camera] = result.orig_shape
+            if has_changed_size and (motion := getattr(trackers[camera], "gmc", None)):
+                motion.reset_params()  # It would compare every later frame with the last of the old size, and fail.
         try:
             yield
         finally:
