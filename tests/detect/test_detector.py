@@ -2,9 +2,11 @@
 
 import itertools
 
+import cv2
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from parity import corpus, reference
 from parity.compare import assert_same_bytes
@@ -95,3 +97,41 @@ def test_batches_shrink_when_memory_runs_out(detector, source, monkeypatch, owne
 def test_bad_arguments(name, value):
     with pytest.raises(ValueError, match=name):
         Detector("never loaded.pt", **{name: value})
+
+
+def test_a_hub_models_settings_hold_unless_the_caller_gives_others(runs, source):
+    common, weights = runs.yolov5.module("models.common"), runs.yolov5.weights()
+    plain, clip = Detector(weights, 320, 0.1), source / "wide.mp4"
+    hub = common.AutoShape(common.DetectMultiBackend(str(weights), plain.device))
+    classes = sorted({int(kind) for found in plain(clip) for kind in found.boxes[:, 5]})[::2]
+    hub.conf, hub.iou, hub.classes, hub.agnostic, hub.max_det = 0.1, 0.2, classes, True, 3
+    expected = boxes_of(Detector(weights, 320, 0.1, 0.2, 3, classes=classes, agnostic_nms=True)(clip))
+    assert boxes_of(Detector(hub, 320)(clip)) == expected != boxes_of(plain(clip))
+    assert max(map(len, expected)) == 3
+    given = Detector(hub, 320, iou_thres=0.45, max_det=1000, classes=range(80), agnostic_nms=False)
+    assert boxes_of(given(clip)) == boxes_of(plain(clip))
+
+
+def test_a_list_keeps_its_order(detector, tmp_path):
+    paths = [
+        corpus.image(tmp_path / name, (64, width)) for name, width in (("c.jpg", 96), ("a.jpg", 300), ("b.png", 96))
+    ]
+    paths = [paths[0], corpus.video(tmp_path / "v.mp4", count=1), *paths[1:], paths[0]]
+    assert [found.path for found in detector(paths)] == list(map(str, paths))
+
+
+def test_pil_images(detector, source, tmp_path):
+    path = corpus.with_app1(corpus.image(tmp_path / "turned.jpg"), corpus.exif(6))
+    grey = corpus.image(tmp_path / "grey.png", grey=True)
+    with Image.open(path) as turned, Image.open(grey) as plain:
+        for found, file in zip(detector([turned, plain]), [path, grey], strict=True):
+            assert_same_bytes(found.original, cv2.imread(str(file)))
+        assert boxes_of(detector(turned)) == boxes_of(detector(path))
+    with pytest.raises(ValueError, match="mode I;16"):
+        detector(Image.new("I;16", (8, 8)))
+
+
+@pytest.mark.parametrize("setting", ["interval", "vid_stride", "intreval"])
+def test_the_screen_refuses_what_it_would_ignore(detector, setting):
+    with pytest.raises(ValueError, match=f"`screen` does not take {setting}"):
+        detector("screen", **{setting: 2})

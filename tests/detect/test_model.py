@@ -9,7 +9,7 @@ import torch
 
 from yolo_dali.detect import heads
 from yolo_dali.detect import yolov5 as installed
-from yolo_dali.detect.model import ModelError, load_model
+from yolo_dali.detect.model import Model, ModelError, load_model
 from yolo_dali.detect.replay import Replay
 
 CPU = torch.device("cpu")
@@ -232,3 +232,24 @@ def test_a_second_checkout_is_not_mistaken_for_the_first(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "models", SimpleNamespace(__file__="/first/models/__init__.py"))
     with pytest.raises(ValueError, match=r"has the `models` of /first$"):
         installed.load(tmp_path)
+
+
+@pytest.mark.parametrize(("is_dynamic", "batches"), [(True, [1, 1, 1]), (False, [8, 8])])
+def test_a_tensorrt_engine_has_a_fixed_size_even_if_it_is_dynamic(is_dynamic, batches):
+    seen = []
+
+    class Engine:
+        pt = jit = dnn = onnx = fp16 = False
+        engine, dynamic, names, stride, device = True, is_dynamic, ("dog",), 32, CPU
+
+        def __init__(self):
+            self.bindings = {"images": SimpleNamespace(shape=(8, 3, 96, 128))}
+
+        def __call__(self, images):
+            assert images.shape[1:] == (3, 96, 128)
+            seen.append(len(images))
+            return torch.zeros(len(images), 756, 6)
+
+    model = Model(Engine(), "the engine", SimpleNamespace(non_max_suppression=None), (640, 640), augment=False)
+    assert model.predict(torch.zeros(2, 3, *model.size_hw)).shape == (2, 756, 6)
+    assert seen == batches

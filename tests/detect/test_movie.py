@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -278,3 +279,23 @@ def test_an_encoder_that_cannot_open_is_refused(monkeypatch):
     monkeypatch.setitem(OPTIONS, "libx265", {"preset": "absent"})
     with pytest.raises(ValueError, match=r"^the encoder 'libx265' cannot make 256x256 MP4 video here: .*$"):
         require_encoder("libx265")
+
+
+def test_hevc_has_the_tag_that_apples_players_need(tmp_path):
+    with av.open(str(save(tmp_path / "v.mp4", footage(3), codec="libx265"))) as container:
+        assert container.streams.video[0].codec_context.codec_tag == "hvc1"
+
+
+def test_each_camera_needs_an_encoder_of_its_own(monkeypatch):
+    alive = weakref.WeakSet()
+
+    class Limited:
+        def __init__(self, *settings, **more):
+            if len(alive) == 3:
+                raise ValueError("no session is free")
+            alive.add(self)
+
+    monkeypatch.setattr("yolo_dali.detect.results.encoder.Encoder", Limited)
+    require_encoder("mpeg4", 3)
+    with pytest.raises(ValueError, match="only 3 videos at once here, and each of the 4 cameras"):
+        require_encoder("mpeg4", 4)

@@ -19,6 +19,7 @@ from yolo_dali.detect.feeds import Feed, Files, open_feed
 from yolo_dali.detect.inference import Inference, Started
 from yolo_dali.detect.model import load_model
 from yolo_dali.detect.nms import Suppression
+from yolo_dali.detect.thresholds import Thresholds
 from yolo_dali.device.card import card_of
 from yolo_dali.loaders.base import Device, Size
 from yolo_dali.loaders.frame import Frame
@@ -66,6 +67,7 @@ class Detector:
         weights: A file that YOLOv5 loads, also an exported one, or a loaded model.
         img_size: A number or [height, width].
         conf_thres, iou_thres, max_det, classes, agnostic_nms: The settings of NMS, as detect.py's flags.
+            None takes a torch.hub model's own setting, and otherwise detect.py's: 0.25, 0.45, 1000, all, and False.
         augment, half, dnn, data: As detect.py's flags.
         device: As torch or YOLOv5 spells it. None takes a GPU if there is one, and leaves a loaded model where it is.
         yolov5: The folder of your YOLOv5. None takes the current one, or the installed package.
@@ -78,12 +80,12 @@ class Detector:
         self,
         weights: Any,
         img_size: Size = 640,
-        conf_thres: float = 0.25,
-        iou_thres: float = 0.45,
-        max_det: int = 1000,
+        conf_thres: float | None = None,
+        iou_thres: float | None = None,
+        max_det: int | None = None,
         *,
         classes: Sequence[int] | None = None,
-        agnostic_nms: bool = False,
+        agnostic_nms: bool | None = None,
         augment: bool = False,
         half: bool = False,
         dnn: bool = False,
@@ -91,9 +93,8 @@ class Detector:
         device: Device = None,
         yolov5: str | Path | None = None,
     ) -> None:
-        limits = arguments.fraction("conf_thres", conf_thres), arguments.fraction("iou_thres", iou_thres)
-        wanted = None if classes is None else [arguments.whole("classes", kind, 0) for kind in np.ravel(classes)]
-        most, size_hw = arguments.whole("max_det", max_det, 0), arguments.size_hw("img_size", img_size)
+        given = Thresholds.checked(conf_thres, iou_thres, classes, agnostic_nms, max_det)
+        size_hw = arguments.size_hw("img_size", img_size)
         keeps_its_place = isinstance(weights, torch.nn.Module) and arguments.leaves_device_open(device)
         place = None if keeps_its_place else arguments.device(device)
         with _card_prepared(place):
@@ -102,7 +103,7 @@ class Detector:
                 yolov5=None if yolov5 is None else Path(yolov5),
             )  # fmt: skip
         self.names, self.device = self.model.names, self.model.device
-        suppression = Suppression(self.model.yolov5.non_max_suppression, *limits, wanted, bool(agnostic_nms), most)
+        suppression = Suppression(self.model.non_max_suppression, *given.completed_by(self.model.thresholds))
         self.inference = Inference(self.model, suppression)
 
     def __call__(self, source: Any, *, originals: bool | None = None, **settings: Any) -> Detections:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,17 @@ from yolo_dali.loaders.images import LoadImages
 from yolo_dali.loaders.screenshots import LoadScreenshots
 from yolo_dali.loaders.streams import LoadStreams
 from yolo_dali.render.geometry import Fit
+from yolo_dali.sources.finding import Inputs, find_sources
+from yolo_dali.sources.memory import Source
 
 POLL_SECONDS = 0.05
+
+
+class _InGivenOrder(LoadImages):
+    """YOLOv5's loader sorts a list, and then its results would not match the caller's paths."""
+
+    def _find(self, path: Inputs) -> Sequence[tuple[Source, str]]:
+        return find_sources(path, keeps_order=isinstance(path, (list, tuple)))
 
 
 class Files:
@@ -94,9 +103,14 @@ def open_feed(source: Any, buffer: bool = False, **settings: Any) -> Feed:
     if isinstance(source, str) and (downloaded := download(source)):
         return Files(LoadImages(downloaded.path, **settings), downloaded)
     if isinstance(source, str) and source.lower().split()[:1] == ["screen"] and not os.path.exists(source):
-        return Screen(source, **{name: settings[name] for name in ("img_size", "stride", "auto", "device")})
+        settings.pop("on_error", None)  # A screen has no bad frames to skip.
+        if settings.get("vid_stride") == 1:
+            del settings["vid_stride"]
+        if others := set(settings).difference(("img_size", "stride", "auto", "device")):
+            raise ValueError(f"`screen` does not take {min(others)}")
+        return Screen(source, **settings)
     if not any(map(is_camera, source if isinstance(source, (list, tuple)) else [source])):
-        return Files(LoadImages(source, **settings))
+        return Files(_InGivenOrder(source, **settings))
     if spans := [name for name in ("interval", "start", "end") if name in settings]:
         raise ValueError(f"{spans[0]} is for files; of cameras, vid_stride takes fewer frames")
     return Cameras(source, buffer=buffer, **settings)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -16,6 +17,7 @@ import torch
 from yolo_dali.detect import heads
 from yolo_dali.detect import yolov5 as installed
 from yolo_dali.detect.replay import Replay
+from yolo_dali.detect.thresholds import OF_DETECT_PY, Thresholds
 from yolo_dali.sources.redaction import without_secrets
 
 MIN_STRIDE = 32
@@ -43,6 +45,7 @@ class Model:
 
     def __init__(self, backend: Any, label: str, yolov5: SimpleNamespace, img_size: Sequence[int], augment: bool):
         self.yolov5, self._backend, self._label = yolov5, backend, label
+        self.thresholds, self.non_max_suppression = OF_DETECT_PY, yolov5.non_max_suppression
         self.auto = bool(getattr(backend, "pt", True))
         self.network: torch.nn.Module | None = Network(backend) if self.auto and not augment else None
         self._options = {"augment": True} if augment else {}
@@ -156,7 +159,8 @@ def _adopted(
     label = f"the {type(loaded).__name__}"
     if objection := heads.objection_to_modules(loaded):
         raise ModelError(f"{label} {objection}")
-    backend = loaded.model if any(kind.__name__ == "AutoShape" for kind in type(loaded).__mro__) else loaded
+    is_from_hub = any(kind.__name__ == "AutoShape" for kind in type(loaded).__mro__)
+    backend = loaded.model if is_from_hub else loaded
     if not (hasattr(backend, "names") and hasattr(backend, "stride")):
         raise ModelError(f"{label} is not a YOLOv5 detector: it lacks `names` or `stride`")
     # DetectMultiBackend never clears its own flag, and pays it no heed.
@@ -169,6 +173,10 @@ def _adopted(
         raise ModelError(f"{label} is not in half precision: call its `half()`, or leave `half` out")
     if model.dtype not in (torch.float16, torch.float32):
         raise ModelError(f"{label} must be in float16 or float32, got {model.dtype}")
+    if is_from_hub:
+        model.thresholds = Thresholds.checked(loaded.conf, loaded.iou, loaded.classes, loaded.agnostic, loaded.max_det)
+        if loaded.multi_label:
+            model.non_max_suppression = functools.partial(model.non_max_suppression, multi_label=True)
     return model
 
 
@@ -195,8 +203,9 @@ def _described(backend: Any) -> tuple[Sequence[Any], dict[str, Any]]:
         return _described_onnx(backend.w)
     if backend.onnx:
         return backend.session.get_inputs()[0].shape, backend.session.get_modelmeta().custom_metadata_map
-    if backend.engine and not backend.dynamic:
-        return backend.bindings["images"].shape, {}
+    if backend.engine:  # YOLOv5 exports a dynamic engine with only its batch free.
+        batch, *others = backend.bindings["images"].shape
+        return (0 if backend.dynamic else batch, *others), {}
     if backend.xml:
         sides = (getattr(backend, "ov_model", None) or backend.network).get_parameters()[0].get_partial_shape()
         return [side.is_static and side.get_length() for side in sides], {}
