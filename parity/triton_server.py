@@ -28,7 +28,7 @@ def find():
 
 
 class Server:
-    def __init__(self, repository, scratch, *flags):
+    def __init__(self, repository, scratch, *flags, shared_memory=None):
         home, self.log = find(), scratch / "triton.log"
         backend = shutil.copytree(home / "backends/python", scratch / "backends/python")
         for stub in (home / f"python_backend_stubs/{sysconfig.get_python_version()}").iterdir():
@@ -46,7 +46,13 @@ class Server:
         ]
         for protocol, port in self.ports.items():
             command += [f"--{protocol}-address=127.0.0.1", f"--{protocol}-port={port}"]
-        libraries = [sysconfig.get_config_var("LIBDIR"), str(home.parents[1] / "nvidia_pytriton.libs")]
+        if shared_memory:
+            mounted = f'mount -t tmpfs -o size={shared_memory} tmpfs /dev/shm && exec "$@"'
+            command = ["unshare", "--map-root-user", "--mount", "sh", "-c", mounted, "sh", *command]
+        own_libraries, bundled = Path(sysconfig.get_config_var("LIBDIR")), home.parents[1] / "nvidia_pytriton.libs"
+        for library in bundled.glob("libpython*"):  # The wheel's is of another patch release than our modules.
+            (scratch / library.name).symlink_to(own_libraries / f"libpython{sysconfig.get_python_version()}.so.1.0")
+        libraries = [str(own_libraries), str(scratch), str(bundled)]
         environment = os.environ | {
             "OMP_NUM_THREADS": str(torch.get_num_threads()),  # A model's last bits on the CPU depend on it.
             "PATH": os.pathsep.join([str(python / "bin"), os.environ["PATH"]]),
@@ -59,8 +65,8 @@ class Server:
     def __enter__(self):
         deadline = time.monotonic() + START_SECONDS
         while "Started HTTPService" not in self.said():
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                self.__exit__()
+            if self.process.poll() is not None or "failed to load" in self.said() or time.monotonic() > deadline:
+                self.process.kill()
                 raise RuntimeError(f"Triton did not start:\n{self.said()}")
             time.sleep(0.1)
         return self

@@ -1,6 +1,7 @@
 """The written models in a real server, asked by the real clients."""
 
 import json
+import re
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from parity import reference, triton_server
+from parity import corpus, reference, triton_server
 from tests.support import detect_py_boxes
 from tests.test_manual import blocks
 from tests.triton.files import CLIP, CUT_OFF, FORBIDDEN, PHOTO, UNREADABLE, assert_frames, joined, spelled
@@ -27,9 +28,10 @@ def server(root, yolov5, tmp_path_factory):
     weights = shutil.copy(yolov5.weights(), scratch / "modèle.pt")
     common = ["triton", str(models), "--root", str(root), "--img-size", "320", "--max-frames", "7"]
     assert main(common) == main([*common, "--name", "boxes", "--weights", str(weights), "--conf-thres", "0.1"]) == 0
+    assert main(["triton", str(models), "--name", "defaults"]) == 0
     shutil.copytree(Path(__file__).with_name("model-1"), models / "model-1")
     triton_server.write_ensemble(models)
-    with triton_server.Server(models, scratch) as server:
+    with triton_server.Server(models, scratch, shared_memory="64m") as server:  # As in Docker.
         yield server
     assert server.process.returncode == 0, server.said()
 
@@ -59,7 +61,8 @@ def test_frames_and_boxes_by_path_and_by_bytes(server, root, yolov5):
             for model in ("yolo_dali", "boxes"):
                 (nothing,) = server.replies(protocol, model, **given, start=60)
                 assert nothing["frame_numbers"].shape == (0,)
-    assert "(GPU device 0)" in server.said() or not torch.cuda.is_available()
+    assert server.said().count(f"boxes runs on {'cuda:0' if torch.cuda.is_available() else 'cpu'}") == 1
+    assert not re.search(r"Traceback|Error|^[EW]\d{4} .*python_be", server.said(), re.MULTILINE), server.said()
 
 
 def test_escapes_and_bad_files_fail_alone(server, root):
@@ -81,6 +84,14 @@ def test_a_model_that_the_first_release_wrote(server, root):
     assert [len(reply["images"]) for reply in replies] == [3, 3, 1]
     assert_frames(replies, root / CLIP, (96, 128), auto=False, interval=0.25)
     assert "takes no `path`" in refusal(server.replies("grpc", "model-1", path=CLIP))
+
+
+def test_the_largest_default_replies_fit_a_containers_shared_memory(server, tmp_path):
+    path = corpus.video(tmp_path / "square.mp4", (160, 160), count=40)
+    for protocol in PROTOCOLS:
+        replies = list(server.replies(protocol, "defaults", path.read_bytes() + bytes(30 * 2**20)))
+        assert [len(reply["images"]) for reply in replies] == [16, 16, 8]
+        assert_frames(replies, path, 640)
 
 
 def test_eight_clients_beside_one_that_stalls(server, root):

@@ -108,7 +108,7 @@ def _triton(parser: argparse.ArgumentParser) -> None:
         "--max-frames",
         type=int,
         metavar="N",
-        help=f"in a reply (default: {MAX_FRAMES}; of boxes, {MAX_FRAMES_OF_BOXES})",
+        help=f"in a reply (default: 20 MB of images, but at most {MAX_FRAMES}; of boxes, {MAX_FRAMES_OF_BOXES})",
     )
     _padding(parser.add_argument_group("for images").add_argument)
 

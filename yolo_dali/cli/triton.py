@@ -13,6 +13,7 @@ from yolo_dali.runtime.printable import printable
 from yolo_dali.triton import repository
 
 MAX_REPLY_BYTES = 2**31 - 2**20  # What gRPC can carry.
+USUAL_REPLY_BYTES = 20_000_000  # Docker gives 64 MiB of shared memory, and an ensemble holds a reply there twice.
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -25,7 +26,8 @@ def execute(options: argparse.Namespace) -> int:
     height, width = arguments.size_flag("--img-size", options.img_size)
     usual, most = MAX_FRAMES_OF_BOXES, 2**16
     if not options.weights:
-        usual, most = MAX_FRAMES, MAX_REPLY_BYTES // (3 * height * width)
+        usual = min(max(USUAL_REPLY_BYTES // (3 * height * width), 1), MAX_FRAMES)
+        most = MAX_REPLY_BYTES // (3 * height * width)
     yolov5 = find(options.yolov5) if options.weights else None
     settings = repository.Settings(
         [height, width],

@@ -5,6 +5,7 @@ Tensors pass by DLPack, since some builds of the backend garble NumPy 2's arrays
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import re
@@ -28,9 +29,10 @@ NO_PINNED_POOL = re.compile(r"--pinned-memory-pool-byte-size[= ]0( |$)")
 class TritonPythonModel:
     def initialize(self, arguments: Mapping[str, str]) -> None:
         settings = Settings.of(json.loads(arguments["model_config"]))
-        has_gpu = arguments["model_instance_kind"] == "GPU"
-        device = f"cuda:{arguments['model_instance_device_id']}" if has_gpu else "cpu"
-        self._service = Service(settings, device)
+        devices = {"GPU": f"cuda:{arguments['model_instance_device_id']}", "CPU": "cpu"}
+        self._service = Service(settings, devices.get(arguments["model_instance_kind"]))
+        has_gpu = self._service.device.type == "cuda"
+        backend.Logger.log_info(f"yolo_dali: {arguments['model_name']} runs on {self._service.device}")
         # Where its CUDA pool is full, Triton takes pinned memory for an ensemble's tensor, and leaves it unwritten.
         self._stays_on_gpu = bool(NO_PINNED_POOL.search(" ".join(psutil.Process(os.getppid()).cmdline())))
         if has_gpu and not (self._stays_on_gpu or settings.weights):
@@ -69,4 +71,7 @@ def _capsule(tensor: torch.Tensor) -> Any:
     if len(tensor):
         return to_dlpack(tensor)
     # Triton checks even an empty tensor's strides, and only a slice keeps them in every version of torch and NumPy.
-    return tensor.new_empty(1, *tensor.shape[1:]).numpy()[:0].__dlpack__()
+    capsule = tensor.new_empty(1, *tensor.shape[1:]).numpy()[:0].__dlpack__()
+    # Triton frees the tensor, but gives the capsule a name at which NumPy's destructor would log a traceback.
+    ctypes.pythonapi.PyCapsule_SetDestructor(ctypes.py_object(capsule), None)
+    return capsule

@@ -65,6 +65,8 @@ def write(folder: Path, settings: Settings) -> None:
     )
     inputs = ['name: "file" data_type: TYPE_UINT8 dims: [-1] optional: true']
     lists = _list("input", inputs) + _list("output", outputs) + _list("parameters", parameters)
+    # Triton's default is an instance for each GPU. They would take a client's pages in turns, and each open its file.
+    lists += _list("instance_group", ["kind: KIND_MODEL count: 1"])
     config = f'backend: "python"\nmax_batch_size: 0\n{lists}'.encode()
     (folder / "1").mkdir(parents=True)
     (folder / "1/model.py").write_text(MODEL_PY, encoding="ascii")

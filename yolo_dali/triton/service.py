@@ -27,7 +27,8 @@ class Service:
         self._settings, self._root, self._waiting = settings, on_disk(settings.root), Waiting()
         if self._root and not os.path.isdir(self._root):
             raise NotADirectoryError(f"the root {self._root} is not a folder on this machine")
-        place, self._detector = arguments.device(device), None
+        self.device = place = arguments.device(device)
+        self._detector = None
         if settings.weights:
             self._detector = Detector(
                 on_disk(settings.weights), settings.img_size, settings.conf_thres, settings.iou_thres,
