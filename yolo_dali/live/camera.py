@@ -127,7 +127,7 @@ class Camera:
             with address_for_opencv(feed, target) as address:
                 is_short = play_directly(feed, kind, address)
         except MayBeGarbled:
-            self.slot.is_interlaced = _is_interlaced(feed, target)
+            self.slot.is_interlaced, feed.frames = _is_interlaced(feed, target), 0
             return self._play(feed)
         if is_short:
             self._retry_or_end(feed, "it stopped short of its duration")
