@@ -29,7 +29,7 @@ from yolo_dali.pipeline.fallback import attempt
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.errors import Damaged, Interrupted, Retouched, Unreadable
 from yolo_dali.video.capture_options import why_opencv_must_read
-from yolo_dali.video.demux import codec_of
+from yolo_dali.video.demux import codec_of, pixel_aspect_of
 from yolo_dali.video.tags import decode_alone
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.25, 5.0
@@ -146,7 +146,7 @@ class Camera:
             stream = connection.stream
             fps = float(stream.average_rate or stream.guessed_rate or 0)
             count = stream.frames or round(connection.seconds * fps)
-            feed.paced = connection.is_hls
+            feed.paced, self.slot.pixel_aspect = connection.is_hls, pixel_aspect_of(stream)
             feed.describe(fps, count if is_file or connection.seconds else None)
             is_recording = connection.is_recording and self.slot.is_finite
             feed.played = self.slot.decoded if is_recording else 0

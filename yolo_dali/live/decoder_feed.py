@@ -69,11 +69,11 @@ def _play_run(feed: Feed, session: Session, run: list[Packet]) -> None:
         packet.place = IN_ANY_PLACE
     ready = session.feed(run)
     for _ in range(replaced):
-        feed.put(None, feed.heard_at, feed.next_is_due())
+        feed.put(None, feed.heard_at, feed.next_is_due(feed.heard_at, has_picture=False))
     _deliver(feed, ready)
 
 
 def _deliver(feed: Feed, ready: Pictures | None) -> None:
     for picture in ready.each() if ready else ():
         if not feed.next_was_played():
-            feed.put(picture, feed.heard_at, feed.next_is_due())
+            feed.put(picture, feed.heard_at, feed.next_is_due(feed.heard_at))

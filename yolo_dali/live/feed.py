@@ -45,10 +45,15 @@ class Feed:
         self.frames += was_played
         return was_played
 
-    def next_is_due(self) -> bool:
-        """Counts a frame, and tells whether the stride wants it."""
-        self.frames += 1
-        return (self.frames - 1) % self.vid_stride == 0
+    def next_is_due(self, at: float, has_picture: bool = True) -> bool:
+        """Counts a frame that arrived `at` this time, and tells whether the stride or the interval wants it."""
+        self.frames, slot = self.frames + 1, self.slot
+        if slot.interval_seconds is None:
+            return (self.frames - 1) % self.vid_stride == 0
+        seconds = (self.frames - 1) / slot.source_fps + 1e-6 if slot.is_finite else at
+        is_due = has_picture and (span := seconds // slot.interval_seconds) > slot.last_span
+        slot.last_span = span if is_due else slot.last_span
+        return is_due
 
     def put(self, picture: Pictures | None, at: float, is_due: bool) -> None:
         self.slot.put(picture, at, is_due)

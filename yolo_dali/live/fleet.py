@@ -28,11 +28,17 @@ class Fleet:
     """Any thread may add and remove. One at a time collects."""
 
     def __init__(
-        self, placement: Placement, vid_stride: int, timeout: float, buffered: bool, on_error: OnError
+        self,
+        placement: Placement,
+        vid_stride: int,
+        timeout: float,
+        buffered: bool,
+        on_error: OnError,
+        interval: float | None,
     ) -> None:
         self._settings, self._on_error = (placement, vid_stride, timeout), on_error
         self.group = ThreadGroup()
-        self.mailbox = Mailbox(self.group, buffered, outlasts=on_error == "skip")
+        self.mailbox = Mailbox(self.group, buffered, outlasts=on_error == "skip", interval_seconds=interval)
         self._named: set[Slot] = set()  # Also those that are still opening.
         self._was_empty = False
 

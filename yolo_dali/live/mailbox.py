@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import logging
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
 from yolo_dali.decoders.events import Decoder
@@ -17,6 +20,9 @@ from yolo_dali.runtime.threads import ThreadGroup
 BUFFERED_FRAMES = 64
 CATCH_UP_FRAMES = 5
 ALIKE_SHARE = 0.9  # Of another camera's rate.
+WARNING_SECONDS = 60.0  # Between two warnings of one camera's dropped frames.
+
+log = logging.getLogger("yolo_dali")
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class CameraState:
     reconnects: int
     decoder: Decoder
     error: str = ""
+    pixel_aspect: Fraction = Fraction(1)
 
 
 class Arrival(NamedTuple):
@@ -70,6 +77,8 @@ class Slot:
         self.is_interlaced: bool | None = None  # Found out only where the installed OpenCV cannot convert that.
         self.error = ""  # Why it is down.
         self.failure: Exception | None = None
+        self.interval_seconds, self.last_span = mailbox.interval_seconds, -math.inf  # The last that has had its frame.
+        self.pixel_aspect, self._warned_at = Fraction(1), -math.inf
 
     @property
     def is_finite(self) -> bool:
@@ -103,7 +112,8 @@ class Slot:
         with self._lock:
             self.group.check()
             self.unread.append(Arrival(picture, at, self.decoded - 1))
-            if len(self.unread) > (BUFFERED_FRAMES if mailbox.buffered else 1):
+            is_back = bool(self.error)
+            if is_overflowing := len(self.unread) > (BUFFERED_FRAMES if mailbox.buffered else 1):
                 self._spent.append(self.unread.popleft())
                 self.dropped += 1
             self.reconnects += self.has_started and not self.connected
@@ -111,6 +121,13 @@ class Slot:
             spent, self._spent = self._spent, []
         mailbox.announce(self)
         spent.clear()
+        if is_back:
+            log.warning("%s is back", self.shown_address)
+        if is_overflowing and mailbox.buffered and at > self._warned_at + WARNING_SECONDS:
+            self._warned_at = at
+            log.warning(
+                "%s drops frames, which come faster than they are taken (%d so far)", self.shown_address, self.dropped
+            )
 
     def disconnect(self, error: str = "", ended: bool = False, failure: Exception | None = None) -> None:
         with self._lock:
@@ -136,15 +153,19 @@ class Slot:
         with self._lock:
             age_seconds = time.monotonic() - shown.at if (shown := self.shown) else float("inf")
             counts = (self.decoded, self.dropped, self.reconnects)
-            return CameraState(self.name, self.connected, self.fresh, age_seconds, *counts, self.decoder, self.error)
+            return CameraState(
+                self.name, self.connected, self.fresh, age_seconds, *counts, self.decoder, self.error, self.pixel_aspect
+            )
 
 
 class Mailbox:
-    def __init__(self, group: ThreadGroup, buffered: bool, outlasts: bool = False) -> None:
+    def __init__(
+        self, group: ThreadGroup, buffered: bool, outlasts: bool = False, interval_seconds: float | None = None
+    ) -> None:
         """One that `outlasts` the first source to end goes on for as long as any that has started does."""
         self.group, self.buffered, self._outlasts = group, buffered, outlasts
         self._news, self._collected, self._tried = group.condition(), group.condition(), group.condition()
-        self.catch_up_turn = Turn()
+        self.catch_up_turn, self.interval_seconds = Turn(), interval_seconds
         self.slots: list[Slot] = []  # Replaced and never changed, so it is read without the lock.
         self.patience_frames = 0.0  # How long after a batch the next may wait for more cameras to have a new frame.
         self._consumer_waits = self._consumer_listens = False

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import cast
 
 import cv2
@@ -68,6 +69,8 @@ def play_directly(feed: Feed, kind: Kind, target: str) -> bool:
         if not capture.isOpened():
             raise ConnectionError("no such camera, or it is busy" if kind is Kind.DEVICE else "OpenCV cannot open it")
         fps, count = capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT)
+        across, down = (int(capture.get(name)) for name in (cv2.CAP_PROP_SAR_NUM, cv2.CAP_PROP_SAR_DEN))
+        feed.slot.pixel_aspect = Fraction(across, down) if min(across, down) > 0 else Fraction(1)
         is_remote = kind not in (Kind.FILE, Kind.DEVICE)
         feed.describe(fps, count if kind is Kind.FILE or (is_remote and count > 0) else None)
         if is_remote:
@@ -142,8 +145,8 @@ def _reads_on(feed: Feed, capture: Capture, deadline: float) -> bool:
 
 def retrieved(feed: Feed, capture: Capture) -> tuple[Pictures | None, float, bool]:
     """Counts the frame that was grabbed, and converts it if anyone will see it."""
-    at, is_due, picture = time.monotonic(), feed.next_is_due(), None
-    if is_due and feed.slot.will_be_seen():
+    at, is_seen, picture = time.monotonic(), feed.slot.will_be_seen(), None
+    if (is_due := feed.next_is_due(at, is_seen)) and is_seen:
         was_retrieved, image = capture.retrieve()
         picture = Pictures.from_bgr(image) if was_retrieved else None
     return picture, at, is_due

@@ -66,6 +66,7 @@ class LoadStreams(Loader):
         timeout: The seconds without video after which a camera is reconnected.
         on_error: For a camera that is down at the start, "raise" raises `AssertionError`, and "retry" keeps trying.
             "skip" also goes on without a file that cannot be opened or has ended.
+        interval: Takes each camera's first frame of each span of so many seconds, in place of `vid_stride`.
     """
 
     mode = "stream"
@@ -86,18 +87,19 @@ class LoadStreams(Loader):
         buffer: bool = False,
         timeout: float = 10.0,
         on_error: OnError = "raise",
+        interval: float | None = None,
     ) -> None:
-        self.vid_stride = arguments.whole("vid_stride", vid_stride)
+        self.vid_stride, interval = arguments.stride_or_interval(vid_stride, interval)
         timeout = arguments.seconds("timeout", timeout)
         arguments.choice("on_error", on_error, "raise", "retry", "skip")
         super().__init__(img_size, stride, auto, transforms, device, output, fallback)
         addresses = parse_sources(sources)
         self.count = -1
         self._has_windows = True
-        self._epoch = time.time() - time.monotonic()  # Fixed, so that timestamps never run backwards.
+        self._epoch = time.time() - time.monotonic()
         self._stacker = Stacker(self._card, self._fit)
         self._busy = threading.RLock()  # Lets another thread call close().
-        self._fleet = Fleet(self._placed(), self.vid_stride, timeout, bool(buffer), on_error)
+        self._fleet = Fleet(self._placed(), self.vid_stride, timeout, bool(buffer), on_error, interval)
         self._fleet.group.stop_with(self)
         leak_at_fork(self)
         torch.backends.cudnn.benchmark = True  # As in YOLOv5: the batch's shape changes only with the cameras.
@@ -217,6 +219,9 @@ class LoadStreams(Loader):
             while not self._quit_pressed():
                 if views := self._fleet.collect(KEY_POLL_SECONDS, self._report_fallback_of):
                     self.count += 1
+                    # A machine may set its clock only after it has started. Timestamps never follow it backwards.
+                    epoch = time.time() - time.monotonic()
+                    self._epoch = epoch if epoch > self._epoch + 1 else self._epoch
                     self._shape_for(views)
                     return views
         except Stopped:

@@ -47,6 +47,13 @@ def seconds(name: str, value: Any) -> float:
     return float(value)
 
 
+def stride_or_interval(vid_stride: Any, interval: Any) -> tuple[int, float | None]:
+    stride = whole("vid_stride", vid_stride)
+    if interval is not None and stride != 1:
+        raise ValueError(f"give interval or vid_stride, not both; got {interval!r} and {vid_stride!r}")
+    return stride, None if interval is None else seconds("interval", interval)
+
+
 def fraction(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise ValueError(f"{name} must be from 0 to 1, got {value!r}")

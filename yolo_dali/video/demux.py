@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from fractions import Fraction
 
 import av
 
@@ -19,6 +20,12 @@ CHANGE = "the size or the colour tags change within the file"
 
 def codec_of(stream: av.VideoStream) -> str:
     return stream.codec_context.codec.canonical_name if stream.codec_context else "unknown"
+
+
+def pixel_aspect_of(stream: av.VideoStream) -> Fraction:
+    """A pixel's width over its height."""
+    ratio = stream.sample_aspect_ratio
+    return Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(1)
 
 
 def is_interlaced(stream: av.VideoStream) -> bool:
