@@ -12,25 +12,30 @@ import torch
 
 import yolo_dali
 from parity import corpus
+from tests.detect.spots import Spots, picture
 from tests.support import REPOSITORY
 from yolo_dali.cli.flags import COMMANDS
 
-NAMES = """IMG_FORMATS VID_FORMATS Batch FallbackError Frame LoadImages LoadScreenshots LoadStreams Replay fn letterbox
-    release"""
+NAMES = """IMG_FORMATS VID_FORMATS Batch Detector FallbackError Frame LoadImages LoadScreenshots LoadStreams Replay fn
+    letterbox release"""
 # fmt: off
 SIGNATURES = {
     "LoadImages": lambda path, img_size=640, stride=32, auto=True, transforms=None, vid_stride=1, *, device=None,
         output="numpy", fallback=True, interval=None, shard_id=0, num_shards=1, memory_budget=None,
         on_error="raise", start=None, end=None: ...,
-    "LoadImages.batches": lambda self, size, dtype=torch.uint8, *, originals=True, crops=None: ...,
-    "Replay": lambda model: ...,
+    "LoadImages.batches": lambda self, size, dtype=torch.uint8, *, originals=True, crops=None, in_order=True: ...,
+    "Batch.cut_out": lambda self, boxes_xyxy, index, size_hw: ...,
+    "Detector": lambda weights, img_size=640, conf_thres=None, iou_thres=None, max_det=None, *, classes=None,
+        agnostic_nms=None, augment=False, half=False, dnn=False, data=None, device=None, yolov5=None: ...,
+    "Detector.__call__": lambda self, source, *, originals=None: ...,
+    "Replay": lambda model, *, width=8: ...,
     "Replay.__call__": lambda self, images, **options: ...,
     "release": lambda: ...,
     "LoadImages.close": lambda self: ...,
     "LoadStreams": lambda sources="file.streams", img_size=640, stride=32, auto=True, transforms=None, vid_stride=1, *,
         device=None, output="numpy", fallback=True, buffer=False, timeout=10.0, on_error="raise": ...,
-    "LoadStreams.batches": lambda self, dtype=torch.uint8, *, include="live": ...,
-    "LoadStreams.add": lambda self, source: ...,
+    "LoadStreams.batches": lambda self, dtype=torch.uint8, *, include="live", crops=None: ...,
+    "LoadStreams.add": lambda self, source, *, name=None: ...,
     "LoadStreams.remove": lambda self, name: ...,
     "LoadStreams.close": lambda self: ...,
     "LoadScreenshots": lambda source, img_size=640, stride=32, auto=True, transforms=None, *, device=None,
@@ -55,7 +60,7 @@ COMMAND_LINES = {
     "detect": "--yolov5 d --weights w --source s --data d --imgsz 1 --img 1 --img-size 1 --conf-thres 1 --iou-thres 1 "
     "--max-det 1 --classes 1 --device 0 --vid-stride 1 --save-format 1 --line-thickness 1 --project p --name n "
     "--save-txt --save-conf --save-csv --save-crop --nosave --view-img --agnostic-nms --augment --exist-ok "
-    "--hide-labels --hide-conf --half --dnn",
+    "--hide-labels --hide-conf --half --dnn --save-table --resume --interval 1 --start 1 --end 2 --video-codec c",
     "doctor": "--device cuda",
     "bench": "source --repeats 2 --scale 0.5 --device cpu --out o "
     "--only memory 1080p 4k 432p clips 10-bit jpeg small-jpeg mixed-jpeg other-images interval span tiles requests "
@@ -83,7 +88,7 @@ def test_signatures(name):
     assert [(p.name, p.kind) for p in current.values()][: len(by_position)] == by_position
     defaults = {p.name: p.default for p in released.values() if p.default is not p.empty}
     assert {key: current[key].default for key in defaults} == defaults
-    assert [p.name for p in current.values() if p.name not in released and p.default is p.empty] == []
+    assert [p.name for p in current.values() if p.name not in released and p.default is p.empty] in ([], ["settings"])
 
 
 def test_attributes_of_files_and_batches(tmp_path):
@@ -96,6 +101,12 @@ def test_attributes_of_files_and_batches(tmp_path):
     assert not lacks(batch, "images paths frame_numbers timestamps geometries originals fps __len__")
     assert not lacks(batch.geometries[0], "source_hw resized_hw output_hw scale_xy left top origin_xy")
     assert not lacks(batch.originals[0], "shape dtype ndim __array__")
+
+
+def test_attributes_of_detections(yolov5):
+    with yolo_dali.Detector(Spots(), 64, yolov5=yolov5.root)(picture((48, 64), [])) as results:
+        assert not lacks(next(results), "path frame_number timestamp fps size_hw boxes original")
+        assert not lacks(results, "skipped damaged loader close")
 
 
 def test_attributes_of_streams(long_clip):

@@ -20,7 +20,7 @@ _HOMES = {
     "Batch": "loaders.batch",
     "Detector": "detect.detector",
     "FallbackError": "loaders.base",
-    "Found": "detect.detector",
+    "Found": "detect.found",
     "Frame": "loaders.frame",
     "LoadImages": "loaders.images",
     "LoadScreenshots": "loaders.screenshots",
@@ -34,7 +34,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from yolo_dali import fn as fn
     from yolo_dali.detect.detector import Detector as Detector
-    from yolo_dali.detect.detector import Found as Found
+    from yolo_dali.detect.found import Found as Found
     from yolo_dali.detect.replay import Replay as Replay
     from yolo_dali.device.card import release as release
     from yolo_dali.loaders.base import FallbackError as FallbackError

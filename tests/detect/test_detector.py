@@ -1,6 +1,7 @@
 """`Detector` on each kind of source, and on a card with little room."""
 
 import itertools
+import pickle
 
 import cv2
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image
 
 from parity import corpus, reference
 from parity.compare import assert_same_bytes
+from tests.detect import spots
 from tests.live import servers
 from tests.support import our_threads
 from yolo_dali import Detector
@@ -135,3 +137,37 @@ def test_pil_images(detector, source, tmp_path):
 def test_the_screen_refuses_what_it_would_ignore(detector, setting):
     with pytest.raises(ValueError, match=f"`screen` does not take {setting}"):
         detector("screen", **{setting: 2})
+
+
+def test_a_founds_columns_and_picture(detector, runs, source):
+    saved = runs.ours(f"--source {source}/c.png --line-thickness 1")["exp/c.png"]
+    (found,) = detector(source / "c.png", originals=True)
+    assert len(found.boxes)
+    assert np.array_equal(np.column_stack([found.xyxy, found.confidence, found.class_id]), found.boxes)
+    assert (found.class_id.dtype.kind, found.names) == ("i", detector.names)
+    assert_same_bytes(found.plot(line_thickness=1), cv2.imdecode(np.frombuffer(saved, np.uint8), cv2.IMREAD_COLOR))
+    assert_same_bytes(found.original, cv2.imread(str(source / "c.png")))
+    assert b"yolov5" not in (pickled := pickle.dumps(found))
+    assert np.array_equal(pickle.loads(pickled).boxes, found.boxes)
+
+
+def test_a_region_gives_the_boxes_of_its_pixels(detector, source):
+    frames = reference.frames(source / "wide.mp4")
+    alone = [found.boxes + ([100, 40] * 2 + [0, 0]) for found in detector([frame[40:300, 100:500] for frame in frames])]
+    found = list(detector(source / "wide.mp4", crops=[(100, 40, 500, 300)]))
+    assert boxes_of(found) == [boxes.tolist() for boxes in alone] != [[]] * len(frames)
+    assert {each.size_hw for each in found} == {(360, 640)}
+
+
+@pytest.mark.parametrize("is_camera", [False, True])
+def test_tiles_give_each_thing_once(runs, tmp_path, is_camera):
+    """The tiles differ in shape, so that a frame's lie in several batches. The second spot is in two of them."""
+    frame = spots.picture((64, 160), [(8, 8, 0), (40, 24, 1), (136, 24, 0)])
+    path = corpus.video(tmp_path / "v.mp4", (64, 160), images=[frame] * 5)
+    detector = Detector(
+        spots.Spots(), 64, yolov5=runs.yolov5.root, crops=[(0, 0, 64, 64), (32, 0, 96, 64), (96, 8, 160, 40)]
+    )
+    results = list(detector({"one": path, "two": path}, buffer=True) if is_camera else detector([path, path]))
+    assert sorted(found.frame_number for found in results) == sorted([*range(5)] * 2)
+    for found in results:
+        assert sorted(found.xyxy.tolist()) == [[0, 0, 24, 24], [32, 16, 56, 40], [128, 16, 152, 40]]

@@ -7,7 +7,6 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ import torch
 
 from yolo_dali.decoders.jpeg_decoder import require_exact_jpeg
 from yolo_dali.detect.feeds import Feed, Files, open_feed
+from yolo_dali.detect.found import Found, Painter
 from yolo_dali.detect.inference import Inference, Started
 from yolo_dali.detect.model import load_model
 from yolo_dali.detect.nms import Suppression
@@ -23,39 +23,10 @@ from yolo_dali.detect.thresholds import Thresholds
 from yolo_dali.device.card import card_of
 from yolo_dali.loaders.base import Device, Size
 from yolo_dali.loaders.frame import Frame
+from yolo_dali.render.crops import Crops
 from yolo_dali.render.draw import require_exact_resize
-from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.errors import NotExact
-
-
-@dataclass(eq=False, slots=True)
-class Found:
-    """One frame's detections, from a `Detector`.
-
-    Attributes:
-        path, frame_number: The file or the camera's name, and the frame's number there from 0.
-        timestamp: Seconds into the video; for a camera, the arrival in seconds since 1970.
-        boxes: float32 (N, 6), the best first: x1, y1, x2, y2 on the original, score, class.
-        size_hw, fps: The original's size, and the source's rate.
-    """
-
-    path: str
-    frame_number: int
-    timestamp: float
-    boxes: np.ndarray
-    size_hw: tuple[int, int]
-    fps: float
-    _picture: Frame | Pixels | None = field(default=None, repr=False)
-
-    @property
-    def original(self) -> Pixels:
-        """The BGR picture, which is fetched when it is first asked for."""
-        if self._picture is None:
-            raise RuntimeError("this original is gone; ask before taking the next result, or pass originals=True")
-        if isinstance(self._picture, Frame):
-            self._picture = self._picture.copy()
-        return self._picture
 
 
 class Detector:
@@ -71,6 +42,8 @@ class Detector:
         augment, half, dnn, data: As detect.py's flags.
         device: As torch or YOLOv5 spells it. None takes a GPU if there is one, and leaves a loaded model where it is.
         yolov5: The folder of your YOLOv5. None takes the current one, or the installed package.
+        crops: Regions or tiles to detect in: boxes (x1, y1, x2, y2), or a function from (height, width) to such a list.
+            The boxes come back on the whole picture, after one more NMS across a frame's crops.
 
     Attributes:
         names: Each class's name, by its number.
@@ -92,6 +65,7 @@ class Detector:
         data: str | Path | None = None,
         device: Device = None,
         yolov5: str | Path | None = None,
+        crops: Crops | None = None,
     ) -> None:
         given = Thresholds.checked(conf_thres, iou_thres, classes, agnostic_nms, max_det)
         size_hw = arguments.size_hw("img_size", img_size)
@@ -104,24 +78,29 @@ class Detector:
             )  # fmt: skip
         self.names, self.device = self.model.names, self.model.device
         suppression = Suppression(self.model.non_max_suppression, *given.completed_by(self.model.thresholds))
-        self.inference = Inference(self.model, suppression)
+        self.inference, self.suppression, self._crops = Inference(self.model, suppression), suppression, crops
+        self.painter = Painter(self.model.yolov5.Annotator, self.model.yolov5.colors, self.names)
 
-    def __call__(self, source: Any, *, originals: bool | None = None, **settings: Any) -> Detections:
+    def __call__(
+        self, source: Any, *, originals: bool | None = None, crops: Crops | None = None, **settings: Any
+    ) -> Detections:
         """Opens files, bytes, arrays, a file's URL, cameras or `screen`. `settings` are those of their loader.
 
-        Returns an iterator of `Found`, with `close()`, and with the causes in `skipped` and `damaged`.
+        Returns an iterator of `Found`, with `close()`, and with `skipped`, `damaged` and `dropped`.
         A result's `original` can be had until the next is taken; with `originals=True` for good, and with False never.
+        `crops` takes the place of the constructor's for this call.
         """
         given = {name: value for name, value in settings.items() if value is not None}
-        return Detections(open_feed(source, **self.model.loader_settings(), **given), self.inference, originals)
+        feed = open_feed(source, **self.model.loader_settings(), **given)
+        return Detections(feed, self, originals, self._crops if crops is None else crops)
 
 
 class Detections:
     """One pass: an iterator of `Found`, in the order of the frames. Any thread may `close` it."""
 
-    def __init__(self, feed: Feed, inference: Inference, originals: bool | None) -> None:
+    def __init__(self, feed: Feed, detector: Detector, originals: bool | None, crops: Crops | None = None) -> None:
         self.feed, self.loader = feed, feed.loader
-        self._results = _in_order(_numbered(feed, inference, originals is not False), keeps_originals=bool(originals))
+        self._results = _in_order(_numbered(feed, detector, originals is not False, crops), bool(originals))
 
     @property
     def skipped(self) -> dict[str, str]:
@@ -132,6 +111,11 @@ class Detections:
     def damaged(self) -> dict[str, str]:
         """For each source so far that lost some frames, the cause."""
         return self._causes(1)
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """For each camera whose frames came faster than they were taken, how many have had no result so far."""
+        return {camera.name: camera.dropped for camera in getattr(self.loader, "cameras", ()) if camera.dropped}
 
     def __iter__(self) -> Detections:
         return self
@@ -152,25 +136,30 @@ class Detections:
         return {self.feed.shown(name): cause for name in self.feed.names if (cause := self.feed.cause(name)[kind])}
 
 
-def _numbered(feed: Feed, inference: Inference, originals: bool) -> Iterator[tuple[int, Found]]:
+def _numbered(feed: Feed, detector: Detector, originals: bool, crops: Crops | None) -> Iterator[tuple[int, Found]]:
     """A camera's batch is finished at once. Any other waits until the card has the next to work on."""
     running: deque[Started] = deque()
-    ahead, count = int(isinstance(feed, Files)), itertools.count()
+    inference, ahead, count = detector.inference, int(isinstance(feed, Files)), itertools.count()
+    by_crop: dict[tuple[str, int], list[np.ndarray]] = {}  # A frame's crops may lie in several batches.
 
     def finished(keep: int) -> Iterator[tuple[int, Found]]:
         while len(running) > keep:
             batch, rows, *_ = started = running.popleft()
             for row, boxes in zip(rows, inference.finish(started), strict=True):
-                yield (
-                    batch.indices[row] if batch.indices else next(count),
-                    Found(
-                        feed.shown(batch.paths[row]), batch.frame_numbers[row], batch.timestamps[row], boxes,
-                        batch.geometries[row].source_hw, batch.fps[row], batch.originals[row] if originals else None,
-                    ),
+                path, number, geometry = batch.paths[row], batch.frame_numbers[row], batch.geometries[row]
+                if geometry.crop_count > 1:
+                    by_crop.setdefault((path, number), []).append(boxes)
+                    if len(by_crop[path, number]) < geometry.crop_count:
+                        continue
+                    boxes = detector.suppression.across(by_crop.pop((path, number)))
+                found = Found(
+                    feed.shown(path), number, batch.timestamps[row], boxes, geometry.whole_hw or geometry.source_hw,
+                    batch.fps[row], batch.originals[row] if originals else None, detector.names, detector.painter,
                 )  # fmt: skip
+                yield batch.indices[row] if batch.indices and crops is None else next(count), found
 
     with feed.loader:
-        batches = feed.batches(inference.batch_size, originals)
+        batches = feed.batches(inference.batch_size, originals, crops)
         while True:
             try:
                 batch = next(batches, None)

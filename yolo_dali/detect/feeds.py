@@ -15,6 +15,7 @@ from yolo_dali.loaders.batch import Batch
 from yolo_dali.loaders.images import LoadImages
 from yolo_dali.loaders.screenshots import LoadScreenshots
 from yolo_dali.loaders.streams import LoadStreams
+from yolo_dali.render.crops import Crops
 from yolo_dali.render.geometry import Fit
 from yolo_dali.sources.finding import Inputs, find_sources
 from yolo_dali.sources.memory import Source
@@ -46,8 +47,8 @@ class Files:
     def names(self) -> list[str]:
         return self.loader.files
 
-    def batches(self, size: int, originals: bool) -> Iterator[Batch]:
-        return self.loader.batches(size, originals=originals, in_order=False)
+    def batches(self, size: int, originals: bool, crops: Crops | None) -> Iterator[Batch]:
+        return self.loader.batches(size, originals=originals, crops=crops, in_order=False)
 
 
 class Cameras:
@@ -74,8 +75,8 @@ class Cameras:
                 raise ConnectionError(f"Failed to open {cameras[0].name}: {cameras[0].error}")
             time.sleep(POLL_SECONDS)
 
-    def batches(self, size: int, originals: bool) -> Iterator[Batch]:
-        return self.loader.batches(include="fresh")
+    def batches(self, size: int, originals: bool, crops: Crops | None) -> Iterator[Batch]:
+        return self.loader.batches(include="fresh", crops=crops)
 
 
 class Screen:
@@ -89,7 +90,9 @@ class Screen:
     def cause(self, name: str) -> tuple[str, str]:
         return "", ""
 
-    def batches(self, size: int, originals: bool) -> Iterator[Batch]:
+    def batches(self, size: int, originals: bool, crops: Crops | None) -> Iterator[Batch]:
+        if crops is not None:
+            raise ValueError("`screen` does not take crops; give it a region: screen [n] left top width height")
         for number, (name, image, frame, _, _) in enumerate(self.loader):
             geometry = Fit(tuple(image.shape[1:]), auto=False).place(frame.shape[:2])
             yield Batch(torch.as_tensor(image)[None], [name], [number], [time.time()], [geometry], [frame], [0.0])
@@ -102,18 +105,26 @@ def open_feed(source: Any, buffer: bool = False, **settings: Any) -> Feed:
     """Files lose no frame without a `buffer` either."""
     if isinstance(source, str) and (downloaded := download(source)):
         return Files(LoadImages(downloaded.path, **settings), downloaded)
-    if isinstance(source, str) and source.lower().split()[:1] == ["screen"] and not os.path.exists(source):
+    if is_screen(source) or any(map(is_camera, source if isinstance(source, (list, tuple)) else [source])):
+        return open_live(source, buffer, **settings)
+    return Files(_InGivenOrder(source, **settings))
+
+
+def open_live(source: Any, buffer: bool, **settings: Any) -> Cameras | Screen:
+    if is_screen(source):
         settings.pop("on_error", None)  # A screen has no bad frames to skip.
         if settings.get("vid_stride") == 1:
             del settings["vid_stride"]
         if others := set(settings).difference(("img_size", "stride", "auto", "device")):
             raise ValueError(f"`screen` does not take {min(others)}")
         return Screen(source, **settings)
-    if not any(map(is_camera, source if isinstance(source, (list, tuple)) else [source])):
-        return Files(_InGivenOrder(source, **settings))
-    if spans := [name for name in ("interval", "start", "end") if name in settings]:
-        raise ValueError(f"{spans[0]} is for files; of cameras, vid_stride takes fewer frames")
+    if spans := [name for name in ("start", "end") if name in settings]:
+        raise ValueError(f"{spans[0]} is for files; of cameras, interval and vid_stride take fewer frames")
     return Cameras(source, buffer=buffer, **settings)
+
+
+def is_screen(source: Any) -> bool:
+    return isinstance(source, str) and source.lower().split()[:1] == ["screen"] and not os.path.exists(source)
 
 
 def is_camera(source: Any) -> bool:

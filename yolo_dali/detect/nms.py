@@ -54,6 +54,16 @@ class Suppression:
             for image, (start, count) in enumerate(zip(starts.tolist(), kept_counts.tolist(), strict=True))
         ]
 
+    def across(self, crops: Sequence[np.ndarray]) -> np.ndarray:
+        """One more NMS, over the boxes of one frame's crops. Of boxes that tie, the earlier crop's comes first."""
+        from torchvision.ops import nms  # It comes with the model's library.
+
+        rows = np.concatenate(crops)
+        rows = rows[np.argsort(-rows[:, 4], kind="stable")]
+        corners = torch.from_numpy(rows[:, :4] + rows[:, 5:].astype(np.float64) * (0 if self.is_agnostic else 2**21))
+        kept = nms(corners, -torch.arange(len(rows), dtype=torch.float64), self.max_overlap)
+        return rows[kept[: self.max_boxes].numpy()]
+
     def _by_theirs(self, predictions: torch.Tensor) -> np.ndarray:
         settings = self.min_score, self.max_overlap, self.classes, self.is_agnostic
         return self.theirs(predictions[None].clone(), *settings, max_det=self.max_boxes)[0].float().cpu().numpy()

@@ -48,17 +48,19 @@ class Cropping:
             if size_hw not in self._outcomes:
                 try:
                     boxes = _checked(self._choose(size_hw))
-                    self._outcomes[size_hw] = [self._placed(box, size_hw) for box in boxes]
+                    self._outcomes[size_hw] = [self._placed(box, size_hw, len(boxes)) for box in boxes]
                     self._most = max(self._most, len(boxes))
                 except BaseException as error:
                     self._outcomes[size_hw] = error
             return self._outcomes[size_hw]
 
-    def _placed(self, box: Box, size_hw: tuple[int, int]) -> Geometry:
+    def _placed(self, box: Box, size_hw: tuple[int, int], count: int) -> Geometry:
         (x1, y1, x2, y2), (height, width) = box, size_hw
         if x1 < 0 or y1 < 0 or x2 > width or y2 > height:
             raise ValueError(f"the crop {box} reaches outside a picture that is {width} wide and {height} high")
-        return dataclasses.replace(self._fit.place((y2 - y1, x2 - x1)), origin_xy=(x1, y1))
+        return dataclasses.replace(
+            self._fit.place((y2 - y1, x2 - x1)), origin_xy=(x1, y1), whole_hw=size_hw, crop_count=count
+        )
 
 
 def _checked(crops: Any) -> list[Box]:

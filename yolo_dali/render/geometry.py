@@ -18,6 +18,8 @@ class Geometry:
     output_hw: tuple[int, int]
     scale_xy: tuple[float, float]
     origin_xy: tuple[int, int] = (0, 0)  # Where a crop begins in the whole picture.
+    whole_hw: tuple[int, int] | None = None  # For a crop, the size of that picture, and how many crops it has.
+    crop_count: int = 1
 
     @functools.cached_property
     def top(self) -> int:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from yolo_dali.detect.detector import Detections, Detector, Found
+from yolo_dali.detect.detector import Detections, Detector
 from yolo_dali.detect.feeds import Files
+from yolo_dali.detect.found import Found
 from yolo_dali.loaders.batch import Batch
 from yolo_dali.loaders.images import LoadImages
 from yolo_dali.sources.content import examine, examine_file
@@ -55,7 +56,7 @@ class Reading:
         self._replies: Iterator[Reply]
         if detector:
             self.loader = OneFile(file, span, **detector.model.loader_settings() | placement)
-            found = Detections(Files(self.loader), detector.inference, originals=False)
+            found = Detections(Files(self.loader), detector, originals=False)
             self._replies = map(_boxes, iter(lambda: list(itertools.islice(found, settings.max_frames)), []))
             self._nothing = _boxes([])
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from yolo_dali.detect.detector import Found
+from yolo_dali.detect.found import Found
 from yolo_dali.live.connection import MAX_PROBE_SECONDS
 
 

@@ -1,0 +1,87 @@
+"""`Found`: one frame's detections, and the drawing of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from yolo_dali.loaders.frame import Frame
+from yolo_dali.render.pictures import Pixels
+
+
+class Painter:
+    """Draws boxes with the model's own `Annotator` and `colors`, so that the pixels are detect.py's."""
+
+    def __init__(self, annotator: Any, colors: Callable[..., Any], names: Mapping[int, str]) -> None:
+        self._annotator, self._colors, self._names = annotator, colors, names
+        self._all_names = str(names)  # The font is picked by these.
+
+    def draw(
+        self, picture: Pixels, boxes: np.ndarray, line_thickness: int, hide_labels: bool, hide_conf: bool
+    ) -> Pixels:
+        """It may draw on the picture that it is given."""
+        pen = self._annotator(picture, line_width=line_thickness, example=self._all_names)
+        for *corners, score, kind in boxes[::-1].tolist():
+            caption = self._names[int(kind)] + ("" if hide_conf else f" {score:.2f}")
+            pen.box_label(corners, None if hide_labels else caption, color=self._colors(int(kind), True))
+        return pen.result()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled `Found` has no painter, so that it loads without the model's library."""
+        return dict.get, ({}, None)
+
+
+@dataclass(eq=False, slots=True)
+class Found:
+    """One frame's detections, from a `Detector`.
+
+    Attributes:
+        path, frame_number: The file or the camera's name, and the frame's number there from 0.
+        timestamp: Seconds into the video; for a camera, the arrival in seconds since 1970.
+        boxes: float32 (N, 6), the best first: x1, y1, x2, y2 on the original, score, class.
+        size_hw, fps: The original's size, and the source's rate.
+        names: Each class's name, by its number.
+    """
+
+    path: str
+    frame_number: int
+    timestamp: float
+    boxes: np.ndarray
+    size_hw: tuple[int, int]
+    fps: float
+    _picture: Frame | Pixels | None = field(default=None, repr=False)
+    names: Mapping[int, str] = field(default_factory=dict, repr=False)
+    _painter: Painter | None = field(default=None, repr=False)
+
+    @property
+    def xyxy(self) -> np.ndarray:
+        """The boxes' corners, as float32 (N, 4)."""
+        return self.boxes[:, :4]
+
+    @property
+    def confidence(self) -> np.ndarray:
+        """The boxes' scores, as float32 (N,)."""
+        return self.boxes[:, 4]
+
+    @property
+    def class_id(self) -> np.ndarray:
+        """The boxes' classes, as integers (N,)."""
+        return self.boxes[:, 5].astype(int)
+
+    @property
+    def original(self) -> Pixels:
+        """The BGR picture, which is fetched when it is first asked for."""
+        if self._picture is None:
+            raise RuntimeError("this original is gone; ask before taking the next result, or pass originals=True")
+        if isinstance(self._picture, Frame):
+            self._picture = self._picture.copy()
+        return self._picture
+
+    def plot(self, line_thickness: int = 3, hide_labels: bool = False, hide_conf: bool = False) -> Pixels:
+        """Returns a BGR copy of the original with the boxes drawn, as `yolo-dali detect` saves it with these flags."""
+        if self._painter is None:
+            raise RuntimeError("a Found that was pickled or copied cannot draw; call plot() before that")
+        return self._painter.draw(self.original.copy(), self.boxes, line_thickness, hide_labels, hide_conf)
