@@ -1,1 +1,15 @@
+import pytest
+
 from parity.test_detect import runs, source  # noqa: F401
+from tests.detect.spots import Spots
+from yolo_dali import Detector
+from yolo_dali.detect import command
+
+
+@pytest.fixture
+def spotting(runs):  # noqa: F811
+    """`runs` whose command finds bright spots, and spends no time on loading a model."""
+    runs.detector = Detector(Spots(), 64, yolov5=runs.yolov5.root)
+    runs.patch.setattr(command, "Detector", lambda *given, **named: runs.detector)
+    runs.patch.setattr(command, "_has_windows", lambda *given, **named: False)
+    return runs

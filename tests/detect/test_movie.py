@@ -15,8 +15,8 @@ import pytest
 
 from parity.yolov5_oracle import REPOSITORY
 from yolo_dali.cli.samples import read_stamps, scene, stamped
-from yolo_dali.detect.results.encoder import DEFAULT_CODEC, OPTIONS
-from yolo_dali.detect.results.movie import Movie, require_encoder
+from yolo_dali.detect.results.encoder import DEFAULT_CODEC, OPTIONS, require_encoder
+from yolo_dali.detect.results.movie import Movie
 
 SIZE_HW = (96, 128)
 ORANGE = (30, 120, 230)
@@ -219,8 +219,9 @@ def test_a_killed_camera_loses_at_most_a_second(tmp_path):
 
 
 def test_an_unwritable_path_is_named(tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"absent/v\.mp4"):
-        save(tmp_path / "absent" / "v.mp4", footage(2))
+    (tmp_path / "v.mp4").mkdir()
+    with pytest.raises(IsADirectoryError, match=r"/v\.mp4"):
+        save(tmp_path / "v.mp4", footage(2))
 
 
 @pytest.mark.parametrize("is_live", [False, True])

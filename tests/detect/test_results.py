@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import shutil
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -19,9 +20,9 @@ from yolo_dali.cli.main import main
 from yolo_dali.detect import command
 from yolo_dali.detect.results import clearing
 from yolo_dali.detect.results.making import Made
-from yolo_dali.detect.results.names import Saves, Source, plan, shares
+from yolo_dali.detect.results.names import NamedSource, Saves, give_names, ranks_of
 from yolo_dali.detect.results.pace import Pace
-from yolo_dali.detect.results.record import Record
+from yolo_dali.detect.results.record import Entry, Record
 from yolo_dali.detect.results.writer import Writer
 
 EVERYTHING = "--save-txt --save-crop --save-csv --save-table --max-det 3"
@@ -48,9 +49,10 @@ def times_of(path):
     ("paths", "saves", "expected"),
     [
         ("/x/a.jpg /y/b.jpg /y/b.mp4", ALL._replace(crops=False), "a b b"),
-        ("/x/1/a.mp4 /x/2/a.mp4 /x/2/b.mp4", ALL, "1/a 2/a b"),
+        ("/x/1/a.mp4 /x/2/a.mp4 /x/2/b.mp4", ALL, "1/a 2/a 2/b"),
+        ("/x/A/1.jpg /x/B/1.jpg /x/B/9.jpg", ALL, "A/1 B/1 B/9"),
         ("/x/a.mp4 /x/deep/er/a.mkv", ALL, "a deep/er/a"),
-        ("/x/a.jpg /x/a.png", ALL, "a.jpg a.png"),
+        ("/x/a.jpg /x/a.png /x/y/b.jpg", ALL, "a.jpg a.png b"),
         ("/x/a.jpg /x/a.png", ALL._replace(labels=False), "a a"),
         ("/x/a.mkv /x/a.mp4", ALL, "a.mkv a.mp4"),
         ("/x/a_1.jpg /x/a_01.jpg /x/a.mp4", ALL, "a_1.jpg a_01 a.mp4"),
@@ -59,23 +61,68 @@ def times_of(path):
     ],
 )
 def test_names_change_only_at_a_clash(paths, saves, expected):
-    sources = [Source(path, not path.endswith(("jpg", "png"))) for path in paths.split()]
-    plan(sources, saves, {})
+    sources = [NamedSource(path, not path.endswith(("jpg", "png"))) for path in paths.split()]
+    give_names(sources, {}, saves, False, None)
     assert [source.folder + source.stem for source in sources] == expected.split()
 
 
 def test_a_changed_name_takes_no_others():
-    sources = [Source(f"/x/{name}", False) for name in ("a.jpg", "a.png", "a.jpg.png")]
-    plan(sources, ALL, {})
+    sources = [NamedSource(f"/x/{name}", False) for name in ("a.jpg", "a.png", "a.jpg.png")]
+    give_names(sources, {}, ALL, False, None)
     assert len({source.label(None) for source in sources}) == 3
 
 
+def test_earlier_names_are_kept_unless_they_now_clash():
+    earlier = {path: NamedSource(path, False) for path in ("/x/a.jpg", "/x/a.png", "/x/b.jpg")}  # Without labels.
+    sources = [NamedSource(path, False) for path in ("/x/a.png", "/x/b.jpg", "/x/b.png")]
+    give_names(sources, earlier, ALL, False, None)
+    assert [source.label(None) for source in sources][1:] == ["labels/b.txt", "labels/b.png.txt"]
+    assert sources[0].label(None) != earlier["/x/a.jpg"].label(None)
+
+
 def test_one_rank_has_all_whose_crops_may_meet():
-    sources = [Source(f"/{name}.jpg", False) for name in ("a1", "a12", "a2", "a25", "b")]
-    assert [[source.stem for source in share] for share in shares(sources, 2, ALL)] == [
-        ["a1", "a12", "b"],
-        ["a2", "a25"],
-    ]
+    sources = [NamedSource(f"/{name}.jpg", False) for name in ("a1", "a12", "a2", "a25", "b")]
+    assert ranks_of(sources, 2, ALL) == [0, 0, 1, 1, 0]
+
+
+def test_folders_are_kept_on_request(runs, source):
+    put(source, a=["in/A/1.jpg", "in/B/deep/2.jpg"])
+    assert {"exp/1.jpg", "exp/labels/2.txt"} <= set(runs.ours("--source in/** --save-txt"))
+    files = runs.ours("--source in/** --save-txt --keep-folders")
+    assert {"exp2/A/1.jpg", "exp2/labels/B/deep/2.txt"} <= set(files)
+
+
+def test_a_list_says_that_it_saves_no_pictures(runs, source, caplog):
+    Path("list.txt").write_text(f"{source}/a.jpg\n")
+    assert "exp/a.jpg" not in runs.ours("--source list.txt")
+    assert "No pictures or videos are saved for a .txt list" in caplog.text
+
+
+def test_a_video_that_the_encoder_refuses_stops_no_others(runs, source):
+    put(source, wider=["in/z.mkv"])
+    corpus.video(runs.folder / "in/a.mkv", (16, 17000), 3, "ffv1")
+    for flags in ("", "--resume"):
+        files = runs.ours(f"--source in --save-table {flags}", status=1)
+        assert [name for name in files if name.endswith(".mp4")] == ["exp/z.mp4"]
+        wide, other = Record(Path("ours/exp")).finished.values()
+        assert (wide.status, wide.frames, other.status) == ("damaged", 3, "done")
+        assert wide.cause.startswith("its video is not saved: the encoder 'libx264' cannot make 17000x16")
+
+
+def test_a_pause_of_a_day(runs):
+    times = [0, 1, 2, 864_000, 864_001, 864_002]
+    runs.ours(f"--source {corpus.video(runs.folder / 'v.mkv', count=6, rate=10, times=times, options={'bf': '0'})}")
+    assert times_of("ours/exp/v.mp4") == [tenths / 10 for tenths in times]
+
+
+@pytest.mark.parametrize(("degrees", "shape"), [(0, Fraction(16, 9)), (90, Fraction(9, 16))])
+def test_pixels_that_are_not_square(runs, degrees, shape):
+    tags = {"sample_aspect_ratio": Fraction(2)}
+    path = corpus.video(runs.folder / "v.mov", (180, 160), 2, tags=tags, matrix=degrees and (degrees, False))
+    runs.ours(f"--source {path}")
+    with av.open("ours/exp/v.mp4") as container:
+        ratio = container.streams.video[0].display_aspect_ratio
+        assert Fraction(ratio.numerator, ratio.denominator) == shape
 
 
 def test_camera_folders_keep_their_results_apart(runs, source):
@@ -122,7 +169,7 @@ def test_a_second_run_replaces_its_sources_results_and_no_others(runs, source):
 def test_crops_go_past_9998_with_a_look_for_each(tmp_path, monkeypatch):
     looks, exists = [], os.path.lexists
     monkeypatch.setattr(os.path, "lexists", lambda path: looks.append(path) or exists(path))
-    writer, source = Writer(tmp_path, ALL, None, Record(tmp_path), None, 1), Source("/v.mp4", True)
+    writer, source = Writer(tmp_path, ALL, None, None, "libx264", 1), Entry("/v.mp4", True)
     names = [name for _ in range(101) for name, _ in writer._named_crops(Made(crops=[(source, "../dog", b"")] * 100))]
     assert names == ["crops/__/dog/v.jpg", *(f"crops/__/dog/v{number}.jpg" for number in range(2, 10_101))]
     assert len(looks) == len(names)
@@ -185,7 +232,8 @@ def test_bad_files_stop_no_others(runs, source, capsys):
     Path("in/cut.mkv").write_bytes((source / "wider.mkv").read_bytes()[:-900])
     assert {"exp/a.jpg", "exp/c.jpg", "exp/cut.mp4", "exp/z.mp4"} <= set(runs.ours("--source in", status=1))
     assert "Sources: 3 done, 1 damaged, 2 skipped. Results" in capsys.readouterr().out
-    entries = [json.loads(line) for line in Path("ours/exp/record.jsonl").read_text().splitlines()[1:]]
+    entries = [json.loads(line) for line in Path("ours/exp/record.jsonl").read_text().splitlines()]
+    entries = [entry for entry in entries if "path" in entry]
     assert [(entry["status"], entry["frames"], "cause" in entry) for entry in entries] == [
         ("done", 1, False), ("skipped", 0, True), ("done", 1, False),
         ("damaged", len(reference.frames("in/cut.mkv")), True), ("skipped", 0, True), ("done", 4, False),
@@ -216,7 +264,7 @@ def test_cameras_outlast_a_dead_one_and_each_other(runs, capsys):
         expected = [theirs.get(f"{name}/labels/stream1_{number + 1}.txt") for number in range(count)]
         assert [ours.get(f"exp/labels/{name}/stream1_{number}.txt") for number in range(count)] == expected
         assert any(expected)
-        assert len(reference.frames(f"ours/exp/{name}/stream1.mp4")) == count
+        assert len(reference.frames(*Path("ours/exp", name).glob("stream1_*Z.mp4"))) == count
     assert "hunter" not in str(ours)
     runs.ours(f"--source {dead}", status=2)
 
@@ -227,18 +275,18 @@ def test_a_saved_video_keeps_its_times(runs, source):
     Path("file.streams").write_text(str(source / "wider.mkv"))
     runs.patch.setattr("cv2.imshow", lambda *_: 1 / 0)
     runs.ours("--source file.streams")
-    assert times_of("ours/exp2/wider.mp4") == [0, 0.083, 0.167, 0.25]
+    assert times_of(*Path("ours/exp2").glob("wider_*Z.mp4")) == [0, 0.083, 0.167, 0.25]
 
 
 def test_a_full_disk_stops_the_run_and_records_nothing_after_it(runs, capsys):
     (runs.folder / "ours/exp/labels").mkdir(parents=True)
     (runs.folder / "ours/exp/labels/a.txt").symlink_to("/dev/full")
-    runs.patch.setattr(clearing, "earlier_results", lambda *_: [])
+    runs.patch.setattr(clearing.Leftovers, "of", lambda *_: [])
     files = runs.ours("--save-txt --exist-ok", status=2)
     assert f"{os.strerror(errno.ENOSPC)}: '{runs.folder}/ours/exp/labels/a.txt'" in (shown := capsys.readouterr()).err
     assert "0 done, 0 damaged, 0 skipped, 7 unfinished. It ended with an error" in shown.out
     assert sorted(files) == ["exp", "exp/labels", "exp/record.jsonl"]
-    assert not Record(runs.folder / "ours/exp").entries
+    assert not Record(runs.folder / "ours/exp").finished
 
 
 @pytest.mark.parametrize(

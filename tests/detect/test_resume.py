@@ -1,6 +1,6 @@
 """A run that is stopped or killed, and taken up again."""
 
-import itertools
+import json
 import shutil
 import signal
 import subprocess
@@ -15,9 +15,12 @@ from tests.detect.test_results import EVERYTHING, put
 from tests.live.servers import free_port
 from tests.support import eventually
 from yolo_dali.cli import samples
+from yolo_dali.cli.main import main
 from yolo_dali.detect import command
-from yolo_dali.detect.results import files, writer
-from yolo_dali.detect.results.record import Entry, Record
+from yolo_dali.detect import yolov5 as yolov5_finder
+from yolo_dali.detect.results import writer
+from yolo_dali.detect.results.plan import PlanFile
+from yolo_dali.detect.results.record import Record
 
 FLAGS = f"--source in/** {EVERYTHING} --vid-stride 2"
 
@@ -29,43 +32,6 @@ def archive(runs, source):
 
 def results(found):
     return {name: data for name, data in found.items() if not name.endswith(".jsonl")}
-
-
-class Killed(BaseException):
-    pass
-
-
-def test_a_break_at_any_write_is_mended(runs, archive, monkeypatch, capsys):
-    monkeypatch.setattr(writer, "DRAWN_STILLS", 2)
-    unbroken, write, append = runs.ours(FLAGS), files.write, files.append_lines
-    entries = Record(Path("ours/exp")).finished
-    for breaking in itertools.count(0, 2):
-        shutil.rmtree("ours")
-        calls = itertools.count()
-
-        def halved(work, *given, calls=calls, breaking=breaking):
-            """Writes the first half of the files, or of the lines."""
-            if next(calls) < breaking:
-                return work(*given)
-            *_, last = given[: 1 + (work is append)]
-            work(*given[: work is append], last[: len(last) // 2], *given[2:])
-            raise Killed
-
-        with monkeypatch.context() as patch:
-            patch.setattr(files, "write", lambda *given, halved=halved: halved(write, *given))
-            for module in ("record", "tables"):
-                patch.setattr(
-                    f"yolo_dali.detect.results.{module}.append_lines", lambda *given, h=halved: h(append, *given)
-                )
-            try:
-                runs.ours(FLAGS)
-                break
-            except Killed:
-                pass
-        assert results(runs.ours(f"{FLAGS} --resume")) == results(unbroken)
-        assert Record(Path("ours/exp")).finished == entries
-        assert "6 done" in capsys.readouterr().out.splitlines()[-1]
-    assert breaking > 12
 
 
 def test_only_what_is_missing_or_has_changed_is_done_again(runs, archive, source, capsys):
@@ -89,15 +55,83 @@ def test_the_first_version_of_the_record(tmp_path):
     shutil.copy(Path(__file__).with_name("record-1.jsonl"), tmp_path / "record.jsonl")
     record = Record(tmp_path)
     assert (record.settings["imgsz"], list(record.finished)) == ([640, 640], ["/in/cam1/0001.mp4", "/in/b.jpg"])
-    assert list(record.entries.values()) == [
-        Entry("/in/a.jpg", "done", 1, False, stamp=[9000, 1700000000000000000], stem="a.jpg"),
-        Entry("/in/cam1/0001.mp4", "damaged", 70, True, "cut off or damaged at frame 70", [80000, 1700000001000000000],
-              "cam1/", crops={"person": [[1, 11], [13, 20]]}),
-        Entry("/in/b.jpg", "skipped", 0, False, "permission denied"),
-    ]  # fmt: skip
-    (tmp_path / "record.jsonl").write_text('{"version": 2}\n')
+    photo, video, skipped = record.entries.values()
+    assert (photo.label(None), photo.frames, photo.stamp) == ("labels/a.jpg.txt", 1, [9000, 1700000000000000000])
+    assert (video.picture, video.status, video.crops) == ("cam1/0001.mp4", "damaged", {"person": [[1, 11], [13, 20]]})
+    assert (skipped.status, skipped.cause) == ("skipped", "permission denied")
+    (tmp_path / "record.jsonl").write_text('{"version": 3}\n')
     with pytest.raises(ValueError, match="later yolo_dali"):
         Record(tmp_path)
+
+
+def test_the_second_version_of_the_record(tmp_path):
+    shutil.copy(Path(__file__).with_name("record-2.jsonl"), tmp_path / "record.jsonl")
+    record = Record(tmp_path)
+    assert (list(record.finished), list(record.halves), record.root) == (["/in/A/1.jpg"], ["/in/B/v.mp4"], "in/")
+    photo, _, camera = record.entries.values()
+    assert (photo.label(None), photo.width, photo.height, photo.boxes) == ("labels/A/1.txt", 640, 480, 2)
+    assert (camera.is_camera, camera.next_frame, record.sizes) == (True, 10000, {"door": [(0, 1920, 1080)]})
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_folder_of_the_first_version_resumes(runs, source, is_killed):
+    """That version mirrored only the sources that clashed, and recorded only those that were complete."""
+    put(source, a=["in/A/1.jpg", "in/B/1.jpg", "in/B/9.jpg"], wider=["in/B/v.mkv"])
+    now = runs.ours(flags := "--source in/** --save-txt --save-csv --max-det 3")
+    run, *sources = (json.loads(line) for line in now["exp/record.jsonl"].splitlines() if b'"begun"' not in line)
+    settings = {name: value for name, value in run["settings"].items() if name not in ("save_json", "keep_folders")}
+    lines = [{key: value for key, value in line.items() if key not in ("boxes", "width", "height")} for line in sources]
+    for line in lines[2:]:
+        del line["folder"]
+    lines = [{"version": 1, "settings": settings}, *lines[: -1 if is_killed else None]]
+    Path("ours/exp/record.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    for path in [*Path("ours/exp").rglob("B/9.*"), *Path("ours/exp").rglob("B/v*")]:
+        path.rename(path.parent.parent / path.name)
+    table = Path("ours/exp/predictions.csv")
+    table.write_bytes(table.read_bytes().replace(b"B/9", b"9").replace(b"B/v", b"v"))
+    old = results(contents(runs.folder / "ours"))
+
+    resumed = results(runs.ours(f"{flags} --resume"))
+    moved = {name.replace("/v", "/B/v"): data and data.replace(b"\nv.mkv", b"\nB/v.mkv") for name, data in old.items()}
+    assert resumed == (moved if is_killed else old)
+    assert {"exp/9.jpg", "exp/labels/9.txt"} <= set(resumed)
+    assert (Record(Path("ours/exp")).version, len(Record(Path("ours/exp")).finished)) == (2, 4)
+
+
+def test_other_default_weights_are_refused(runs, source, capsys):
+    runs.patch.setattr(
+        yolov5_finder, "default", lambda _, name: runs.folder / "default.pt" if name == "weights" else None
+    )
+    words = runs.command(f"--source {source}/a.jpg --save-txt --resume")
+    del words[words.index("--weights") : words.index("--weights") + 2]
+    shutil.copy(runs.yolov5.weights(), "default.pt")
+    assert main(words) == main(words) == 0
+    torch.save(torch.load("default.pt", weights_only=False) | {"epoch": 2}, "default.pt")
+    assert main(words) == 2
+    assert "--weights was ['default.pt " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--resume", "--exist-ok"])
+def test_its_own_outputs_are_never_sources(runs, source, flag):
+    put(source, a=["ours/a.jpg"], wider=["ours/z.mkv"])
+    first = runs.ours(flags := f"--source ours/** {EVERYTHING} --vid-stride 2")
+    assert results(runs.ours(f"{flags} {flag}")) == results(first)
+    assert len(Record(Path("ours/exp")).entries) == 2
+
+
+def test_a_second_run_at_once_is_refused(runs, archive, monkeypatch, capsys):
+    unbroken, add, statuses = runs.ours(FLAGS), writer.Writer.add, []
+    shutil.rmtree("ours")
+
+    def with_a_rival(*given):
+        monkeypatch.setattr(writer.Writer, "add", add)
+        statuses.extend(main(runs.command(f"{FLAGS} {flag}")) for flag in ("--resume", "--exist-ok"))
+        add(*given)
+
+    monkeypatch.setattr(writer.Writer, "add", with_a_rival)
+    assert results(runs.ours(FLAGS)) == results(unbroken)
+    assert statuses == [2, 2]
+    assert "another run is at work in" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL], ids=lambda number: number.name)
@@ -112,7 +146,8 @@ def test_a_signal_leaves_whole_files(runs, source, number, request):
         process.send_signal(number)
         output = process.communicate(timeout=60)[0]
     saved = len(reference.frames(labels.parent / "long.mp4"))
-    assert not Record(labels.parent).entries
+    assert not Record(labels.parent).finished
+    PlanFile(labels.parent).close()  # No lock is left.
     if number == signal.SIGKILL:
         assert saved >= 60
         return
@@ -132,9 +167,9 @@ def test_the_status_names_the_signal(runs, archive, monkeypatch, number, owner, 
 
 def test_two_ranks_resume_one_folder_past_a_bad_file(runs, archive):
     Path("in/1/0.jpg").write_text("no picture")
-    alone = runs.ours(flags := FLAGS.replace("in/", f"{runs.folder}/in/"), status=1)
+    alone = runs.ours(flags := f"{FLAGS} --save-json".replace("in/", f"{runs.folder}/in/"), status=1)
     record = Path("ours/exp/record.jsonl")
-    record.write_bytes(b"".join(record.read_bytes().splitlines(keepends=True)[:3]))
+    record.write_bytes(b"".join(record.read_bytes().splitlines(keepends=True)[:7]))
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     runs.patch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))  # The CPU's sums depend on it.
     words = [*launcher, f"--master-port={free_port()}", "-m", "yolo_dali", *runs.command(f"{flags} --resume")]

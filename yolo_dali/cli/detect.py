@@ -20,6 +20,8 @@ def execute(options: argparse.Namespace) -> int:
     arguments.whole("--max-det", options.max_det, 0)
     arguments.whole("--line-thickness", options.line_thickness, 0)
     arguments.whole("--vid-stride", options.vid_stride)
+    if arguments.seconds("--segment", options.segment) < 1:
+        raise ValueError(f"--segment must be at least 1 second, got {options.segment:g}")
     arguments.span(options.start, options.end)
     if options.interval is not None and arguments.seconds("--interval", options.interval) and options.vid_stride > 1:
         raise ValueError("give --interval or --vid-stride, not both")

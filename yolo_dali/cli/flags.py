@@ -20,12 +20,14 @@ DETECT_SWITCHES = {
     "--save-conf": "add the scores to the label files",
     "--save-csv": "write predictions.csv",
     "--save-table": "write detections.csv, with each box's file, frame, time, class and corners",
+    "--save-json": "write detections.json in COCO's dataset format, and the detections.csv that it is made from",
+    "--keep-folders": "mirror the sources' folders among the results, even if no names clash",
     "--save-crop": "write each box as a picture",
     "--nosave": "write no annotated images or videos",
     "--view-img": "show the results in a window",
     "--agnostic-nms": "let boxes of different classes suppress each other",
     "--augment": "run the model at several scales, frame by frame",
-    "--exist-ok": "write into PROJECT/NAME even if it exists, replacing these sources' results",
+    "--exist-ok": "write into PROJECT/NAME even if it exists; files' results are replaced, and cameras go on",
     "--hide-labels": "draw no captions",
     "--hide-conf": "draw no scores",
     "--half": "run the model in fp16",
@@ -51,6 +53,7 @@ def _detect(parser: argparse.ArgumentParser) -> None:
     add("--device", default="", help="cpu, or a GPU's number; under torchrun, such as 0,1 (default: a GPU, if any)")
     _sampling(add)
     add("--video-codec", default="libx264", help="FFmpeg's encoder for saved videos")
+    add("--segment", type=float, default=3600, metavar="SECONDS", help="how often a camera's video starts a new file")
     add("--resume", nargs="?", const=True, metavar="DIR", help="go on with the run in DIR (default: PROJECT/NAME)")
     add("--save-format", type=int, choices=(0, 1), default=0, help="labels give 0: centre and size, or 1: corners")
     add("--line-thickness", type=int, default=3, help="of the boxes, in pixels")
@@ -147,7 +150,7 @@ def _padding(add: Add) -> None:
 
 def _sampling(add: Add) -> None:
     add("--vid-stride", type=int, default=1, metavar="N", help="take every n-th frame")
-    add("--interval", type=float, metavar="SECONDS", help="take one frame of each such span of a video")
+    add("--interval", type=float, metavar="SECONDS", help="take one frame of each such span of time")
     add("--start", type=float, metavar="SECONDS", help="leave out each video's frames before this time")
     add("--end", type=float, metavar="SECONDS", help="leave out each video's frames from this time on")
 

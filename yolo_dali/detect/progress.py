@@ -18,7 +18,7 @@ from tqdm.contrib import DummyTqdmFile
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from yolo_dali.detect.ranks import Rank
-from yolo_dali.detect.results.names import Source
+from yolo_dali.detect.results.names import NamedSource
 from yolo_dali.runtime.printable import printable
 
 
@@ -35,16 +35,32 @@ def progress_bar(**settings: Any) -> Iterator[tqdm]:
         yield bar
 
 
+@contextlib.contextmanager
+def log_with_times() -> Iterator[None]:
+    """Our log's lines begin with the time in UTC."""
+    formatter = logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
+    formatter.converter = time.gmtime
+    handler: Any = type(logging.lastResort)()  # It writes to whatever `sys.stderr` is at the time.
+    handler.setFormatter(formatter)
+    logging.getLogger("yolo_dali").addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.getLogger("yolo_dali").removeHandler(handler)
+
+
 class Progress:
     """The start-up ends when it is made."""
 
     def __init__(self, rank: Rank) -> None:
         self._rank, self._began_at, self._shown = rank, time.time(), contextlib.ExitStack()
 
-    def show(self, total: int | None) -> None:
-        self._bar = self._shown.enter_context(progress_bar(total=total, unit=" frames", disable=self._rank.index > 0))
+    def show(self, total: int | None, needs_terminal: bool = False) -> None:
+        """A bar that runs for months would fill a service's log."""
+        is_hidden = self._rank.index > 0 or (needs_terminal and not sys.stderr.isatty())
+        self._bar = self._shown.enter_context(progress_bar(total=total, unit=" frames", disable=is_hidden))
 
-    def count(self, source: Source) -> None:
+    def count(self, source: NamedSource) -> None:
         with contextlib.suppress(OSError):  # After a hang-up there is no terminal.
             self._bar.postfix = printable(source.name) if not source.name.isprintable() else source.name
             self._bar.update()

@@ -33,14 +33,13 @@ class Rank:
             torch.cuda.set_device(device)
         return device
 
-    def agreed(self, subject: str, choose: Callable[[], Path]) -> Path:
-        """What the first rank chooses."""
-        if self.count == 1:
-            return choose()
-        key = self._key(subject)
-        if self.index == 0:
-            self._store.set(key, os.fsencode(choose()))
-        return Path(os.fsdecode(self._store.get(key)))
+    def tell(self, subject: str, path: Path) -> None:
+        """For the first rank. The others wait in `hear`."""
+        if self.count > 1:
+            self._store.set(self._key(subject), os.fsencode(path))
+
+    def hear(self, subject: str) -> Path:
+        return Path(os.fsdecode(self._store.get(self._key(subject))))
 
     def meet(self, gives_up: Callable[[], bool]) -> bool:
         """Waits for all ranks to come here. The first waits until the others have left, as it may be their server."""

@@ -87,10 +87,7 @@ class LoadImages(Loader):
         start: float | None = None,
         end: float | None = None,
     ) -> None:
-        self.vid_stride = arguments.whole("vid_stride", vid_stride)
-        if interval is not None and self.vid_stride != 1:
-            raise ValueError(f"give interval or vid_stride, not both; got {interval!r} and {vid_stride!r}")
-        interval = None if interval is None else arguments.seconds("interval", interval)
+        self.vid_stride, interval = arguments.stride_or_interval(vid_stride, interval)
         self._sampling = Sampling(self.vid_stride, 0, interval, *arguments.span(start, end))
         num_shards = arguments.whole("num_shards", num_shards)
         shard_id = arguments.whole("shard_id", shard_id, 0, num_shards - 1)

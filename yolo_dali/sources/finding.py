@@ -122,10 +122,10 @@ def _nothing_found(source: Any) -> Unreadable:
 
 
 def _with_kinds(images: list[str], videos: list[str]) -> list[tuple[Source, Kind]]:
-    return [*((_image_source(path), "image") for path in images), *((path, "video") for path in videos)]
+    return [*((image_source(path), "image") for path in images), *((path, "video") for path in videos)]
 
 
-def _image_source(path: str) -> Source:
+def image_source(path: str) -> Source:
     """A photo that OpenCV cannot read is never opened, and is refused at its place with the cause."""
     problem = suffix_of(path) not in IMG_FORMATS and why_photo_is_unreadable(path)
     return InMemory(path, b"", problem) if problem else path

@@ -1,69 +1,127 @@
-"""Removes what an earlier run has left of the sources that are about to be done, and never a source."""
+"""Finds what earlier runs have left of some sources, so that it can be removed. It never names a source."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import os
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from yolo_dali.detect.results.names import NUMBERED, Saves, Source
+from yolo_dali.detect.results.names import NUMBERED, NamedSource, Saves, plain_folder, without_digits
 from yolo_dali.detect.results.record import Entry, Record
 
+CAMERA_VIDEO = re.compile(r"(.*)_\d{8}T\d{6}Z\.mp4", re.DOTALL)
 
-def earlier_results(
-    folder: Path, pending: Sequence[Source], saves: Saves, record: Record, classes: Collection[str]
-) -> list[str]:
-    """Relative to the folder, in an order in which a removal that breaks off can be taken up again."""
-    redone = {source.path for source in pending}
-    others = [entry for entry in record.entries.values() if entry.path not in redone]
-    present = {
-        os.path.relpath(os.path.join(parent, name), folder) for parent, _, names in os.walk(folder) for name in names
+Stale = tuple[Entry, Saves]  # A source under some names, and the kinds of its results that have to go.
+
+
+class Leftovers:
+    """The files in a folder. Those that belong to the `kept` sources are never stale."""
+
+    def __init__(self, folder: Path, kept: Sequence[Entry], classes: Collection[str]) -> None:
+        self._folder, self._kept = folder, kept
+        self._present: set[str] = set()
+        self._frame_labels: dict[str, list[str]] = defaultdict(list)  # By the label that a still image would have.
+        for parent, _, names in os.walk(folder):
+            prefix = "" if parent == str(folder) else f"{os.path.relpath(parent, folder)}/"
+            self._present.update(prefix + name for name in names)
+        for name in self._present:
+            if name.endswith(".txt") and (numbered := NUMBERED.fullmatch(name[:-4])):
+                self._frame_labels[f"{numbered[1]}.txt"].append(name)
+        self._kinds = [kind for kind in classes if (folder / "crops" / plain_folder(kind)).is_dir()]
+
+    def of(self, stale: Iterable[Stale]) -> list[str]:
+        """Relative to the folder, in an order in which a removal that breaks off can be taken up again."""
+        names = dict.fromkeys(name for each in stale for name in self._names(*each) if name in self._present)
+        if not names:
+            return []
+        owned = {name for entry in self._kept for name in self._owned_by(entry)}
+        cameras = {entry.crop(kind, 1)[:-4] for entry in self._kept if entry.is_camera for kind in self._kinds}
+        return [name for name in reversed(names) if name not in owned and cameras.isdisjoint(without_digits(name[:-4]))]
+
+    def remove(self, names: Iterable[str], stale: Iterable[Stale]) -> None:
+        """Also the folders that these sources leave empty."""
+        for name in names:
+            (self._folder / name).unlink()
+        for subfolder in {source.folder for source, _ in stale}:
+            for kind_folder in ("", "labels/", *(f"crops/{plain_folder(kind)}" for kind in self._kinds)):
+                inner = Path(kind_folder, subfolder)
+                for each in (inner, *inner.parents):
+                    with contextlib.suppress(OSError):
+                        if each not in (Path(), Path("labels")):
+                            (self._folder / each).rmdir()
+
+    def _names(self, source: Entry, saves: Saves) -> Iterator[str]:
+        if saves.pictures:
+            yield from _pictures(source)
+        if saves.labels:
+            yield from self._labels(source)
+        if saves.crops:
+            yield from _recorded_crops(source)
+            for kind in self._kinds:  # A run that was cut short has recorded none.
+                numbered = (source.crop(kind, number) for number in itertools.count(1))
+                yield from itertools.takewhile(self._present.__contains__, numbered)
+
+    def _owned_by(self, entry: Entry) -> Iterator[str]:
+        yield from (entry.picture, *self._labels(entry))
+        yield from () if entry.is_camera else _recorded_crops(entry)
+
+    def _labels(self, source: NamedSource) -> list[str]:
+        return self._frame_labels.get(source.label(None), []) if source.is_video else [source.label(None)]
+
+
+def under_old_names(source: NamedSource) -> Iterator[Entry]:
+    """Version 1 recorded only complete sources. These are the names that it may have given to one that it had begun."""
+    parts = source.parent.split("/")
+    for first, stem in itertools.product(range(len(parts)), (source.stem, source.own_stem, source.name)):
+        yield Entry(source.path, source.is_video, "/".join(parts[first:]), stem)
+
+
+def own_outputs(folder: Path, files: Sequence[str], record: Record) -> set[str]:
+    """Those of the files that earlier runs in this folder have written."""
+    prefix = os.path.join(os.path.realpath(folder), "")
+    inside = {file[len(prefix) :]: file for file in files if file.startswith(prefix) and file not in record.entries}
+    if not inside or record.settings is None:
+        return set()
+    written = {name for entry in record.entries.values() for name in _pictures(entry)}
+    cameras = {entry.folder + entry.stem for entry in record.entries.values() if entry.is_camera}
+    if record.version == 1:
+        outside = (
+            NamedSource(file, is_video) for file in files if not file.startswith(prefix) for is_video in (False, True)
+        )
+        written.update(old.picture for source in outside for old in under_old_names(source))
+    has_crops = Saves.of(record.settings).crops or any(entry.crops for entry in record.entries.values())
+    return {
+        file
+        for name, file in inside.items()
+        if name in written or (has_crops and name.startswith("crops/")) or CAMERA_VIDEO.sub(r"\1", name) in cameras
     }
-    found = [source.picture for source in pending if saves.pictures]
-    if saves.labels:
-        found += _labels(pending, present - {source_of(entry).label(None) for entry in others if not entry.is_video})
-    if saves.crops:
-        owned = {name for entry in others for name in _recorded_crops(entry)}
-        kinds = [kind for kind in classes if os.path.isdir(folder / os.path.dirname(Source("a", False).crop(kind, 1)))]
-        for source in pending:
-            found += _recorded_crops(record.entries[source.path]) if source.path in record.entries else ()
-            for kind in kinds:  # A run that was cut short has recorded none.
-                names = (source.crop(kind, number) for number in itertools.count(1))
-                found += itertools.takewhile(present.__contains__, names)
-        found = [name for name in found if name not in owned]
-    return [name for name in dict.fromkeys(found) if name in present][::-1]
 
 
-def refuse_sources(doomed: Sequence[Path], files: Collection[str], results: Collection[Path]) -> None:
-    """Also what lies beside a source and is none of our `results`: a.mkv's video would replace an unread a.mp4."""
-    originals = set(map(_identity, files if doomed else ())) - {None}
+def refuse_sources(folder: Path, doomed: Sequence[str], files: Collection[str], ours: Collection[str]) -> None:
+    """Also what lies beside a source and is not among `ours`: a.mkv's video would replace an unread a.mp4."""
+    if not doomed:
+        return
+    originals = set(map(_identity, files)) - {None}
     homes = set(map(_identity, {os.path.dirname(file) for file in files})) - {None}
-    for path in doomed:
-        is_a_neighbour = path.suffix != ".txt" and path not in results and _identity(path.parent) in homes
+    for name in doomed:
+        path = folder / name
+        is_a_neighbour = path.suffix != ".txt" and name not in ours and _identity(path.parent) in homes
         if is_a_neighbour or _identity(path) in originals:
             raise ValueError(f"the results would replace {path}, among the sources; give another --project or --name")
 
 
-def _labels(pending: Sequence[Source], present: set[str]) -> Iterator[str]:
-    by_video = defaultdict(list)
-    for name in present:
-        if name.endswith(".txt") and (numbered := NUMBERED.fullmatch(name[:-4])):
-            by_video[f"{numbered[1]}.txt"].append(name)
-    for source in pending:
-        yield from by_video[source.label(None)] if source.is_video else [source.label(None)]
+def _pictures(source: NamedSource) -> list[str]:
+    """A DNG's picture is a PNG."""
+    return [source.picture, *[f"{source.picture}.png"] * source.picture.lower().endswith((".dng", ".mpo", ".pfm"))]
 
 
 def _recorded_crops(entry: Entry) -> Iterator[str]:
-    source = source_of(entry)
-    for kind, spans in entry.crops.items():
-        yield from (source.crop(kind, number) for first, last in spans for number in range(first, last + 1))
-
-
-def source_of(entry: Entry) -> Source:
-    return Source(entry.path, entry.is_video, entry.folder, entry.stem)
+    for kind, spans in (entry.crops or {}).items():
+        yield from (entry.crop(kind, number) for first, last in spans for number in range(first, last + 1))
 
 
 def _identity(path: str | Path) -> tuple[int, int] | None:

@@ -6,6 +6,7 @@ import io
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import cast
 
 import av
@@ -23,6 +24,7 @@ KEY_FRAME_INTERVAL = 64
 BITS_PER_PIXEL = 0.2  # For encoders with no constant quality, whose default rates suit only tiny pictures.
 PROBE_HW = (256, 256)  # Hardware encoders refuse much less.
 BT709, BT601, LIMITED = 1, 6, 1
+SQUARE = Fraction(1)
 BLACK = (0, 0, 0)
 # BT.601, limited range. The unused third row makes cv2.transform take its vectorised path.
 BGR_TO_UV = np.array([[0.4392, -0.2910, -0.1482, 128], [-0.0714, -0.3678, 0.4392, 128], [0, 0, 0, 0]], np.float32)
@@ -61,10 +63,18 @@ def require_encoder(codec: str, videos: int = 1) -> None:
         ) from None
 
 
+def is_hardware(codec: str) -> bool:
+    return bool(av.Codec(codec, "w").capabilities & av.codec.Capabilities.hardware)
+
+
+class EncoderRefusal(ValueError):
+    """The encoder cannot make video of this size, or has no session free."""
+
+
 class Encoder:
     """One thread at a time may feed it, while another takes its `packets`."""
 
-    def __init__(self, codec: str, size_hw: Sequence[int], is_live: bool) -> None:
+    def __init__(self, codec: str, size_hw: Sequence[int], is_live: bool, pixel_aspect: Fraction = SQUARE) -> None:
         self.packets: deque[av.Packet] = deque()
         self._size_hw = tuple(size_hw)
         height, width = (side + side % 2 for side in size_hw)
@@ -78,10 +88,12 @@ class Encoder:
             raise ValueError(f"MP4 cannot hold video from the encoder {codec!r}") from None
         self.stream = cast(av.VideoStream, stream)
         _configure(self.stream.codec_context)
+        if pixel_aspect != SQUARE:
+            self.stream.codec_context.sample_aspect_ratio = pixel_aspect
         try:
             scratch.start_encoding()
         except av.FFmpegError as error:
-            raise ValueError(
+            raise EncoderRefusal(
                 f"the encoder {codec!r} cannot make {width}x{height} MP4 video here: {error.strerror}"
             ) from None
 

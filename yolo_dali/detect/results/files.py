@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import fcntl
 import mmap
 import os
+import shutil
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import c_char_p, c_int, c_void_p
 from pathlib import Path
+from typing import BinaryIO
 
 from yolo_dali.device import core
 
@@ -27,6 +30,16 @@ def write(files: Sequence[File]) -> None:
     sizes = array("q", [len(data) for _, data in files])
     if (written := _write_files(paths, contents, sizes.buffer_info()[0], len(files), ctypes.byref(error))) < len(files):
         raise OSError(error.value, os.strerror(error.value), files[written][0])
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Gives a draft, which takes the file's place once it is whole."""
+    with open(draft := path.with_suffix(".new"), "wb") as file:
+        yield file
+    with contextlib.suppress(FileNotFoundError):
+        shutil.copymode(path, draft)
+    draft.replace(path)
 
 
 def append_lines(path: Path, lines: bytes, headings: bytes = b"") -> None:

@@ -1,24 +1,29 @@
-"""Readies the output folder for a run, fresh or resumed, before its first frame."""
+"""The output folder of one run: locks it, and plans the run before its first frame."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import dataclasses
+import itertools
 import os
 import zlib
 from argparse import Namespace
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from yolo_dali.detect.results import clearing, names
-from yolo_dali.detect.results.names import Saves, Source
-from yolo_dali.detect.results.record import NAME, Record
+from yolo_dali.detect.results import clearing, coco, names, plan, record
+from yolo_dali.detect.results.names import NUMBERED, Saves
+from yolo_dali.detect.results.plan import PlanFile, Task
+from yolo_dali.detect.results.record import Entry, Record
 from yolo_dali.detect.results.tables import DETECTIONS, tables_of
+from yolo_dali.runtime.errors import Unreadable
 from yolo_dali.sources.redaction import without_secrets
 
 SETTINGS = """imgsz conf_thres iou_thres max_det classes agnostic_nms augment half dnn vid_stride interval start end
-    nosave save_txt save_conf save_format save_csv save_table save_crop line_thickness hide_labels hide_conf
-    video_codec"""
+    nosave save_txt save_conf save_format save_csv save_table save_json save_crop line_thickness hide_labels hide_conf
+    keep_folders video_codec"""
 
 
 def settings_of(options: Namespace, device_type: str) -> dict[str, Any]:
@@ -26,7 +31,7 @@ def settings_of(options: Namespace, device_type: str) -> dict[str, Any]:
     source = str(options.source)
     return {
         "source": without_secrets(source) if "://" in source else os.path.abspath(source),
-        "weights": list(map(_fingerprint, options.weights or [])),
+        "weights": list(map(_fingerprint, options.weights)),
         "data": options.data and _fingerprint(options.data),
         "device": device_type,
         **{name: getattr(options, name) for name in SETTINGS.split()},
@@ -40,43 +45,142 @@ def stamp_of(file: str) -> list[int]:
     return []
 
 
-def unfinished(sources: Mapping[Source, str], record: Record) -> list[Source]:
-    """Of sources with their files. One that was skipped, or has changed since, is done again."""
-    return [
-        source
-        for source, file in sources.items()
-        if not (entry := record.finished.get(source.path)) or entry.status == "skipped" or entry.stamp != stamp_of(file)
-    ]
+def new_folder(numbered: Callable[[], Path]) -> Path:
+    """Makes the first free one of exp, exp2 and so on, also if another run is looking for one."""
+    while True:
+        with contextlib.suppress(FileExistsError):
+            (folder := numbered()).mkdir(parents=True)
+            return folder
 
 
-def prepare(
-    folder: Path, sources: Mapping[Source, str], saves: Saves, settings: dict[str, Any], resumes: bool,
-    classes: Collection[str],
-) -> None:  # fmt: skip
-    """Changes nothing if it refuses. Otherwise, a kill at any point leaves a folder that can be resumed."""
-    record = Record(folder)
-    goes_on = resumes and record.settings is not None
-    if goes_on:
-        record.require(settings)
-    elif resumes and folder.is_dir() and set(os.listdir(folder)) - {NAME}:
-        raise ValueError(f"{folder} has no {NAME}, so there is no run to resume in it; --exist-ok writes into it")
-    names.plan(list(sources), saves, record.entries)
-    pending = unfinished(sources, record) if goes_on else list(sources)
-    doomed = [folder / name for name in clearing.earlier_results(folder, pending, saves, record, classes)]
-    ours = set(doomed) if goes_on else {folder / clearing.source_of(entry).picture for entry in record.entries.values()}
-    clearing.refuse_sources(doomed, sources.values(), ours)
+class Folder:
+    """The first rank's hold on the folder. If `prepare` refuses, nothing has changed.
 
-    folder.mkdir(parents=True, exist_ok=True)
-    if not goes_on:
-        record.begin(settings)
-    for path in doomed:
-        path.unlink()
-    for table in tables_of(saves):
-        table.tidy(folder, list(sources), dropped=pending)
-    if saves.detections:
-        DETECTIONS.append(folder, b"")
-    if saves.labels:
-        (folder / "labels").mkdir(exist_ok=True)
+    A kill at any point leaves a folder that can be resumed.
+    """
+
+    def __init__(self, path: Path, settings: dict[str, Any], resumes: bool, classes: Mapping[int, str]) -> None:
+        self.path, self.saves, self._settings, self._classes = path, Saves.of(settings), settings, classes
+        self.earlier_statuses = collections.Counter[str]()  # Of the sources that a resumed run passes over.
+        self._resumes, self._order, self._needs_sorting = resumes, list[Entry](), False
+        path.mkdir(parents=True, exist_ok=True)
+        self.plan_file = PlanFile(path)
+
+    def prepare(self, sources: Sequence[Entry], ranks: int = 1) -> list[Task]:
+        """Plans the files or cameras, and clears the way for them. A file has its `stamp`."""
+        past = self._past()
+        if own := clearing.own_outputs(self.path, [source.path for source in sources], past):
+            sources = [source for source in sources if source.path not in own]
+            if not sources:
+                raise Unreadable(f"the source names nothing but the results in {self.path}")
+        pending = [source for source in sources if self._is_pending(source, past)]
+        listed = {source.path for source in pending}
+        gone = [past.entries[path] for path in past.halves if path not in listed]
+        earlier = {path: entry for path, entry in past.entries.items() if path in listed or path not in past.halves}
+        root = names.give_names(pending, earlier, self.saves, self._settings["keep_folders"], past.root)
+        first_video = next((source.path for source in sources if source.is_video), None)
+        first_video = (past.first_video or first_video) if self._resumes else first_video
+        run_line = record.run_line(self._settings, root, first_video, self._resumes)
+
+        self._order = [source if source.path in listed else past.finished[source.path] for source in sources]
+        self.earlier_statuses.update(entry.status for entry in self._order if entry.status)
+        self._needs_sorting = ranks > 1 or bool(self._resumes and pending and not pending[0].is_camera)
+        self._clear([source for source in pending if not source.is_camera], gone, past, run_line)
+        self._carry_over(pending, past)
+        if self.saves.detections:
+            DETECTIONS.append(self.path, b"")
+        if self.saves.labels:
+            (self.path / "labels").mkdir(exist_ok=True)
+        shares = zip(pending, names.ranks_of(pending, ranks, self.saves), strict=True)
+        tasks = [Task(source, rank, source.path == first_video) for source, rank in shares]
+        self.plan_file.write(tasks)
+        return tasks
+
+    def complete(self) -> None:
+        """Once all ranks have ended: puts the tables in an unbroken run's order, and writes detections.json."""
+        for table in tables_of(self.saves) if self._needs_sorting else ():
+            table.tidy(self.path, self._order)
+        if self._settings["save_json"]:
+            coco.write(self.path, Record(self.path), self._classes)
+
+    def _past(self) -> Record:
+        past = Record(self.path)
+        if self._resumes and past.settings is not None:
+            past.require(self._settings)
+        elif self._resumes and set(os.listdir(self.path)) - {record.NAME, plan.NAME}:
+            raise ValueError(
+                f"{self.path} has no {record.NAME}, so there is no run to resume in it; --exist-ok writes into it"
+            )
+        else:
+            self._resumes = False
+        return past
+
+    def _is_pending(self, source: Entry, past: Record) -> bool:
+        """One that was skipped, or has changed since, is done again."""
+        if (known := past.entries.get(source.path)) and (known.stamp if source.is_camera else known.is_camera):
+            raise ValueError(
+                f"{self.path} has results of {source.path} from another kind of source; give another --name"
+            )
+        done = past.finished.get(source.path) if self._resumes and not source.is_camera else None
+        return not done or done.status == "skipped" or done.stamp != source.stamp
+
+    def _clear(self, files: Sequence[Entry], gone: Sequence[Entry], past: Record, run_line: record.Line) -> None:
+        """Removes the files' earlier results, and those of sources that were begun and are no longer listed."""
+        redone = [past.entries[source.path] for source in files if source.path in past.entries]
+        recorded = [(entry, past.halves.get(entry.path, self.saves)) for entry in (*gone, *redone)]
+        stale: list[clearing.Stale] = []
+        if (files or gone) and set(os.listdir(self.path)) != {plan.NAME}:
+            stale = [*recorded, *((source, self.saves) for source in files)]
+        if past.version == 1 and self._resumes:
+            stale += ((old, self.saves) for source in files for old in clearing.under_old_names(source))
+        going = {entry.path for entry in (*gone, *redone)}
+        kept = [entry for entry in past.entries.values() if entry.path not in going]
+        leftovers = clearing.Leftovers(self.path, kept, self._classes.values()) if stale else None
+        doomed = leftovers.of(stale) if leftovers else []
+        ours = set(doomed if self._resumes or not leftovers else leftovers.of(recorded))
+        clearing.refuse_sources(self.path, doomed, [entry.path for entry in self._order], ours)
+
+        # A resumed run of version 1 stays one until its unrecorded leftovers are gone.
+        is_changed = (past.version, past.root, past.first_video) != tuple(
+            map(run_line.get, ("version", "root", "first_video"))
+        )
+        begun = (dataclasses.replace(entry, status=None).line() for entry in redone if entry.status)
+        record.add(self.path, itertools.chain([run_line] * (not self._resumes), begun))
+        if self._settings["save_json"]:
+            (self.path / coco.NAME).unlink(missing_ok=True)  # It is out of date until this run ends.
+        if leftovers:
+            leftovers.remove(doomed, stale)
+            for table in tables_of(Saves(*[True] * len(Saves._fields))):
+                dropped = {table.key_of(source) for source, saves in stale if table in tables_of(saves)}
+                if dropped := dropped.difference(map(table.key_of, kept)):
+                    table.tidy(self.path, dropped=dropped)
+        record.add(
+            self.path, [*({"cleared": entry.path} for entry in gone), *[run_line] * (self._resumes and is_changed)]
+        )
+
+    def _carry_over(self, pending: Sequence[Entry], past: Record) -> None:
+        """A camera goes on with its numbers, and a file keeps the crops that this run does not replace."""
+        for source in pending:
+            if (known := past.entries.get(source.path)) and (source.is_camera or not self.saves.crops):
+                source.crops, source.next_frame = known.crops, known.next_frame
+                source.width, source.height = (known.width, known.height) if source.is_camera else (0, 0)
+        if unrecorded := [source for source in pending if source.is_camera and not source.next_frame]:
+            by_label = {source.label(None)[:-4]: source for source in unrecorded}
+            by_key = {DETECTIONS.cell_of(source): source for source in unrecorded}
+            for source, number in _frames_on_disk(self.path, by_label, by_key):
+                source.next_frame = max(source.next_frame, number + 1)
+
+
+def _frames_on_disk(
+    folder: Path, by_label: Mapping[str, Entry], by_key: Mapping[str, Entry]
+) -> Iterator[tuple[Entry, int]]:
+    """The frames' numbers that detect.py, or version 1 of the record, may have used for these cameras."""
+    for parent in {os.path.dirname(label) for label in by_label}:
+        with contextlib.suppress(FileNotFoundError), os.scandir(folder / parent) as labels:
+            for label in labels:
+                if (numbered := NUMBERED.fullmatch(f"{parent}/{label.name[:-4]}")) and numbered[1] in by_label:
+                    yield by_label[numbered[1]], int(numbered[2])
+    yield from ((by_key[row[0]], int(row[1])) for row in DETECTIONS.rows(folder) if row[0] in by_key)
 
 
 def _fingerprint(name: str | os.PathLike[str]) -> str:

@@ -13,17 +13,18 @@ import cv2
 import numpy as np
 import torch
 
-from yolo_dali.detect.detector import Found
-from yolo_dali.detect.model import Model
+from yolo_dali.detect.detector import Detector
+from yolo_dali.detect.found import Found
 from yolo_dali.detect.results.files import File
-from yolo_dali.detect.results.names import Saves, Source
+from yolo_dali.detect.results.names import Saves
+from yolo_dali.detect.results.record import Entry
 from yolo_dali.render.pictures import Pixels
 
 
 class Shot(NamedTuple):
     """`number` is that of its label, and None for a still image. `seconds` is its time in a saved video."""
 
-    source: Source
+    source: Entry
     found: Found
     number: int | None
     seconds: float
@@ -34,13 +35,13 @@ class Made:
     """The files' paths are relative. A crop gets its name when it is written."""
 
     files: list[File] = field(default_factory=list)
-    crops: list[tuple[Source, str, bytes]] = field(default_factory=list)
+    crops: list[tuple[Entry, str, bytes]] = field(default_factory=list)
 
 
 class Maker:
-    def __init__(self, options: Namespace, saves: Saves, model: Model) -> None:
-        self._options, self._saves, self._yolov5, self.names = options, saves, model.yolov5, model.names
-        self._all_names = str(model.names)  # YOLOv5 picks its font by these.
+    def __init__(self, options: Namespace, saves: Saves, detector: Detector) -> None:
+        self._options, self._saves, self.names = options, saves, detector.names
+        self._yolov5, self._painter = detector.model.yolov5, detector.painter
 
     def make(self, shots: Sequence[Shot], made: Made) -> Iterator[Pixels]:
         """Fills `made` as it goes, and yields the drawn frames of a video."""
@@ -58,11 +59,7 @@ class Maker:
     def drawn(self, picture: Pixels, found: Found) -> Pixels:
         """It draws on the picture that it is given."""
         options = self._options
-        pen = self._yolov5.Annotator(picture, line_width=options.line_thickness, example=self._all_names)
-        for *corners, score, kind in found.boxes[::-1].tolist():
-            caption = self.names[int(kind)] + ("" if options.hide_conf else f" {score:.2f}")
-            pen.box_label(corners, None if options.hide_labels else caption, color=self._yolov5.colors(int(kind), True))
-        return pen.result()
+        return self._painter.draw(picture, found.boxes, options.line_thickness, options.hide_labels, options.hide_conf)
 
     def _labels(self, shots: Sequence[Shot]) -> Iterator[File]:
         counts = [len(shot.found.boxes) for shot in shots]
@@ -80,7 +77,7 @@ class Maker:
                 )
                 start += count * table.shape[1]
 
-    def _crops(self, source: Source, found: Found) -> Iterator[tuple[Source, str, bytes]]:
+    def _crops(self, source: Entry, found: Found) -> Iterator[tuple[Entry, str, bytes]]:
         from PIL import Image  # It comes with YOLOv5.
 
         for *corners, _, kind in torch.from_numpy(found.boxes[::-1].copy()):

@@ -5,36 +5,67 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import threading
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import av
 
-from yolo_dali.detect.results.encoder import DEFAULT_CODEC, NOMINAL_RATE, Encoder, require_encoder
+from yolo_dali.detect.results.encoder import DEFAULT_CODEC, NOMINAL_RATE, SQUARE, Encoder, EncoderRefusal
 from yolo_dali.render.pictures import Pixels
-
-__all__ = ["Encoded", "Movie", "require_encoder"]
+from yolo_dali.video.capture import open_container
+from yolo_dali.video.demux import pixel_aspect_of
+from yolo_dali.video.tracks import video_tracks
 
 Encoded: TypeAlias = Encoder | None  # Holds the packets that await writing. None if there were no pictures.
 
-# MP4 holds a frame's duration in 31 bits, so a camera's coarser clock lets an outage last 24 days.
-FILE_TICKS_PER_SECOND, LIVE_TICKS_PER_SECOND, LONGEST_FRAME_TICKS = 90_000, 1_000, 2**31 - 2
+# MP4 holds a frame's duration in 31 bits. That is 6.6 hours on the fine clock, and 24 days on the coarse one.
+FINE_TICKS_PER_SECOND, COARSE_TICKS_PER_SECOND, LONGEST_FRAME_TICKS = 90_000, 1_000, 2**31 - 2
 # Fragments of a second, which closing turns into an ordinary MP4. A delayed header suits any encoder.
 MUXER_OPTIONS = {"movflags": "hybrid_fragmented+delay_moov", "frag_duration": "1000000", "flush_packets": "1"}
 WRITE_BYTES = 2**20
 
 
-class Movie:
-    """Call `stretch` in order, start what it returns in order on any threads, and `write` the results in order."""
+class Form(NamedTuple):
+    """What a video takes over from its source, besides the pictures and their times."""
 
-    def __init__(self, path: Path, codec: str, period_seconds: float, is_live: bool) -> None:
-        self.path = path
-        self._new_encoder = functools.partial(Encoder, codec, is_live=is_live)
-        self._timeline = _Timeline(period_seconds, LIVE_TICKS_PER_SECOND if is_live else FILE_TICKS_PER_SECOND)
+    pixel_aspect: Fraction = SQUARE
+    may_pause_for_long: bool = False
+
+    @classmethod
+    def of_file(cls, path: str, shown_hw: tuple[int, int]) -> Form:
+        with contextlib.suppress(av.FFmpegError, IndexError), open_container(path) as container:
+            stream, seconds = video_tracks(container)[0], (container.duration or math.inf) / av.time_base
+            is_turned = bool(stream.codec_context) and stream.codec_context.width == shown_hw[0] != shown_hw[1]
+            return cls(
+                pixel_aspect_of(stream) ** (-1 if is_turned else 1),
+                seconds * FINE_TICKS_PER_SECOND > LONGEST_FRAME_TICKS,
+            )
+        return cls(may_pause_for_long=True)
+
+
+class Movie:
+    """Call `stretch` in order, start what it returns in order on any threads, and `write` the results in order.
+
+    `form` is called once, on one of those threads. `refusal` says why the encoder makes no file, if it makes none.
+    """
+
+    def __init__(
+        self, path: Path, codec: str, period_seconds: float, is_live: bool, form: Callable[[], Form] = Form
+    ) -> None:
+        self.path, self.refusal = path, ""
+        self._codec, self._period_seconds, self._is_live, self._form = (
+            codec,
+            period_seconds,
+            is_live,
+            functools.cache(form),
+        )
+        self._numbers, self._untimed = itertools.count(), deque[float]()
         self._is_stitched = codec == DEFAULT_CODEC and not is_live
         self._size_hw: tuple[int, ...] = ()
         self._sole_encoder: Encoder | None = None
@@ -46,7 +77,8 @@ class Movie:
 
     def stretch(self, seconds: Sequence[float], pictures: Iterable[Pixels]) -> Callable[[], Encoded]:
         """Returns the work of encoding these BGR pictures, which it takes one by one."""
-        numbers = [self._timeline.add(second) for second in seconds]
+        numbers = list(itertools.islice(self._numbers, len(seconds)))
+        self._untimed.extend(seconds)
         turn, self._next_turn = self._next_turn, threading.Event()
         return functools.partial(self._encode, numbers, pictures, turn, self._next_turn)
 
@@ -56,6 +88,8 @@ class Movie:
         try:
             with self._naming_the_file():
                 self._file = self._file or _File(self.path, encoded.stream, self._timeline.time_base)
+                while self._untimed:
+                    self._timeline.add(self._untimed.popleft())
                 while encoded.packets:
                     self._file.write(self._timeline.timed(encoded.packets.popleft()))
         except BaseException:
@@ -78,6 +112,14 @@ class Movie:
                 with self._naming_the_file():
                     file.close()
 
+    @functools.cached_property
+    def _timeline(self) -> _Timeline:
+        is_coarse = self._is_live or self._form().may_pause_for_long
+        return _Timeline(self._period_seconds, COARSE_TICKS_PER_SECOND if is_coarse else FINE_TICKS_PER_SECOND)
+
+    def _new_encoder(self) -> Encoder:
+        return Encoder(self._codec, self._size_hw, self._is_live, self._form().pixel_aspect)
+
     def _encode(
         self, numbers: list[int], pictures: Iterable[Pixels], turn: threading.Event, next_turn: threading.Event
     ) -> Encoded:
@@ -88,15 +130,20 @@ class Movie:
                 first = next(frames, None)  # Drawn before the wait, as it is often a camera's whole stretch.
             finally:
                 turn.wait()
-            if first is None or self._is_closed:
+            if first is None or self._is_closed or self.refusal:
                 return None
             self._size_hw = self._size_hw or first[1].shape[:2]
-            if self._is_stitched:
-                next_turn.set()  # The next one needs only the size.
-                encoder = self._new_encoder(self._size_hw)
-            else:
-                own_turn.enter_context(self._sole_encoder_lock)
-                encoder = self._sole_encoder = self._sole_encoder or self._new_encoder(self._size_hw)
+            try:
+                if self._is_stitched:
+                    self._form()
+                    next_turn.set()  # The next one needs only the size and the form.
+                    encoder = self._new_encoder()
+                else:
+                    own_turn.enter_context(self._sole_encoder_lock)
+                    encoder = self._sole_encoder = self._sole_encoder or self._new_encoder()
+            except EncoderRefusal as refusal:
+                self.refusal = str(refusal)
+                return None
             for number, picture in itertools.chain([first], frames):
                 encoder.encode(number, picture)
             if self._is_stitched:
@@ -121,18 +168,16 @@ class _Timeline:
         self._ticks = array("q")
         self._origin_seconds = 0.0
 
-    def add(self, seconds: float) -> int:
-        """Returns the frame's number."""
+    def add(self, seconds: float) -> None:
         if not self._ticks:
             self._origin_seconds = seconds
             self._ticks.append(0)
-            return 0
+            return
         step = round((seconds - self._origin_seconds) * self._ticks_per_second) - self._ticks[-1]
         if step < -self._ticks_per_second:  # The clock was set back. Catching up would squeeze all that follows.
             step = self._duration(len(self._ticks) - 1)
             self._origin_seconds = seconds - (self._ticks[-1] + step) / self._ticks_per_second
         self._ticks.append(self._ticks[-1] + min(max(step, 1), LONGEST_FRAME_TICKS))
-        return len(self._ticks) - 1
 
     def timed(self, packet: av.Packet) -> av.Packet:
         """Replaces the packet's frame numbers with their times."""
@@ -150,6 +195,7 @@ class _Timeline:
 
 class _File:
     def __init__(self, path: Path, template: av.VideoStream, time_base: Fraction) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
         self._raw = path.open("wb", buffering=0)  # FFmpeg would read a name as a URL.
         options = MUXER_OPTIONS | {"video_track_timescale": str(time_base.denominator)}
         self._container = av.open(self._raw, "w", "mp4", container_options=options, buffer_size=WRITE_BYTES)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import zlib
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from yolo_dali.detect.results.record import Entry
-
-MAX_STEM_BYTES = 243  # A name has 255, and "_1234567.txt" takes the rest.
+MAX_NAME_BYTES = 255
+# The room that a stem has to leave: for ".txt", for "_1234567.txt", and for the time of a camera's video.
+PLAIN_BYTES, NUMBER_BYTES, TIME_BYTES = 4, 12, 21
 NUMBERED = re.compile(r"(.*)_(0|[1-9]\d*)", re.DOTALL)
 
 
@@ -25,15 +25,21 @@ class Saves(NamedTuple):
     predictions: bool
     detections: bool
 
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Saves:
+        switches = (bool(settings.get(name)) for name in ("save_txt", "save_crop", "save_csv", "save_table"))
+        return cls(not settings.get("nosave"), *switches)
+
 
 @dataclass(eq=False, slots=True)
-class Source:
+class NamedSource:
     """`path` is how it is shown. `folder` is empty or ends with a slash, and lies below that of each kind of result."""
 
     path: str
     is_video: bool
     folder: str = ""
     stem: str = ""
+    is_camera: bool = False
 
     def __post_init__(self) -> None:
         self.stem = self.stem or self.own_stem
@@ -44,12 +50,13 @@ class Source:
 
     @property
     def own_stem(self) -> str:
-        stem, _, suffix = self.name.rpartition(".")
-        return stem if stem and suffix else self.name
+        stem, _, suffix = (name := self.name).rpartition(".")
+        return stem if stem and suffix else name
 
     @property
-    def parents(self) -> list[str]:
-        return plain_parts(self.path.rstrip("/").rpartition("/")[0])
+    def parent(self) -> str:
+        """The folder that it lies in, spelt as `folder` is."""
+        return plain_folder(self.path.rstrip("/").rpartition("/")[0])
 
     @property
     def title(self) -> str:
@@ -64,71 +71,117 @@ class Source:
         return f"labels/{self.folder}{self.stem}{'' if number is None else f'_{number}'}.txt"
 
     def crop(self, kind: str, number: int) -> str:
-        return f"crops/{'/'.join(plain_parts(kind))}/{self.folder}{self.stem}{number if number > 1 else ''}.jpg"
+        return f"crops/{plain_folder(kind)}{self.folder}{self.stem}{number if number > 1 else ''}.jpg"
 
 
-def plain_parts(path: str) -> list[str]:
-    """None of them leads out of the folder."""
-    return ["__" if part == ".." else part for part in path.split("/") if part not in ("", ".")]
+@functools.lru_cache(maxsize=1024)
+def plain_folder(path: str) -> str:
+    """A relative path that ends with a slash, or nothing. No part of it leads upwards."""
+    return "".join("__/" if part == ".." else f"{part}/" for part in path.split("/") if part not in ("", "."))
 
 
-def plan(sources: Sequence[Source], saves: Saves, recorded: Mapping[str, Entry]) -> None:
-    """Gives the sources their folders and stems. Those that the record knows, in this run or not, keep theirs."""
-    own = {source.path for source in sources}
-    everyone = [*sources, *(Source(e.path, e.is_video) for e in recorded.values() if e.path not in own)]
-    apart = {s for clash in _clashes(everyone, saves) if len({tuple(s.parents) for s in clash}) > 1 for s in clash}
-    common = len(os.path.commonprefix([source.parents for source in apart]))  # noqa: RUF071  Of parts.
+def give_names(
+    sources: Sequence[NamedSource], earlier: Mapping[str, NamedSource], saves: Saves, mirrors: bool, root: str | None
+) -> str | None:
+    """Names the sources that are about to be done. `earlier` has those with results in the folder, by path.
+
+    An earlier name is kept unless this run's kinds of result would make it clash. The others are those that one run on
+    all the sources would give. `root` is the folder whose tree is mirrored, or None while none is; it is returned.
+    """
+    paths = {source.path for source in sources}
+    settled = [source for path, source in earlier.items() if path not in paths]
+    everyone = [*sources, *(NamedSource(each.path, each.is_video) for each in settled)]
     for source in everyone:
-        if entry := recorded.get(source.path):
-            source.folder, source.stem = entry.folder, entry.stem or source.stem
-        elif source in apart:
-            source.folder = "".join(f"{part}/" for part in source.parents[common:])
-    new = {source for source in sources if source.path not in recorded}
-    if saves.labels or saves.crops or saves.pictures:
-        for source in new:
-            is_numbered = saves.crops or (source.is_video and saves.labels)
-            source.stem = _shortened(source.stem, MAX_STEM_BYTES if is_numbered else 251)
+        source.folder, source.stem = "", _shortened(source.own_stem, _room_for(source, saves))
+    if root is None and (mirrors or any(len({s.parent for s in clash}) > 1 for clash in _clashes(everyone, saves))):
+        root = _common_folder({source.parent for source in everyone})
+    for source in everyone if root is not None else ():
+        source.folder = _mirrored(source.parent, root or "")
+
     # Within one folder, crops are numbered on, and only the suffix tells the sources apart.
-    for source in new.intersection(s for clash in _clashes(everyone, saves._replace(crops=False)) for s in clash):
-        source.stem = _shortened(source.name, MAX_STEM_BYTES)
-    for source in new.intersection(s for clash in _clashes(everyone, saves._replace(crops=False)) for s in clash):
-        source.folder += f"{_digest(source.path)}/"
-
-
-def shares(sources: Sequence[Source], count: int, saves: Saves) -> list[list[Source]]:
-    """For each rank. The crops of a.jpg and a2.jpg are numbered around each other, so one rank has both."""
-    families: dict[str, list[Source]] = defaultdict(list)
-    stems = {source.folder + source.stem for source in sources}
+    saves = saves._replace(crops=False)
+    for source in _in_clashes(everyone, saves):
+        source.stem = _shortened(source.name, _room_for(source, saves._replace(crops=True)))
     for source in sources:
-        stem = source.folder + source.stem
-        roots = (stem[:end] for end in range(len(stem.rstrip("0123456789")), len(stem) + 1))
-        families[next(root for root in roots if root in stems) if saves.crops else source.path].append(source)
-    ranks = {source: index % count for index, family in enumerate(families.values()) for source in family}
-    return [[source for source in sources if ranks[source] == rank] for rank in range(count)]
+        if known := earlier.get(source.path):
+            source.folder, source.stem = known.folder, known.stem
+    everyone[len(sources) :] = settled
+    for may_have_results in (False, True):
+        for source in _in_clashes(everyone, saves):
+            if source.path in paths and (may_have_results or source.path not in earlier):
+                source.folder += f"{_digest(source.path)}/"
+        if paths.isdisjoint(earlier):
+            break
+    return root
 
 
-def _clashes(sources: Sequence[Source], saves: Saves) -> Iterator[list[Source]]:
-    claims: dict[tuple[str, str], list[Source]] = defaultdict(list)
-    for source in sources:
-        stem = source.folder + source.stem
-        if saves.pictures:
-            claims["picture", source.picture].append(source)
-        if saves.labels:
-            claims["frames" if source.is_video else "label", stem].append(source)
-        if saves.crops:
-            claims["crops", stem].append(source)
-        if saves.predictions:
-            claims["title", source.title].append(source)
-    for (kind, name), claimants in claims.items():
-        numbered = (
-            NUMBERED.fullmatch(name) if kind == "label" else None
-        )  # a_1.jpg has the label of a.mp4's first frame.
-        if len(clash := claimants + (claims.get(("frames", numbered[1]), []) if numbered else [])) > 1:
-            yield clash
+def ranks_of(sources: Sequence[NamedSource], count: int, saves: Saves) -> list[int]:
+    """The rank that does each. The crops of a.jpg and a2.jpg are numbered around each other, so one rank has both."""
+    if count == 1 or not saves.crops:
+        return [index % count for index in range(len(sources))]
+    families: dict[str, int] = {}
+    stems = [source.folder + source.stem for source in sources]
+    known = set(stems)
+    roots = (next(filter(known.__contains__, without_digits(stem))) for stem in stems)
+    return [families.setdefault(root, len(families)) % count for root in roots]
+
+
+def without_digits(stem: str) -> Iterator[str]:
+    """The stems whose crops can have this name, the shortest first."""
+    return (stem[:end] for end in range(len(stem.rstrip("0123456789")), len(stem) + 1))
+
+
+def _common_folder(folders: Iterable[str]) -> str:
+    shared = os.path.commonprefix(list(folders))  # noqa: RUF071  It is cut back to a whole part.
+    return shared[: shared.rfind("/") + 1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _mirrored(parent: str, root: str) -> str:
+    """A source that was added outside the root is placed from the folder that the two have in common."""
+    return parent[len(_common_folder([parent, root])) :]
+
+
+def _in_clashes(sources: Sequence[NamedSource], saves: Saves) -> set[NamedSource]:
+    return {source for clash in _clashes(sources, saves) for source in clash}
+
+
+def _clashes(sources: Sequence[NamedSource], saves: Saves) -> Iterator[tuple[NamedSource, NamedSource]]:
+    """Pairs of sources that would write to one name. Each source that does so is in some pair."""
+    if saves.pictures:
+        yield from _claims(sources, (source.picture for source in sources), {})
+    if saves.predictions:
+        yield from _claims(sources, (source.title for source in sources), {})
+    if saves.crops:
+        yield from _claims(sources, (source.folder + source.stem for source in sources), {})
+    if saves.labels:
+        stills, videos = ([source for source in sources if source.is_video == kind] for kind in (False, True))
+        yield from _claims(stills, (source.folder + source.stem for source in stills), {})
+        by_stem: dict[str, NamedSource] = {}
+        yield from _claims(videos, (source.folder + source.stem for source in videos), by_stem)
+        for still in stills if videos else ():  # a_1.jpg has the label of a.mp4's first frame.
+            if (numbered := NUMBERED.fullmatch(still.folder + still.stem)) and (video := by_stem.get(numbered[1])):
+                yield video, still
+
+
+def _claims(
+    sources: Sequence[NamedSource], names: Iterable[str], owners: dict[str, NamedSource]
+) -> Iterator[tuple[NamedSource, NamedSource]]:
+    for source, name in zip(sources, names, strict=True):
+        if (owner := owners.setdefault(name, source)) is not source:
+            yield owner, source
+
+
+def _room_for(source: NamedSource, saves: Saves) -> int:
+    if source.is_camera:
+        return MAX_NAME_BYTES - TIME_BYTES
+    if saves.crops or (source.is_video and saves.labels):
+        return MAX_NAME_BYTES - NUMBER_BYTES
+    return MAX_NAME_BYTES - PLAIN_BYTES
 
 
 def _shortened(stem: str, most_bytes: int) -> str:
-    if len(encoded := os.fsencode(stem)) <= most_bytes:
+    if 4 * len(stem) <= most_bytes or len(encoded := os.fsencode(stem)) <= most_bytes:
         return stem
     return f"{encoded[: most_bytes - 9].decode(errors='ignore')}~{_digest(stem)}"
 

@@ -1,73 +1,139 @@
-"""A folder's record of its runs and their sources. docs/detect.md has the format."""
+"""A folder's record of its runs and their sources. docs/results.md has the format."""
 
 from __future__ import annotations
 
+import datetime
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from yolo_dali.detect.results.files import append_lines
+from yolo_dali.detect.results.names import NamedSource, Saves
 
-NAME, VERSION = "record.jsonl", 1
+NAME, VERSION = "record.jsonl", 2
+OPTIONAL_FIELDS = ("cause", "stamp", "folder", "crops", "is_camera", "next_frame", "dropped", "width", "height")
 
 Status = Literal["done", "damaged", "skipped"]
 Spans = list[list[int]]  # Pairs of a first and a last number.
+Line = dict[str, Any]
 
 
-@dataclass
-class Entry:
-    """A source that has been dealt with. `stamp` is a file's size and time, and `crops` has its numbers by class."""
+@dataclass(eq=False, slots=True)
+class Entry(NamedSource):
+    """What is known of a source. It has no `status` until it is complete.
 
-    path: str
-    status: Status
-    frames: int
-    is_video: bool
+    `stamp` is a file's size and time. `crops` has its crops' numbers by class. A camera's frames so far have numbers
+    below `next_frame`.
+    """
+
+    status: Status | None = None
+    frames: int = 0
+    boxes: int = 0
+    width: int = 0
+    height: int = 0
     cause: str = ""
-    stamp: list[int] = field(default_factory=list)
-    folder: str = ""
-    stem: str = ""
-    crops: dict[str, Spans] = field(default_factory=dict)
+    stamp: Sequence[int] = ()
+    crops: dict[str, Spans] | None = None
+    next_frame: int = 0
+    dropped: int = 0
+
+    def line(self) -> Line:
+        """Only a complete source has a `path`, so that readers of version 1 find what they found there."""
+        line: Line = {"begun": self.path}
+        if self.status:
+            line = {"path": self.path, "status": self.status, "frames": self.frames, "boxes": self.boxes}
+        line["is_video"] = self.is_video
+        if self.stem != self.own_stem:
+            line["stem"] = self.stem
+        return line | {name: value for name in OPTIONAL_FIELDS if (value := getattr(self, name))}
+
+    @classmethod
+    def of(cls, line: Line) -> Entry:
+        return cls(line.pop("begun"), **line) if "begun" in line else cls(**line)
 
 
 class Record:
-    """`settings` and `finished` are of the latest run. `entries` has each source's latest, from any run."""
+    """What the folder's record says, and the way to add to it.
+
+    Attributes:
+        version, settings, root, first_video: Of the latest run. `settings` is None if there has been none.
+        entries: Each source's latest, from any run.
+        finished: Those that the latest run has completed.
+        halves: For each file that was begun and not completed, the kinds of result that it may have left.
+        sizes: For each camera, the first frame, the width and the height of each size that it has had.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / NAME
+        self._path, self.version = folder / NAME, VERSION
         self.settings: dict[str, Any] | None = None
+        self.root: str | None = None
+        self.first_video: str | None = None
         self.entries: dict[str, Entry] = {}
         self.finished: dict[str, Entry] = {}
-        *lines, _ = self._path.read_bytes().split(b"\n") if self._path.exists() else [b""]  # The last may be half.
-        for number, line in enumerate(lines, 1):
-            try:
-                self._take(json.loads(line))
-            except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
-                raise ValueError(f"{self._path} is damaged in line {number}; give another --name") from None
+        self.halves: dict[str, Saves] = {}
+        self.sizes: dict[str, list[tuple[int, int, int]]] = {}
+        if not self._path.exists():
+            return
+        with open(self._path, "rb") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    if line.endswith(b"\n"):  # A kill may have left half of the last.
+                        self._take(json.loads(line))
+                except (json.JSONDecodeError, UnicodeError, AttributeError, KeyError, TypeError):
+                    raise ValueError(f"{self._path} is damaged in line {number}; give another --name") from None
 
-    def begin(self, settings: dict[str, Any]) -> None:
-        self._append([{"version": VERSION, "settings": settings}])
-        self.settings, self.finished = settings, {}
-
-    def add(self, entries: Iterable[Entry]) -> None:
-        self._append({key: value for key, value in vars(e).items() if value not in ("", [], {})} for e in entries)
-
-    def require(self, settings: dict[str, Any]) -> None:
+    def require(self, settings: Mapping[str, Any]) -> None:
+        """Raises unless the latest run had these settings."""
+        assert self.settings is not None
         for name, value in settings.items():
-            if self.settings is not None and (earlier := self.settings.get(name)) != value:
+            earlier = self.settings.get(name, False if isinstance(value, bool) else None)
+            is_unknown = name == "weights" and not earlier  # Version 1 did not record the default weights.
+            if earlier != value and not is_unknown:
                 raise ValueError(
                     f"--resume needs the settings of the run in {self._path.parent}, where "
                     f"--{name.replace('_', '-')} was {earlier!r}, not {value!r}"
                 )
 
-    def _take(self, line: dict[str, Any]) -> None:
-        if "version" not in line:
-            self.entries[line["path"]] = self.finished[line["path"]] = Entry(**line)
-        elif line["version"] > VERSION:
-            raise ValueError(f"{self._path} was written by a later yolo_dali; upgrade, or give another --name")
-        else:
-            self.settings, self.finished = line["settings"], {}
+    def _take(self, line: Line) -> None:
+        if "version" in line:
+            self._take_run(line)
+        elif "cleared" in line:
+            del self.entries[line["cleared"]], self.halves[line["cleared"]]
+        elif "event" not in line:
+            self._take_source(line)
 
-    def _append(self, lines: Iterable[dict[str, Any]]) -> None:
-        append_lines(self._path, "".join(json.dumps(line) + "\n" for line in lines).encode())
+    def _take_run(self, line: Line) -> None:
+        if line["version"] > VERSION:
+            raise ValueError(f"{self._path} was written by a later yolo_dali; upgrade, or give another --name")
+        self.version, self.settings, self._saves = line["version"], line["settings"], Saves.of(line["settings"])
+        self.root, self.first_video = line.get("root"), line.get("first_video")
+        self.finished = self.finished if line.get("resumes") else {}
+
+    def _take_source(self, line: Line) -> None:
+        first_frame = line.pop("first_frame", None)
+        entry = Entry.of(line)
+        self.entries[path := entry.path] = entry
+        if entry.status:
+            self.finished[path] = entry
+            self.halves.pop(path, None)
+        elif not entry.is_camera:
+            self.finished.pop(path, None)
+            self.halves[path] = self._saves
+        if first_frame is not None:
+            self.sizes.setdefault(path, []).append((first_frame, entry.width, entry.height))
+
+
+def add(folder: Path, lines: Iterable[Line]) -> None:
+    """Any thread of any rank may."""
+    if text := "".join(json.dumps(line) + "\n" for line in lines):
+        append_lines(folder / NAME, text.encode())
+
+
+def run_line(settings: Mapping[str, Any], root: str | None, first_video: str | None, resumes: bool) -> Line:
+    return {"version": VERSION, "resumes": resumes, "settings": settings, "root": root, "first_video": first_video}
+
+
+def event_line(kind: str, **fields: Any) -> Line:
+    return {"event": kind, "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"), **fields}

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import itertools
 import os
-import shutil
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from yolo_dali.detect.detector import Found
-from yolo_dali.detect.results.files import append_lines
-from yolo_dali.detect.results.names import Saves, Source
+from yolo_dali.detect.found import Found
+from yolo_dali.detect.results.files import append_lines, replacing
+from yolo_dali.detect.results.names import NamedSource, Saves
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 COPIED_BYTES = 2**20
@@ -24,34 +24,42 @@ Rows = Iterable[Sequence[Any]]
 class Table(NamedTuple):
     name: str
     headings: bytes
-    key_of: Callable[[Source], str]
+    key_of: Callable[[NamedSource], str]
     rows_of: Callable[[Found, Mapping[int, str]], Rows]
 
-    def lines(self, frames: Iterable[tuple[Source, Found]], names: Mapping[int, str]) -> bytes:
+    def cell_of(self, source: NamedSource) -> str:
+        return as_text(self.key_of(source))
+
+    def rows(self, folder: Path) -> Iterator[list[str]]:
+        """Those on the disk, without the headings."""
+        with contextlib.suppress(FileNotFoundError), open(folder / self.name, "rb") as file:
+            yield from filter(None, itertools.islice(_whole_rows(file), 1, None))
+
+    def lines(self, frames: Iterable[tuple[NamedSource, Found]], names: Mapping[int, str]) -> bytes:
         writer = csv.writer(text := io.StringIO())
         for source, found in frames:
-            key = as_text(self.key_of(source))
+            key = self.cell_of(source)
             writer.writerows((key, *row) for row in self.rows_of(found, names))
         return os.fsencode(text.getvalue())
 
     def append(self, folder: Path, lines: bytes) -> None:
         append_lines(folder / self.name, lines, self.headings)
 
-    def tidy(self, folder: Path, order: Sequence[Source], dropped: Collection[Source] = ()) -> None:
-        """Puts the rows into the order of their sources, after those of other runs."""
+    def tidy(self, folder: Path, order: Sequence[NamedSource] = (), dropped: Collection[str] = ()) -> None:
+        """Puts the rows into the order of their sources, after those of other runs, and drops those of some keys."""
         if not (path := folder / self.name).exists():
             return
-        places = {as_text(self.key_of(source)): place for place, source in enumerate(order)}
-        unwanted = {as_text(self.key_of(source)) for source in dropped}
+        places = {self.cell_of(source): place for place, source in enumerate(order)}
+        unwanted = set(map(as_text, dropped))
         with open(path, "rb") as old:
             headings, *spans = _spans(old) or [("", 0, 0)]
             kept = [headings, *sorted((s for s in spans if s[0] not in unwanted), key=lambda s: places.get(s[0], -1))]
-            with open(draft := path.with_suffix(".new"), "wb") as new:
+            if kept == [headings, *spans] and kept[-1][2] == old.tell():
+                return
+            with replacing(path) as new:
                 for _, start, stop in kept:
                     for at in range(start, stop, COPIED_BYTES):
                         new.write(os.pread(old.fileno(), min(COPIED_BYTES, stop - at), at))
-        shutil.copymode(path, draft)
-        draft.replace(path)
 
 
 def as_text(cell: str) -> str:
@@ -59,11 +67,14 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if cell.startswith(FORMULA_STARTS) else cell
 
 
+def _whole_rows(file: io.BufferedReader) -> Iterator[list[str]]:
+    return csv.reader(os.fsdecode(line) for line in file if line.endswith(b"\n"))
+
+
 def _spans(file: io.BufferedReader) -> list[tuple[str, int, int]]:
     """For each run of rows of one source: its key, and where it starts and stops. A last half of a row is in none."""
-    rows = csv.reader(os.fsdecode(line) for line in file if line.endswith(b"\n"))
     spans, start = [], 0
-    for key, alike in itertools.groupby(((row[:1], file.tell()) for row in rows), lambda pair: pair[0]):
+    for key, alike in itertools.groupby(((row[:1], file.tell()) for row in _whole_rows(file)), lambda pair: pair[0]):
         stop = max(end for _, end in alike)
         spans.append(("".join(key), start, stop))
         start = stop
