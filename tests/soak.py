@@ -29,12 +29,14 @@ ROUNDS = 10
 SLACK = {"host MiB": 64, "GPU MiB": 64, "threads": 4, "descriptors": 4}
 
 
-def gpu_mib():
-    """This process's, or the whole card's where a container hides the process's id from the driver."""
+def gpu_mib(pid):
+    """The process's, or the whole card's where a container hides the process's id from the driver."""
+    if not torch.cuda.is_available():
+        return 0
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     by_process = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
     free, total = torch.cuda.mem_get_info()
-    return int(by_process.get(str(os.getpid()), (total - free) >> 20))
+    return int(by_process.get(str(pid), (total - free) >> 20))
 
 
 def resources():
@@ -45,7 +47,7 @@ def resources():
     ctypes.CDLL(None).malloc_trim(0)
     used = (
         process.memory_info().rss >> 20,
-        gpu_mib() if torch.cuda.is_available() else 0,
+        gpu_mib(process.pid),
         process.num_threads(),
         process.num_fds(),
     )
