@@ -1,6 +1,7 @@
 """Runs the programs in docs/examples."""
 
 import json
+import re
 import runpy
 import shutil
 import sys
@@ -10,9 +11,11 @@ import pytest
 
 from parity import corpus, reference
 from parity.compare import assert_same_bytes
+from tests.detect import spots
 from tests.live.servers import free_port
 from tests.support import REPOSITORY, detect_py_boxes, run_python
 from tests.test_fn import expected, on_each_device, samples
+from yolo_dali import Detector
 
 EXAMPLES = REPOSITORY / "docs/examples"
 recipes = runpy.run_path(str(EXAMPLES / "recipes.py"))
@@ -104,3 +107,22 @@ def test_tiles_cover_the_picture(folder, monkeypatch, capsys):
             assert covered[y1:y2, x1:x2].shape == tuple(np.minimum(size_hw, 1280))
             covered[y1:y2, x1:x2] = True
         assert covered.all()
+
+
+def test_counting_people(yolov5, folder, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("trackers")
+
+    def walking(name, *walkers):
+        """Each is a row, a direction and a class."""
+        steps = [[(4 * (n if way > 0 else 29 - n), row, kind) for row, way, kind in walkers] for n in range(30)]
+        return corpus.video(tmp_path / name, (128, 128), images=[spots.picture((128, 128), each) for each in steps])
+
+    door = walking("door.mp4", (8, 1, 0), (48, 1, 0), (96, -1, 0))
+    yard = walking("yard.mp4", (8, -1, 0), (64, 1, 2))
+    monkeypatch.setattr(sys, "argv", ["", str(yolov5.weights()), str(folder / "1.mp4")])
+    count = runpy.run_path(str(EXAMPLES / "count_people.py"), run_name="__main__")["count"]
+    assert re.search(r"1.mp4: \d+ to the right, \d+ to the left", capsys.readouterr().out)
+    detector = Detector(spots.Spots(), 128, iou_thres=0.3, yolov5=yolov5.root)
+    for source, names in ((door, [str(door)]), ({"door": door, "yard": yard}, ["door", "yard"])):
+        counts = {name: (line.in_count, line.out_count) for name, line in count(detector, source).items()}
+        assert counts == dict(zip(names, [(2, 1), (0, 1)], strict=False))
