@@ -49,10 +49,11 @@ def record_lines(folder):
 def service(yolov5, ending):
     table = yolov5.scratch / "exp/detections.csv"
     size = table.stat().st_size if table.exists() else 100
-    with subprocess.Popen(**yolov5.command("-c", SPOTTING, *FLAGS.split()), stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(**yolov5.command("-c", SPOTTING, *FLAGS.split())) as process:
         try:
             eventually(lambda: table.exists() and table.stat().st_size > size, 120)
             yield psutil.Process(process.pid)
+            assert process.poll() is None, "the command has ended by itself"
         finally:
             process.send_signal(ending)
 

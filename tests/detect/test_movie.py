@@ -16,7 +16,7 @@ import pytest
 from parity.yolov5_oracle import REPOSITORY
 from yolo_dali.cli.samples import read_stamps, scene, stamped
 from yolo_dali.detect.results.encoder import DEFAULT_CODEC, OPTIONS, require_encoder
-from yolo_dali.detect.results.movie import Movie
+from yolo_dali.detect.results.movie import Movie, _File
 
 SIZE_HW = (96, 128)
 ORANGE = (30, 120, 230)
@@ -216,6 +216,21 @@ def test_a_killed_camera_loses_at_most_a_second(tmp_path):
     path = save_until_killed(tmp_path / "v.mp4")
     assert played(path)[1] == pytest.approx([number / 10 for number in range(50)])
     assert len(list(read_with_opencv(path))) == 50
+
+
+def test_a_frame_that_is_encoded_during_a_write(tmp_path, monkeypatch):
+    movie, pictures, write = Movie(tmp_path / "v.mp4", DEFAULT_CODEC, 0.1, is_live=True), footage(2), _File.write
+
+    def overtaken(file, packet):
+        monkeypatch.undo()
+        movie.stretch([0.1], pictures[1:])()
+        write(file, packet)
+
+    monkeypatch.setattr(_File, "write", overtaken)
+    movie.write(movie.stretch([0], pictures[:1])())
+    movie.close()
+    with av.open(movie.path) as container:
+        assert [frame.time for frame in container.decode(video=0)] == [0, 0.1]
 
 
 def test_an_unwritable_path_is_named(tmp_path):

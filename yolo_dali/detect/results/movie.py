@@ -88,9 +88,9 @@ class Movie:
         try:
             with self._naming_the_file():
                 self._file = self._file or _File(self.path, encoded.stream, self._timeline.time_base)
-                while self._untimed:
-                    self._timeline.add(self._untimed.popleft())
                 while encoded.packets:
+                    while self._untimed:  # A sole encoder goes on meanwhile, and adds the packets of later stretches.
+                        self._timeline.add(self._untimed.popleft())
                     self._file.write(self._timeline.timed(encoded.packets.popleft()))
         except BaseException:
             self._is_closed = True
