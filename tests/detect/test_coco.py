@@ -31,7 +31,7 @@ def test_pycocotools(dataset):
         "deep/two.png": (64, 48), "v.mkv#1": (64, 48), "empty.png": (32, 64),
     }  # fmt: skip
     boxes = {
-        name: [(box["category_id"], box["bbox"]) for box in loaded.imgToAnns[image["id"]]]
+        name: sorted((box["category_id"], box["bbox"]) for box in loaded.imgToAnns[image["id"]])
         for name, image in images.items()
     }
     assert boxes == {
@@ -47,7 +47,7 @@ def test_supervision(dataset):
     loaded = pytest.importorskip("supervision").DetectionDataset.from_coco("in", dataset)
     assert (loaded.classes, len(loaded)) == (["person", "=green", "blue"], 3)
     _, image, found = next(loaded[index] for index, path in enumerate(loaded.image_paths) if "two" in path)
-    assert (image.shape, found.xyxy.tolist()) == ((48, 64, 3), [[0, 0, 24, 24], [32, 16, 56, 40]])
+    assert (image.shape, sorted(found.xyxy.tolist())) == ((48, 64, 3), [[0, 0, 24, 24], [32, 16, 56, 40]])
 
 
 def test_the_record_shows_the_empty_pictures(dataset):
