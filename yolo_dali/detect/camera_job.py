@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import datetime
 import itertools
 import math
@@ -118,6 +119,7 @@ class CameraJob(Job):
             if time.monotonic() >= report_at:
                 report_at += REPORT_SECONDS
                 lines.append(events.report(states))
+                ctypes.CDLL(None).malloc_trim(0)  # glibc's arenas would keep more and more of what encoders have freed.
             record.add(self._folder, lines)
             with self._writing:
                 for source in self._sources:
