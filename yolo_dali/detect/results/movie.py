@@ -77,10 +77,17 @@ class Movie:
 
     def stretch(self, seconds: Sequence[float], pictures: Iterable[Pixels]) -> Callable[[], Encoded]:
         """Returns the work of encoding these BGR pictures, which it takes one by one."""
-        numbers = list(itertools.islice(self._numbers, len(seconds)))
-        self._untimed.extend(seconds)
+        return self.open_stretch(zip(list(map(self.number_for, seconds)), pictures, strict=True))
+
+    def number_for(self, seconds: float) -> int:
+        """Counts the next frame, which is shown at this time."""
+        self._untimed.append(seconds)
+        return next(self._numbers)
+
+    def open_stretch(self, frames: Iterator[tuple[int, Pixels]]) -> Callable[[], Encoded]:
+        """Like `stretch`, for frames that are still to come. Each has its number from `number_for`."""
         turn, self._next_turn = self._next_turn, threading.Event()
-        return functools.partial(self._encode, numbers, pictures, turn, self._next_turn)
+        return functools.partial(self._encode, frames, turn, self._next_turn)
 
     def write(self, encoded: Encoded) -> None:
         if encoded is None or self._is_closed:
@@ -121,9 +128,8 @@ class Movie:
         return Encoder(self._codec, self._size_hw, self._is_live, self._form().pixel_aspect)
 
     def _encode(
-        self, numbers: list[int], pictures: Iterable[Pixels], turn: threading.Event, next_turn: threading.Event
+        self, frames: Iterator[tuple[int, Pixels]], turn: threading.Event, next_turn: threading.Event
     ) -> Encoded:
-        frames = zip(numbers, pictures, strict=True)
         with contextlib.ExitStack() as own_turn:
             own_turn.callback(next_turn.set)
             try:
