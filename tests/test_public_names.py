@@ -25,7 +25,7 @@ SIGNATURES = {
         on_error="raise", start=None, end=None: ...,
     "LoadImages.batches": lambda self, size, dtype=torch.uint8, *, originals=True, crops=None, in_order=True: ...,
     "Batch.cut_out": lambda self, boxes_xyxy, index, size_hw: ...,
-    "Detector": lambda weights, img_size=640, conf_thres=None, iou_thres=None, max_det=None, *, classes=None,
+    "Detector": lambda weights, img_size=None, conf_thres=None, iou_thres=None, max_det=None, *, classes=None,
         agnostic_nms=None, augment=False, half=False, dnn=False, data=None, device=None, yolov5=None: ...,
     "Detector.__call__": lambda self, source, *, originals=None: ...,
     "Replay": lambda model, *, width=8: ...,

@@ -164,16 +164,14 @@ def test_other_heads_are_refused(yolov5, load, theirs, exported, task, command):
             load(weights, dnn=dnn)
 
 
-def test_ultralytics_is_refused(load, tmp_path):
-    loaded = pytest.importorskip("ultralytics").YOLO("yolo11n.yaml")
-    torch.save({"model": loaded.model}, tmp_path / "best.pt")
+def test_ultralytics_exports_are_refused(load, tmp_path):
     bare = write_onnx(Constant(1, 84, 126), tmp_path / "bare.onnx")
     tagged = write_onnx(Constant(1, 100, 6), tmp_path / "tagged.onnx")
     onnx = sys.modules["onnx"]
     graph = onnx.load(tagged)
     graph.metadata_props.add(key="task", value="detect")
     onnx.save(graph, tagged)
-    for weights in (loaded, loaded.model, tmp_path / "best.pt", "yolov5su.pt", bare, tagged):
+    for weights in (bare, tagged):
         with pytest.raises(ModelError, match=PREDICTOR):
             load(weights)
 

@@ -15,9 +15,9 @@ def execute(options: argparse.Namespace) -> int:
     for switch in UNSUPPORTED_SWITCHES:
         if getattr(options, switch[2:]):
             raise ValueError(f"{switch} is not supported; `yolo-dali run detect.py {switch}` has it")
-    arguments.fraction("--conf-thres", options.conf_thres)
-    arguments.fraction("--iou-thres", options.iou_thres)
-    arguments.whole("--max-det", options.max_det, 0)
+    arguments.fraction("--conf-thres", options.conf_thres or 0)
+    arguments.fraction("--iou-thres", options.iou_thres or 0)
+    arguments.whole("--max-det", options.max_det or 0, 0)
     arguments.whole("--line-thickness", options.line_thickness, 0)
     arguments.whole("--vid-stride", options.vid_stride)
     if arguments.seconds("--segment", options.segment) < 1:
@@ -25,7 +25,7 @@ def execute(options: argparse.Namespace) -> int:
     arguments.span(options.start, options.end)
     if options.interval is not None and arguments.seconds("--interval", options.interval) and options.vid_stride > 1:
         raise ValueError("give --interval or --vid-stride, not both")
-    options.imgsz = list(arguments.size_flag("--imgsz", options.imgsz))
+    options.imgsz = options.imgsz and list(arguments.size_flag("--imgsz", options.imgsz))
 
     stop = Stop()
     with stop.listening(), contextlib.suppress(KeyboardInterrupt):

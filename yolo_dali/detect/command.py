@@ -9,7 +9,6 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from yolo_dali.detect import yolov5 as installed
 from yolo_dali.detect.camera_job import CameraJob
 from yolo_dali.detect.detector import Detector
 from yolo_dali.detect.download import Downloaded, download
@@ -53,10 +52,12 @@ def detect(options: Namespace, stop: Stop) -> int:
 
 
 def _fill_in(options: Namespace, detector: Detector) -> None:
-    """Adds the defaults that come from detect.py, and the flags that follow from others."""
+    """Adds the defaults that come with the model, and the flags that follow from others."""
     for name in ("source", "project"):
-        setattr(options, name, str(getattr(options, name) or installed.default(detector.model.yolov5, name)))
-    options.weights = options.weights or [installed.default(detector.model.yolov5, "weights")]
+        setattr(options, name, str(getattr(options, name) or detector.model.library.default(name)))
+    options.weights = options.weights or [detector.model.library.default("weights")]
+    limits, options.imgsz = detector.thresholds, detector.model.given_size
+    options.conf_thres, options.iou_thres, options.max_det = limits.min_score, limits.max_overlap, limits.max_boxes
     options.save_table |= options.save_json
     if options.source.endswith(".txt") and not options.nosave:
         options.nosave = True
@@ -111,7 +112,7 @@ def _taken_folder(options: Namespace, detector: Detector) -> Iterator[Folder]:
     path = Path(options.resume if isinstance(options.resume, str) else Path(options.project, options.name))
     missing = [each for each in (path, *path.parents) if not each.exists()]
     if not (options.exist_ok or options.resume):
-        wished, path = path, new_folder(lambda: detector.model.yolov5.increment_path(path))
+        wished, path = path, new_folder(lambda: detector.model.library.increment_path(path))
         missing = missing if path == wished else [path]
     folder = Folder(path, settings_of(options, detector.device.type), bool(options.resume), detector.names)
     try:
@@ -135,7 +136,7 @@ def _collector_resting() -> Iterator[None]:
 
 
 def _has_windows(detector: Detector, is_asked_for: bool) -> bool:
-    has_windows = detector.model.yolov5.check_imshow()
+    has_windows = detector.model.library.check_imshow()
     if is_asked_for and not has_windows:
         log.warning("--view-img is left out, because OpenCV cannot open a window here")
     return has_windows

@@ -14,11 +14,13 @@ import numpy as np
 import torch
 
 from yolo_dali.decoders.jpeg_decoder import require_exact_jpeg
+from yolo_dali.detect import heads
 from yolo_dali.detect.feeds import Feed, Files, open_feed
 from yolo_dali.detect.found import Found, Painter
 from yolo_dali.detect.inference import Inference, Started
-from yolo_dali.detect.model import load_model
-from yolo_dali.detect.nms import Suppression
+from yolo_dali.detect.model import Model, ModelError, load_model
+from yolo_dali.detect.nms import across_crops
+from yolo_dali.detect.replay import Replay
 from yolo_dali.detect.thresholds import Thresholds
 from yolo_dali.device.card import card_of
 from yolo_dali.loaders.base import Device, Size
@@ -28,19 +30,22 @@ from yolo_dali.render.draw import require_exact_resize
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.errors import NotExact
 
+USUAL_SIZE_HW = 640, 640
+
 
 class Detector:
-    """Finds what YOLOv5's detect.py finds, bit for bit, in whatever the loaders take.
+    """Finds what YOLOv5's detect.py or Ultralytics' `predict` finds, bit for bit, in whatever the loaders take.
 
         for found in Detector("yolov5s.pt")("videos/*.mp4", interval=0.5): print(found.timestamp, found.boxes)
 
     Args:
-        weights: A file that YOLOv5 loads, also an exported one, or a loaded model.
-        img_size: A number or [height, width].
+        weights: A file that YOLOv5 loads, also an exported one; Ultralytics' detection weights; or a loaded model.
+        img_size: A number or [height, width]. None takes 640, or the size at which an Ultralytics model was trained.
         conf_thres, iou_thres, max_det, classes, agnostic_nms: The settings of NMS, as detect.py's flags.
             None takes a torch.hub model's own setting, and otherwise detect.py's: 0.25, 0.45, 1000, all, and False.
+            An Ultralytics model has the defaults of `predict`, with 0.7 and 300 among them.
         augment, half, dnn, data: As detect.py's flags.
-        device: As torch or YOLOv5 spells it. None takes a GPU if there is one, and leaves a loaded model where it is.
+        device: As torch or YOLOv5 spells it. None takes a GPU if there is one, and leaves a loaded YOLOv5 where it is.
         yolov5: The folder of your YOLOv5. None takes the current one, or the installed package.
         crops: Regions or tiles to detect in: boxes (x1, y1, x2, y2), or a function from (height, width) to such a list.
             The boxes come back on the whole picture, after one more NMS across a frame's crops.
@@ -52,7 +57,7 @@ class Detector:
     def __init__(
         self,
         weights: Any,
-        img_size: Size = 640,
+        img_size: Size | None = None,
         conf_thres: float | None = None,
         iou_thres: float | None = None,
         max_det: int | None = None,
@@ -68,18 +73,26 @@ class Detector:
         crops: Crops | None = None,
     ) -> None:
         given = Thresholds.checked(conf_thres, iou_thres, classes, agnostic_nms, max_det)
-        size_hw = arguments.size_hw("img_size", img_size)
-        keeps_its_place = isinstance(weights, torch.nn.Module) and arguments.leaves_device_open(device)
+        size_hw = None if img_size is None else arguments.size_hw("img_size", img_size)
+        weights = weights._model if isinstance(weights, Replay) else weights
+        sole = weights[0] if isinstance(weights, list | tuple) and len(weights) == 1 else weights
+        is_ultralytics = heads.is_ultralytics(sole)
+        keeps_its_place = (
+            isinstance(weights, torch.nn.Module) and arguments.leaves_device_open(device) and not is_ultralytics
+        )
         place = None if keeps_its_place else arguments.device(device)
         with _card_prepared(place):
-            self.model = load_model(
-                weights, device=place, img_size=size_hw, half=half, dnn=dnn, data=data, augment=augment,
-                yolov5=None if yolov5 is None else Path(yolov5),
-            )  # fmt: skip
+            if is_ultralytics:
+                self.model = _load_ultralytics(sole, place, size_hw, half, augment)
+            else:
+                self.model = load_model(
+                    weights, device=place, img_size=size_hw or USUAL_SIZE_HW, half=half, dnn=dnn, data=data,
+                    augment=augment, yolov5=None if yolov5 is None else Path(yolov5),
+                )  # fmt: skip
         self.names, self.device = self.model.names, self.model.device
-        suppression = Suppression(self.model.non_max_suppression, *given.completed_by(self.model.thresholds))
-        self.inference, self.suppression, self._crops = Inference(self.model, suppression), suppression, crops
-        self.painter = Painter(self.model.yolov5.Annotator, self.model.yolov5.colors, self.names)
+        self.thresholds, self._crops = given.completed_by(self.model.thresholds), crops
+        self.inference = Inference(self.model, self.thresholds)
+        self.painter = Painter(self.model.library.Annotator, self.model.library.colors, self.names)
 
     def __call__(
         self, source: Any, *, originals: bool | None = None, crops: Crops | None = None, **settings: Any
@@ -136,6 +149,18 @@ class Detections:
         return {self.feed.shown(name): cause for name in self.feed.names if (cause := self.feed.cause(name)[kind])}
 
 
+def _load_ultralytics(weights: Any, *settings: Any) -> Model:
+    try:
+        from yolo_dali.ultralytics.versions import why_too_old
+    except ImportError as error:
+        raise ModelError(f"these are Ultralytics' weights, and it cannot be imported: {error}") from None
+    if reason := why_too_old():
+        raise ModelError(f"these are Ultralytics' weights, but {reason}")
+    from yolo_dali.detect.ultralytics_model import UltralyticsModel
+
+    return UltralyticsModel(weights, *settings)
+
+
 def _numbered(feed: Feed, detector: Detector, originals: bool, crops: Crops | None) -> Iterator[tuple[int, Found]]:
     """A camera's batch is finished at once. Any other waits until the card has the next to work on."""
     running: deque[Started] = deque()
@@ -151,7 +176,7 @@ def _numbered(feed: Feed, detector: Detector, originals: bool, crops: Crops | No
                     by_crop.setdefault((path, number), []).append(boxes)
                     if len(by_crop[path, number]) < geometry.crop_count:
                         continue
-                    boxes = detector.suppression.across(by_crop.pop((path, number)))
+                    boxes = across_crops(by_crop.pop((path, number)), detector.thresholds)
                 found = Found(
                     feed.shown(path), number, batch.timestamps[row], boxes, geometry.whole_hw or geometry.source_hw,
                     batch.fps[row], batch.originals[row] if originals else None, detector.names, detector.painter,

@@ -1,7 +1,9 @@
-"""Tells YOLOv5's detection models from those whose outputs would pass through NMS as nonsense."""
+"""Tells the two families of detectors apart, and knows the models whose outputs would pass through NMS as nonsense."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 from collections.abc import Sequence
 
@@ -9,19 +11,29 @@ import torch
 
 SEGMENTATION = "is a segmentation model: use `yolo-dali run segment/predict.py`"
 CLASSIFICATION = "is a classification model: use `yolo-dali run classify/predict.py`"
-ULTRALYTICS = "is an Ultralytics model (YOLOv8 or later, or YOLOv5u): use `yolo_dali.ultralytics.predictor`"
+ULTRALYTICS = "is an export of an Ultralytics model: give its .pt file, or use `yolo_dali.ultralytics.predictor`"
 
 ULTRALYTICS_FILE = re.compile(r"(yolov5[nsmlx]6?u|yolo(v8|v9|v10|11|12|26)[a-z](-\w+)?)\.pt")
+ULTRALYTICS_MODULES = ("ultralytics.nn.tasks", "ultralytics.engine")
 PYRAMIDS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32))
 END_TO_END_SHAPE = (300, 6)  # The finished boxes of YOLOv10 and YOLO26.
+
+
+def is_ultralytics(weights: object) -> bool:
+    """For a loaded model, a file, or a name that Ultralytics would download."""
+    if isinstance(weights, torch.nn.Module):
+        return any(kind.__module__.startswith(ULTRALYTICS_MODULES) for kind in type(weights).__mro__)
+    if not isinstance(weights, str | os.PathLike):
+        return False
+    with contextlib.suppress(OSError), open(weights, "rb") as file:
+        return b"ultralytics.nn.tasks" in file.read(4096)  # The model's class is among the first things stored.
+    return bool(ULTRALYTICS_FILE.fullmatch(os.fspath(weights)))
 
 
 def objection_to_modules(model: torch.nn.Module) -> str | None:
     """By name, since each YOLOv5 has classes of its own. A fork's unknown head gets the benefit of the doubt."""
     modules = list(model.modules())
     kinds = {kind for module in modules for kind in type(module).__mro__}
-    if any(kind.__module__.startswith(("ultralytics.nn.tasks", "ultralytics.engine")) for kind in kinds):
-        return ULTRALYTICS
     names = {kind.__name__ for kind in kinds}
     if "Segment" in names:
         return SEGMENTATION

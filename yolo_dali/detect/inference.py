@@ -14,9 +14,10 @@ import torch
 
 from yolo_dali.detect.graph import WIDTH
 from yolo_dali.detect.model import Model, ModelError
-from yolo_dali.detect.nms import Suppression
 from yolo_dali.detect.replay import Replay
+from yolo_dali.detect.thresholds import Thresholds
 from yolo_dali.loaders.batch import Batch, scaled
+from yolo_dali.runtime.limits import available_bytes
 
 MAX_BATCH, MAX_BATCH_PIXELS = 32, 32 * 640 * 640
 CPU_BATCH = 4  # Each frame runs alone there, so more would only delay the results.
@@ -37,8 +38,8 @@ class Started(NamedTuple):
 class Inference:
     """It sizes itself to stay clear of a full card, where cuDNN would turn to algorithms that give other bits."""
 
-    def __init__(self, model: Model, suppression: Suppression) -> None:
-        self._model, self._suppression = model, suppression
+    def __init__(self, model: Model, thresholds: Thresholds) -> None:
+        self._model, self._thresholds = model, thresholds
         self.batch_size, self._width = _sizes(model)
         self._replay = self._new_replay()
 
@@ -49,7 +50,7 @@ class Inference:
             yield self._start(batch, own)
 
     def finish(self, started: Started) -> list[np.ndarray]:
-        """Each image's boxes, on its original and in whole pixels."""
+        """Each image's boxes, on its original."""
         if started.predictions is not None:
             with contextlib.suppress(torch.cuda.OutOfMemoryError):
                 return self._boxes(started)
@@ -73,12 +74,11 @@ class Inference:
             self._stream.wait_event(ready)
         with torch.cuda.stream(self._stream) if ready else contextlib.nullcontext():
             with self._model.blamed():
-                kept = self._suppression(predictions)
+                kept = self._model.suppression(predictions, self._thresholds)
             counts = list(map(len, kept))
             # On the model's device, since a GPU rounds a division in its own way.
             boxes = torch.from_numpy(np.concatenate(kept)).to(predictions.device)
-            placed = batch.to_source(boxes, np.repeat(rows, counts)).cpu().numpy()
-        placed[:, :4] = placed[:, :4].round()
+            placed = self._model.on_originals(batch, boxes, np.repeat(rows, counts))
         return np.split(placed, np.cumsum(counts[:-1], dtype=int))
 
     @functools.cached_property
@@ -105,15 +105,22 @@ def _sizes(model: Model) -> tuple[int, int]:
     if model.device.type != "cuda":
         return CPU_BATCH, 0
     pixels, columns = math.prod(model.size_hw), len(model.names) + 5
-    cached = torch.cuda.memory_reserved(model.device) - torch.cuda.memory_allocated(model.device)
-    free_numbers = (torch.cuda.mem_get_info(model.device)[0] + cached) / model.dtype.itemsize
+    free_numbers = free_bytes(model.device) / model.dtype.itemsize
     predicted = pixels * ANCHORS_PER_PIXEL * columns
     # A pass holds its head's results several times over, and about four outputs of its first layer at a quarter size.
     channels = len(next(model.network.parameters())) if model.network is not None else 0
-    width = _power_of_two(free_numbers / 3 / (5 * predicted + pixels * channels), WIDTH)
-    size = _power_of_two(min(free_numbers / 4 / (3 * predicted + 5 * pixels), MAX_BATCH_PIXELS / pixels), MAX_BATCH)
+    width = power_of_two(free_numbers / 3 / (5 * predicted + pixels * channels), WIDTH)
+    size = power_of_two(min(free_numbers / 4 / (3 * predicted + 5 * pixels), MAX_BATCH_PIXELS / pixels), MAX_BATCH)
     return size, min(width, size)
 
 
-def _power_of_two(room: float, most: int) -> int:
+def free_bytes(device: torch.device) -> int:
+    """What torch holds and does not use counts as free."""
+    if device.type != "cuda":
+        return available_bytes()
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def power_of_two(room: float, most: int) -> int:
+    """The largest that fits, from 1 to `most`."""
     return min(1 << max(int(room).bit_length() - 1, 0), most)

@@ -12,12 +12,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from yolo_dali.detect import heads
 from yolo_dali.detect import yolov5 as installed
-from yolo_dali.detect.replay import Replay
+from yolo_dali.detect.nms import Suppression
 from yolo_dali.detect.thresholds import OF_DETECT_PY, Thresholds
+from yolo_dali.loaders.batch import Batch
 from yolo_dali.sources.redaction import without_secrets
 
 MIN_STRIDE = 32
@@ -43,9 +45,12 @@ class Network(torch.nn.Module):
 class Model:
     """`auto` says that it takes any multiple of `stride` up to `size_hw`. `network` is what `Replay` can wrap."""
 
-    def __init__(self, backend: Any, label: str, yolov5: SimpleNamespace, img_size: Sequence[int], augment: bool):
-        self.yolov5, self._backend, self._label = yolov5, backend, label
-        self.thresholds, self.non_max_suppression = OF_DETECT_PY, yolov5.non_max_suppression
+    suppression: Suppression
+
+    def __init__(self, backend: Any, label: str, library: SimpleNamespace, img_size: Sequence[int], augment: bool):
+        """`library` has the functions that draw, and that name folders, as the model's own script does."""
+        self.library, self._backend, self._label, self.thresholds = library, backend, label, OF_DETECT_PY
+        self.given_size = list(img_size)
         self.auto = bool(getattr(backend, "pt", True))
         self.network: torch.nn.Module | None = Network(backend) if self.auto and not augment else None
         self._options = {"augment": True} if augment else {}
@@ -78,8 +83,14 @@ class Model:
         with self.blamed():
             return torch.cat([self._padded_pass(part) for part in images.split(self._images_per_pass)])
 
+    def on_originals(self, batch: Batch, boxes: torch.Tensor, images: np.ndarray) -> np.ndarray:
+        """Maps boxes to whole pixels of the originals. `images` has each box's row in the batch."""
+        placed = batch.to_source(boxes, images).cpu().numpy()
+        placed[:, :4] = placed[:, :4].round()
+        return placed
+
     def blamed(self) -> contextlib.AbstractContextManager[None]:
-        return _blamed(f"{self._label} failed")
+        return blamed(f"{self._label} failed")
 
     def _padded_pass(self, images: torch.Tensor) -> torch.Tensor:
         count = len(images)
@@ -130,27 +141,22 @@ def load_model(
     yolov5: Path | None,
 ) -> Model:
     """`weights` is what detect.py takes, or a loaded model, which keeps its device and precision."""
-    if isinstance(weights, Replay):
-        weights = weights._model
     if isinstance(weights, torch.nn.Module):
         return _adopted(weights, device, img_size, half, augment, yolov5)
     parts = installed.load(yolov5)
-    names = _names_of(installed.default(parts, "weights") if weights is None else weights)
-    label = _hidden(", ".join(names))
-    if any(heads.ULTRALYTICS_FILE.fullmatch(name) for name in names):  # No such file, and YOLOv5 cannot fetch it.
-        raise ModelError(f"{label} {heads.ULTRALYTICS}")
-    data = installed.default(parts, "data") if data is None else data
+    names = _names_of(parts.default("weights") if weights is None else weights)
+    label = hidden(", ".join(names))
+    if any(map(heads.is_ultralytics, names)):
+        raise ModelError(f"{label}: only YOLOv5's weights can run as an ensemble; give one file")
+    data = parts.default("data") if data is None else data
     given = names if len(names) > 1 else names[0]  # The package takes a Hugging Face name only by itself.
-    with _blamed(f"YOLOv5 cannot load {label}"):
-        try:
-            backend = parts.DetectMultiBackend(given, device or torch.device("cpu"), dnn=dnn, data=data, fp16=half)
-        except (ImportError, AttributeError) as error:  # Its classes are missing, or are not what YOLOv5 expects.
-            if any(map(_pickles_ultralytics, names)):
-                raise ModelError(f"{label} {heads.ULTRALYTICS}") from error
-            raise
+    with blamed(f"YOLOv5 cannot load {label}"):
+        backend = parts.DetectMultiBackend(given, device or torch.device("cpu"), dnn=dnn, data=data, fp16=half)
     if backend.pt and (objection := heads.objection_to_modules(backend)):
         raise ModelError(f"{label} {objection}")
-    return Model(backend, label, parts, img_size, augment)
+    model = Model(backend, label, parts, img_size, augment)
+    model.suppression = Suppression(parts.non_max_suppression)
+    return model
 
 
 def _adopted(
@@ -175,8 +181,10 @@ def _adopted(
         raise ModelError(f"{label} must be in float16 or float32, got {model.dtype}")
     if is_from_hub:
         model.thresholds = Thresholds.checked(loaded.conf, loaded.iou, loaded.classes, loaded.agnostic, loaded.max_det)
-        if loaded.multi_label:
-            model.non_max_suppression = functools.partial(model.non_max_suppression, multi_label=True)
+    theirs = model.library.non_max_suppression
+    model.suppression = Suppression(
+        functools.partial(theirs, multi_label=True) if is_from_hub and loaded.multi_label else theirs
+    )
     return model
 
 
@@ -186,12 +194,6 @@ def _names_of(weights: Any) -> list[str]:
         raise ModelError(f"weights must be a path, a list of paths or a YOLOv5 model, got {type(weights).__name__}")
     # YOLOv5's package asks a server about any relative name, even that of a file.
     return [os.path.abspath(name) if os.path.exists(name) else os.fspath(name) for name in names]
-
-
-def _pickles_ultralytics(name: str) -> bool:
-    with contextlib.suppress(OSError), open(name, "rb") as file:
-        return b"ultralytics.nn.tasks" in file.read(4096)  # The model's class is among the first things stored.
-    return False
 
 
 def _described(backend: Any) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -236,15 +238,15 @@ def _indexed(device: torch.device | str) -> torch.device:
 
 
 @contextlib.contextmanager
-def _blamed(what: str) -> Iterator[None]:
+def blamed(what: str) -> Iterator[None]:
     try:
         yield
     except (ModelError, torch.cuda.OutOfMemoryError):
         raise
     except Exception as error:  # Each backend has its own kinds.
-        raise ModelError(f"{what}: {_hidden(str(error)) or type(error).__name__}") from error
+        raise ModelError(f"{what}: {hidden(str(error)) or type(error).__name__}") from error
 
 
-def _hidden(text: str) -> str:
+def hidden(text: str) -> str:
     """On one line, and without the secrets of any address in it."""
     return " ".join(without_secrets(word) if ":/" in word else word for word in text.split())

@@ -1,93 +1,94 @@
-"""The boxes that YOLOv5's NMS keeps of each image, for a whole batch with few waits for the card."""
+"""The boxes that a model's own NMS keeps of each image, for a whole batch with few waits for the card."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
 from ctypes import c_double, c_int, c_int64, c_void_p
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from yolo_dali.detect.stock import is_stock_nms
+from yolo_dali.detect.thresholds import Thresholds
 from yolo_dali.device import core
 
 MAX_CANDIDATES = 30_000
-CLASS_SPACING = 7680  # YOLOv5 moves the classes this far apart, and the rounding of that decides close overlaps.
+CLASS_SPACING = 7680  # Their NMS moves the classes this far apart, and the rounding of that decides close overlaps.
 
 log = logging.getLogger("yolo_dali.fallback")
 
 _suppress = core.function("suppress", None, *[c_void_p] * 3, c_int, c_double, c_int64, c_void_p, waits=True)
 
 
-@dataclass
 class Suppression:
     """People edit their YOLOv5's NMS, so ours stands in only for a known one. `theirs` settles every close call."""
 
-    theirs: Callable[..., list[torch.Tensor]]
-    min_score: float
-    max_overlap: float
-    classes: Sequence[int] | None
-    is_agnostic: bool
-    max_boxes: int
-
-    def __post_init__(self) -> None:
-        self._is_stock = is_stock_nms(self.theirs)
-        if not self._is_stock:
+    def __init__(self, theirs: Callable[..., list[torch.Tensor]]) -> None:
+        self._theirs, self.is_batched = theirs, is_stock_nms(theirs)
+        if not self.is_batched:
             log.warning("NMS runs frame by frame, because this YOLOv5's is not one that we know")
 
-    def __call__(self, predictions: torch.Tensor) -> list[np.ndarray]:
+    def __call__(self, predictions: torch.Tensor, limits: Thresholds) -> list[np.ndarray]:
         """For each image, rows of x1, y1, x2, y2, score and class, the best first."""
-        if not self._is_stock:
-            return [self._by_theirs(one) for one in predictions]
-        rows, images = self._candidates(predictions)
+        if not self.is_batched:
+            return [self._by_theirs(one, limits) for one in predictions]
+        rows, images = self._candidates(predictions, limits)
         counts = np.bincount(images, minlength=len(predictions))
-        starts, order = np.cumsum(counts) - counts, _best_first(rows[:, 4], images, predictions.device)
-        shifts = rows[:, 5:] * np.float32(0 if self.is_agnostic else CLASS_SPACING)
+        starts, order = np.cumsum(counts) - counts, self._best_first(rows[:, 4], images, predictions.device)
+        shifts = rows[:, 5:] * np.float32(0 if limits.is_agnostic else CLASS_SPACING)
         corners, kept, kept_counts = rows[:, :4] + shifts, np.empty_like(order), counts.copy()
         arrays = (corners.ctypes.data, order.ctypes.data, kept_counts.ctypes.data)
-        _suppress(*arrays, len(counts), self.max_overlap, self.max_boxes, kept.ctypes.data)
+        _suppress(*arrays, len(counts), limits.max_overlap, limits.max_boxes, kept.ctypes.data)
         kept_counts[counts > MAX_CANDIDATES] = -1
         return [
-            self._by_theirs(predictions[image]) if count < 0 else rows[kept[start : start + count]]
+            self._by_theirs(predictions[image], limits) if count < 0 else rows[kept[start : start + count]]
             for image, (start, count) in enumerate(zip(starts.tolist(), kept_counts.tolist(), strict=True))
         ]
 
-    def across(self, crops: Sequence[np.ndarray]) -> np.ndarray:
-        """One more NMS, over the boxes of one frame's crops. Of boxes that tie, the earlier crop's comes first."""
-        from torchvision.ops import nms  # It comes with the model's library.
+    def _by_theirs(self, predictions: torch.Tensor, limits: Thresholds) -> np.ndarray:
+        return self._theirs(predictions[None].clone(), *limits[:4], max_det=limits.max_boxes)[0].float().cpu().numpy()
 
-        rows = np.concatenate(crops)
-        rows = rows[np.argsort(-rows[:, 4], kind="stable")]
-        corners = torch.from_numpy(rows[:, :4] + rows[:, 5:].astype(np.float64) * (0 if self.is_agnostic else 2**21))
-        kept = nms(corners, -torch.arange(len(rows), dtype=torch.float64), self.max_overlap)
-        return rows[kept[: self.max_boxes].numpy()]
-
-    def _by_theirs(self, predictions: torch.Tensor) -> np.ndarray:
-        settings = self.min_score, self.max_overlap, self.classes, self.is_agnostic
-        return self.theirs(predictions[None].clone(), *settings, max_det=self.max_boxes)[0].float().cpu().numpy()
-
-    def _candidates(self, predictions: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+    def _candidates(self, predictions: torch.Tensor, limits: Thresholds) -> tuple[np.ndarray, np.ndarray]:
         """The rows that pass, in the anchors' order, and the image of each."""
-        images, anchors = torch.nonzero(predictions[..., 4] > self.min_score, as_tuple=True)
-        found = predictions[images, anchors]
-        scores, classes = (found[:, 5:] * found[:, 4:5]).max(dim=1)
-        centres, reaches = found[:, :2], found[:, 2:4] / 2
-        columns = [centres - reaches, centres + reaches, scores, classes.float(), images, scores > self.min_score]
+        images, boxes, class_scores = self._scored(predictions, limits.min_score)
+        scores, classes = class_scores.max(dim=1)
+        centres, reaches = boxes[:, :2], boxes[:, 2:4] / 2
+        columns = [centres - reaches, centres + reaches, scores, classes.float(), images, scores > limits.min_score]
         table = torch.column_stack(columns).cpu().numpy()
-        table = table[(table[:, 7] > 0) & (self.classes is None or np.isin(table[:, 5], self.classes))]
+        table = table[(table[:, 7] > 0) & (limits.classes is None or np.isin(table[:, 5], limits.classes))]
         return table[:, :6], table[:, 6].astype(np.int64)
 
+    def _scored(self, predictions: torch.Tensor, min_score: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """For each anchor that may pass: its image, its centre and size, and its score for each class."""
+        images, anchors = torch.nonzero(predictions[..., 4] > min_score, as_tuple=True)
+        found = predictions[images, anchors]
+        return images, found[:, :4], found[:, 5:] * found[:, 4:5]
 
-def _best_first(scores: np.ndarray, images: np.ndarray, device: torch.device) -> np.ndarray:
-    """fp16 scores often tie. How torch orders those depends on the device and their number, so it is asked."""
-    order = np.lexsort((-scores, images))
-    tied = np.unique(images[1:][(np.diff(scores[order]) == 0) & (np.diff(images) == 0)])
-    if len(tied):
-        spans = [range(*np.searchsorted(images, [image, image + 1])) for image in tied]
-        on_device = torch.from_numpy(scores.copy()).to(device)
-        orders = torch.cat([on_device[span.start : span.stop].argsort(descending=True) for span in spans])
-        starts = np.repeat([span.start for span in spans], list(map(len, spans)))
-        order[np.isin(images, tied)] = orders.cpu().numpy() + starts
-    return order
+    def _best_first(self, scores: np.ndarray, images: np.ndarray, device: torch.device) -> np.ndarray:
+        """fp16 scores often tie. How torch orders those depends on the device and their number, so it is asked."""
+        order = np.lexsort((-scores, images))
+        tied = np.unique(images[1:][(np.diff(scores[order]) == 0) & (np.diff(images) == 0)])
+        if len(tied):
+            spans = [range(*np.searchsorted(images, [image, image + 1])) for image in tied]
+            on_device = torch.from_numpy(scores.copy()).to(device)
+            orders = torch.cat([on_device[span.start : span.stop].argsort(descending=True) for span in spans])
+            starts = np.repeat([span.start for span in spans], list(map(len, spans)))
+            order[np.isin(images, tied)] = orders.cpu().numpy() + starts
+        return order
+
+
+def across_crops(crops: Sequence[np.ndarray], limits: Thresholds) -> np.ndarray:
+    """One more NMS, over the boxes of one frame's crops. Of boxes that tie, the earlier crop's comes first."""
+    from torchvision.ops import nms  # It comes with the model's library.
+
+    rows = np.concatenate(crops)
+    rows = rows[np.argsort(-rows[:, 4], kind="stable")]
+    corners = torch.from_numpy(rows[:, :4] + rows[:, 5:].astype(np.float64) * (0 if limits.is_agnostic else 2**21))
+    kept = nms(corners, -torch.arange(len(rows), dtype=torch.float64), limits.max_overlap)
+    return rows[kept[: limits.max_boxes].numpy()]
+
+
+def uploaded(kept: Sequence[np.ndarray], device: torch.device) -> Sequence[torch.Tensor]:
+    """Each image's rows on the device, after one copy for all."""
+    return torch.from_numpy(np.concatenate(kept)).to(device).split(list(map(len, kept)))

@@ -8,7 +8,6 @@ import runpy
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 PARTS = (
     "Annotator", "DetectMultiBackend", "check_imshow", "colors", "increment_path", "non_max_suppression", "run",
@@ -34,18 +33,15 @@ def load(folder: Path | None) -> SimpleNamespace:
             sys.path.append(sys.path.pop(sys.path.index(str(root))))
     if missing := [part for part in PARTS if part not in names]:
         raise ValueError(f"{root / 'detect.py'} lacks {', '.join(missing)}; YOLOv5 6.2 or later has them")
-    return SimpleNamespace(**{part: names[part] for part in PARTS})
+    # A checkout has its default paths beside itself, and the package in the current folder.
+    defaults = {name: parameter.default for name, parameter in inspect.signature(names["run"]).parameters.items()}
+    return SimpleNamespace(default=defaults.get, **{part: names[part] for part in PARTS})
 
 
 def home_of(model: object) -> Path | None:
     """The YOLOv5 that defines a model's class. Its methods know, even where torch.hub's modules were unloaded."""
     methods = (method for kind in type(model).__mro__ for method in vars(kind).values() if inspect.isfunction(method))
     return next(filter(_holds_yolov5, (Path(method.__code__.co_filename).parent.parent for method in methods)), None)
-
-
-def default(yolov5: SimpleNamespace, name: str) -> Any:
-    """For the paths, which a checkout has beside itself and the package in the current folder."""
-    return inspect.signature(yolov5.run).parameters[name].default
 
 
 def find(folder: Path | None) -> Path:

@@ -70,7 +70,7 @@ def _image(entry: Entry, root: str, record: Record, frame: int = 0, seconds: flo
 
 
 def _annotation(image: int, row: list[str]) -> Item:
-    left, top, right, bottom = map(int, row[6:])
-    box = [left, top, right - left, bottom - top]
+    left, top, right, bottom = (float(side) if "." in side or "e" in side else int(side) for side in row[6:])
+    box = [left, top, round(right - left, 4), round(bottom - top, 4)]
     found = {"category_id": int(row[3]), "bbox": box, "area": box[2] * box[3], "score": float(row[5])}
     return {"image_id": image, **found, "iscrowd": 0, "segmentation": []}

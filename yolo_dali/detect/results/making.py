@@ -41,7 +41,7 @@ class Made:
 class Maker:
     def __init__(self, options: Namespace, saves: Saves, detector: Detector) -> None:
         self._options, self._saves, self.names = options, saves, detector.names
-        self._yolov5, self._painter = detector.model.yolov5, detector.painter
+        self._library, self._painter = detector.model.library, detector.painter
 
     def make(self, shots: Sequence[Shot], made: Made) -> Iterator[Pixels]:
         """Fills `made` as it goes, and yields the drawn frames of a video."""
@@ -81,7 +81,7 @@ class Maker:
         from PIL import Image  # It comes with YOLOv5.
 
         for *corners, _, kind in torch.from_numpy(found.boxes[::-1].copy()):
-            crop = self._yolov5.save_one_box(corners, found.original, BGR=True, save=False)
+            crop = self._library.save_one_box(corners, found.original, BGR=True, save=False)
             Image.fromarray(crop[..., ::-1]).save(data := io.BytesIO(), "JPEG", quality=95, subsampling=0)
             yield source, self.names[int(kind)], data.getvalue()
 

@@ -93,7 +93,7 @@ def _detections(found: Found, names: Mapping[int, str]) -> Rows:
             int(kind),
             as_text(names[int(kind)]),
             f"{score:g}",
-            *map(int, box),
+            *(f"{side:g}" for side in box),
         )
         for *box, score, kind in found.boxes.tolist()
     )
