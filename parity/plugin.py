@@ -187,3 +187,20 @@ def check(request, record_property):
         return loader
 
     return check
+
+
+@pytest.fixture
+def ahead(card, monkeypatch):
+    """Work ahead is done on the CPU too. Lists, for each call of a model, whether a result from ahead was used."""
+    from yolo_dali.ahead import lookahead
+
+    used, call = [], lookahead.Lookahead.__call__
+
+    def noted(own, *arguments):
+        outputs = call(own, *arguments)
+        used.append(own._last is not None)
+        return outputs
+
+    monkeypatch.setattr(lookahead, "DEVICE_TYPES", ("cuda", "cpu"))
+    monkeypatch.setattr(lookahead.Lookahead, "__call__", noted)
+    return used

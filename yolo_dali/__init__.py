@@ -1,7 +1,8 @@
 """YOLOv5's loaders on the GPU, with the same bytes as OpenCV.
 
 `LoadImages`, `LoadStreams` and `LoadScreenshots` take the place of YOLOv5's own, and also give `Batch`es on the GPU.
-`Detector` goes from any source to detect.py's boxes. `yolo_dali.ultralytics.predictor` serves Ultralytics' models.
+`work_ahead()` and `VideoWriter` speed up the rest of a script's loop, and `yolo_dali.ultralytics.predictor` that of
+Ultralytics. `Detector` goes from any source to boxes.
 """
 
 from importlib import import_module
@@ -26,13 +27,17 @@ _HOMES = {
     "LoadScreenshots": "loaders.screenshots",
     "LoadStreams": "loaders.streams",
     "Replay": "detect.replay",
+    "VideoWriter": "ahead.writers",
     "fn": "fn",
     "letterbox": "render.letterbox",
     "release": "device.card",
+    "work_ahead": "ahead.scripts",
 }
 
 if TYPE_CHECKING:
     from yolo_dali import fn as fn
+    from yolo_dali.ahead.scripts import work_ahead as work_ahead
+    from yolo_dali.ahead.writers import VideoWriter as VideoWriter
     from yolo_dali.detect.detector import Detector as Detector
     from yolo_dali.detect.found import Found as Found
     from yolo_dali.detect.replay import Replay as Replay

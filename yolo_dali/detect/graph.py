@@ -54,7 +54,7 @@ class Graph:
                 self._graph.capture_end()
 
     def check(self, images: torch.Tensor, expected: Any) -> None:
-        if not all(map(_same_bits, _tensors(self(images)), _tensors(expected))):
+        if not same_bits(self(images), expected):
             raise NotExact("a CUDA graph of it gives other results")
 
     def __call__(self, images: torch.Tensor) -> Any:
@@ -81,6 +81,10 @@ def joined(results: Sequence[Any]) -> Any:
     if len(results) == 1:
         return results[0]
     return tree_map(lambda *parts: torch.cat(parts) if torch.is_tensor(parts[0]) else parts[0], *results)
+
+
+def same_bits(results: Any, expected: Any) -> bool:
+    return all(map(_same_bits, _tensors(results), _tensors(expected)))
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +25,23 @@ MAX_FAILURES = 3  # In a row. Another thread that waits for the whole card break
 MIN_WIDE_FRAMES = 3  # Fewer are faster one after another than padded.
 
 log = logging.getLogger("yolo_dali.fallback")
+
+_calling = threading.local()
+
+
+def is_running() -> bool:
+    """Whether this thread is within `running`."""
+    return getattr(_calling, "depth", 0) > 0
+
+
+@contextlib.contextmanager
+def running() -> Iterator[None]:
+    """Marks calls of a model that are ours, and that `work_ahead` therefore leaves alone."""
+    _calling.depth = getattr(_calling, "depth", 0) + 1
+    try:
+        yield
+    finally:
+        _calling.depth -= 1
 
 
 class Replay:
@@ -55,7 +73,7 @@ class Replay:
         if not isinstance(images, torch.Tensor) or images.ndim != 4 or not len(images):
             got = tuple(images.shape) if isinstance(images, torch.Tensor) else type(images).__name__
             raise ValueError(f"images must be a tensor of shape (N, 3, H, W) with N at least 1, got {got}")
-        with self._busy, torch.no_grad():
+        with self._busy, torch.no_grad(), running():
             card = card_of(images.device)
             if reason := self._why_no_graph(card, options):
                 self._report_fallback(reason)

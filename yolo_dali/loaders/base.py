@@ -32,6 +32,10 @@ fallback_log = logging.getLogger("yolo_dali.fallback")
 reasons_logged: set[str] = set()  # By all loaders, since a server makes one for each request.
 
 
+def watch_item(loader: Loader, letterboxes: torch.Tensor | None, row: int) -> None:
+    """Called for each tuple, with the run of letterboxes that it is from. `work_ahead` replaces this function."""
+
+
 class FallbackError(RuntimeError):
     """An input needs a decoder on the CPU, and the loader was made with `fallback=False`. The message says why."""
 
@@ -78,6 +82,7 @@ class Loader:
         self._placement: Placement | None = None
         self._fallback = fallback
         self._origin = Origin()
+        self._loop: Any = None  # What `work_ahead` keeps for the current pass.
 
     @property
     def device(self) -> torch.device:

@@ -13,6 +13,7 @@ import cv2
 import torch
 
 from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Remark, Rendered, Routed
+from yolo_dali.loaders import base
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.loaders.batch import Batch
 from yolo_dali.loaders.batching import Gathering, Slice, make_batch, shape_of
@@ -122,7 +123,7 @@ class LoadImages(Loader):
     def __getstate__(self) -> dict[str, Any]:
         """A copy has not started, and shares no pass and no capture."""
         state = {name: value for name, value in vars(self).items() if name not in FROM_CAPTURE}
-        return state | {"_pass": None, "_placement": None, "decoders": {}, "skipped": {}, "damaged": {}}
+        return state | dict.fromkeys(("_pass", "_placement", "_loop")) | {"decoders": {}, "skipped": {}, "damaged": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -143,6 +144,7 @@ class LoadImages(Loader):
     def __next__(self) -> Item:
         own = self._start(batched=False) if self._pass is None or self._batched else self._pass
         if (run := self._next_run(own)) is None:
+            self._loop = None
             raise StopIteration
         (_, index, _, (path,), *_), card = self._use(own, run, 1), own.placement.card
         if run.pictures:
@@ -151,12 +153,13 @@ class LoadImages(Loader):
             image, original = run.arrays[index]
         if self.transforms:
             image = self.transforms(original.copy() if run.pictures else original)  # type: ignore[arg-type]
-        elif run.images is not None:
+        elif run.pictures and run.images is not None:
             image = stack([run.images[index : index + 1]], card)[0]
         if self.mode == "video":
             label = f"video {self.count + 1}/{self.nf} ({self.frame}/{self.frames})"
         else:
             label = f"image {self.count}/{self.nf}"
+        base.watch_item(self, run.images, index)
         return path, image, original, self.cap, f"{label} {path}: "
 
     @functools.cached_property
@@ -209,6 +212,7 @@ class LoadImages(Loader):
 
     def close(self) -> None:
         """Stops reading and frees threads, files and GPU memory. Iterating again starts afresh."""
+        self._loop = None
         if self._pass:
             self._pass.close()
             self._release_capture()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from yolo_dali.loaders import base
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.renderer import Renderer, stack
@@ -69,6 +70,7 @@ class LoadScreenshots(Loader):
             images = self._renderer.letterboxes([(picture, self._fit.place(picture.format.shown_hw))])
             image = images[0][0].numpy() if self._as_arrays else stack(images, self._card)[0]
         self.frame += 1
+        base.watch_item(self, None, 0)
         label = f"screen {self.screen} (LTWH): {self.left},{self.top},{self.width},{self.height}: "
         return str(self.screen), image, bgr if self._as_arrays else Frame(picture, self._card), None, label
 

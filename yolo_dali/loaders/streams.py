@@ -15,6 +15,7 @@ import torch
 from yolo_dali.live.address import StreamSources, named, parse_source, parse_sources
 from yolo_dali.live.fleet import Fleet, OnError
 from yolo_dali.live.mailbox import CameraState, Slot, View
+from yolo_dali.loaders import base
 from yolo_dali.loaders.base import Device, FallbackError, Loader, Output, Size, Transforms
 from yolo_dali.loaders.batch import Batch, scaled
 from yolo_dali.loaders.frame import Frame
@@ -139,6 +140,7 @@ class LoadStreams(Loader):
                 images = np.stack([self.transforms(np.asarray(original)) for original in originals])
             else:
                 images = (stacker.array if self._as_arrays else stacker.tensor)(stacker.placed(pictures))
+        base.watch_item(self, None, 0)
         return [view.slot.name for view in views], images, originals, None, ""
 
     def batches(
@@ -180,6 +182,7 @@ class LoadStreams(Loader):
         with self._busy:
             self._fleet.mailbox.discard()
             self._stacker.close()
+            self._loop = None
 
     def __repr__(self) -> str:
         return f"LoadStreams({[slot.shown_address for slot in self._fleet.slots]})"

@@ -84,7 +84,7 @@ class Finisher:
         else:
             originals, images = list(run.pictures.arrays), None if run.images is None else list(run.images.numpy())
         run.arrays = list(zip(images or [None] * len(originals), originals, strict=True))
-        run.images = run.pictures = None
+        run.pictures = None  # The letterboxes stay, for a model that runs ahead.
 
     def wait_for_arrays(self) -> None:
         if self._download:
