@@ -45,8 +45,22 @@ def test_detect_with_our_import(yolov5, best_card, outputs, tmp_path, edits):
     assert "mp4 is decoded by OpenCV" not in log
 
 
-@pytest.mark.parametrize(("task", "flags"), [("detect", ["--replay"]), ("segment", ["--replay"]), ("classify", [])])
+@pytest.mark.parametrize(("task", "flags"), [("detect", []), ("segment", []), ("classify", ["--no-replay"])])
 def test_the_run_command(yolov5, outputs, task, flags):
     log, _, files = outputs(task, "-m", "yolo_dali", "run", *flags, yolov5.script(task))
     assert files == outputs(task, yolov5.script(task))[2]
-    assert ("frame by frame" in log) == (bool(flags) and not torch.cuda.is_available())
+    assert "frame by frame" not in log
+
+
+def test_a_program_that_imports_the_script(yolov5, outputs, tmp_path):
+    (program := tmp_path / "program.py").write_text(
+        f"import sys; sys.path.append({str(yolov5.root)!r}); import detect\n"
+        "detect.run(**vars(detect.parse_opt())); print('read by', detect.LoadImages.__mro__)"
+    )
+    log, project, files = outputs("detect", "-m", "yolo_dali", "run", "--video-codec", "libx264", program)
+    expected = outputs("detect", yolov5.script("detect"))[2]
+    assert "yolo_dali.loaders.images.LoadImages" in log.partition("read by")[2]
+    assert files.keys() == expected.keys()
+    assert {name for name in files if files[name] != expected[name]} == {"exp/wide.mp4", "exp/turned.mp4"}
+    assert all(b"avc1" in files[name] for name in ("exp/wide.mp4", "exp/turned.mp4"))
+    assert len(reference.frames(project / "exp/wide.mp4")) == 4

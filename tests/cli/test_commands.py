@@ -153,7 +153,7 @@ for item in LoadImages("i.png"):
     path, im, im0, *rest = item
     n, c, h, w = im[None].shape
 """)
-    assert callable(run.execute(argparse.Namespace(script=tmp_path / "script.py", arguments=[], replay=False)))
+    assert callable(run.execute(argparse.Namespace(script=tmp_path / "script.py", arguments=[], video_codec=None)))
 
 
 def test_bench_leaves_out_a_peer_that_imports_but_cannot_run(tmp_path, emulated, monkeypatch, capsys):

@@ -13,7 +13,9 @@ WORKLOADS = [
     "memory", "1080p", "4k", "432p", "clips", "10-bit", "hlg", "mjpeg", "mpeg4", "mpeg4-clips", "jpeg", "small-jpeg",
     "mixed-jpeg", "coco", "other-images", "interval", "span", "tiles", "cut-out", "requests", "single", "operator",
     "cameras", "mjpeg-cameras", "detect-video", "detect-clips", "detect-labels", "detect-photos", "detect-photos-saved",
-    "detect-start", "detect-small-card", "detect-run",
+    "detect-start", "detect-small-card", "detect-run", "detect-run-saved", "ultralytics-predict", "ultralytics-batch",
+    "ultralytics-track", "ultralytics-bytetrack", "ultralytics-saved", "ultralytics-track-cameras",
+    "ultralytics-bytetrack-cameras", "ultralytics-predict-cameras", "loops-small-card",
 ]  # fmt: skip
 DETECT_SWITCHES = {
     "--save-txt": "write a label file for each frame with boxes",
@@ -43,12 +45,23 @@ Add = Callable[..., object]
 def _detect(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--yolov5", type=Path, metavar="DIR", help=YOLOV5)
-    add("--weights", nargs="+", help="a PyTorch or exported model (default: detect.py's)")
+    add(
+        "--weights",
+        nargs="+",
+        help="a YOLOv5 model, also an exported one, or an Ultralytics .pt file (default: detect.py's)",
+    )
     add("--source", help="a file, folder, pattern, .txt list, camera, .streams list or `screen` (default: detect.py's)")
     add("--data", help="a dataset's YAML, for the class names of an exported model")
-    add("--imgsz", "--img", "--img-size", nargs="+", type=int, default=[640], help="one size, or height and width")
+    add(
+        "--imgsz",
+        "--img",
+        "--img-size",
+        nargs="+",
+        type=int,
+        help="one size, or height and width (default: 640, or an Ultralytics model's own)",
+    )
     _thresholds(add)
-    add("--max-det", type=int, default=1000, help="the most boxes in a frame")
+    add("--max-det", type=int, help="the most boxes in a frame (default: 1000, or 300 for Ultralytics)")
     add("--classes", nargs="+", type=int, help="keep only these classes")
     add("--device", default="", help="cpu, or a GPU's number; under torchrun, such as 0,1 (default: a GPU, if any)")
     _sampling(add)
@@ -96,9 +109,16 @@ def _check(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--replay", action="store_true", help="also replay its model as CUDA graphs")
-    parser.add_argument("script", type=Path, help="detect.py, segment/predict.py or classify/predict.py")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own arguments")
+    add = parser.add_argument
+    add(
+        "--replay",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="run the model ahead of the loop, and write videos on a thread; --no-replay only swaps the loaders",
+    )
+    add("--video-codec", metavar="CODEC", help="save videos with this encoder, such as libx264, on all cores")
+    add("script", type=Path, help="detect.py, segment/predict.py, classify/predict.py, or a program that imports one")
+    add("arguments", nargs=argparse.REMAINDER, help="the script's own arguments")
 
 
 def _triton(parser: argparse.ArgumentParser) -> None:
@@ -116,7 +136,12 @@ def _triton(parser: argparse.ArgumentParser) -> None:
     _padding(parser.add_argument_group("for images").add_argument)
 
     add = parser.add_argument_group("for boxes").add_argument
-    add("--weights", type=Path, metavar="W", help="a YOLOv5 model, whose boxes take the place of the images")
+    add(
+        "--weights",
+        type=Path,
+        metavar="W",
+        help="a YOLOv5 or Ultralytics model, whose boxes take the place of the images",
+    )
     add("--yolov5", type=Path, metavar="DIR", help=YOLOV5)
     _thresholds(add)
     add("--half", action="store_true", help=DETECT_SWITCHES["--half"])
@@ -131,6 +156,7 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     add("source", nargs="?", help="your own files (default: generated workloads)")
     add("--only", nargs="+", choices=WORKLOADS, metavar="NAME", help="run just these: %(choices)s")
     add("--weights", type=Path, help="a YOLOv5 model: adds the detect-* jobs, which race detect.py")
+    add("--ultralytics-weights", type=Path, metavar="W", help="beside --weights, adds the ultralytics-* jobs")
     add("--yolov5", type=Path, metavar="DIR", help=YOLOV5)
     add("--repeats", type=int, default=3, help="timed runs after the warm-up")
     add("--scale", type=float, help="shrinks the generated workloads (default: 1, or 0.05 to 0.16 on a CPU)")
@@ -139,8 +165,12 @@ def _bench(parser: argparse.ArgumentParser) -> None:
 
 
 def _thresholds(add: Add) -> None:
-    add("--conf-thres", type=float, default=0.25, help="the score that a box must pass")
-    add("--iou-thres", type=float, default=0.45, help="the overlap above which a box suppresses another")
+    add("--conf-thres", type=float, help="the score that a box must pass (default: 0.25)")
+    add(
+        "--iou-thres",
+        type=float,
+        help="the overlap above which a box suppresses another (default: 0.45, or 0.7 for Ultralytics)",
+    )
 
 
 def _padding(add: Add) -> None:
@@ -182,9 +212,9 @@ COMMANDS = {
         _check,
     ),
     "run": Command(
-        "run an unedited YOLOv5 script with our loaders",
+        "run an unedited YOLOv5 script faster, with the same results",
         "Exits with the script's status.",
-        "--replay detect.py --source videos",
+        "--video-codec libx264 detect.py --source videos",
         _run,
     ),
     "triton": Command(

@@ -1,20 +1,28 @@
-"""`yolo-dali run`: swaps our loaders into a script as it starts."""
+"""`yolo-dali run`: swaps our loaders into a program as it starts."""
 
 from __future__ import annotations
 
 import argparse
 import ast
 import functools
+import importlib.abc
+import importlib.machinery
+import logging
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from yolo_dali import LoadImages, LoadScreenshots, LoadStreams, Replay
+import cv2
+
+from yolo_dali import LoadImages, LoadScreenshots, LoadStreams, work_ahead
+from yolo_dali.ahead.writers import writer_of
 
 LOADERS = {loader.__name__: loader for loader in (LoadImages, LoadScreenshots, LoadStreams)}
-MODEL = "DetectMultiBackend"
+YOLOV5_MODULE = ".utils.dataloaders"
 PASS_ITEMS_ON = ("enumerate", "iter", "next", "tqdm", "tqdm.tqdm")
+
+log = logging.getLogger("yolo_dali")
 
 
 def execute(options: argparse.Namespace) -> Callable[[], int]:
@@ -23,48 +31,67 @@ def execute(options: argparse.Namespace) -> Callable[[], int]:
         tree = ast.parse(script.read_bytes(), str(script))
     except SyntaxError as error:
         raise ValueError(f"{options.script} is not a Python script: {error.msg}") from None
-    module = types.ModuleType("__main__")
-    module.__file__ = str(script)
-    swaps = _take_imports(tree, LOADERS)
-    if not swaps:
-        raise ValueError(f"{options.script} does not import {', '.join(LOADERS)} by name, so there is nothing to swap")
-    unpackings = dict(_unpackings(tree, swaps))
+    imports = _loader_imports(tree)
+    unpackings = dict(_unpackings(tree, imports))
     if 4 in unpackings and 5 not in unpackings:
         raise ValueError(
             f"{options.script}, line {unpackings[4]}, takes four values from its loader, as YOLOv7 and YOLOv5 up to "
             "6.0 do; ours give the five of YOLOv5 6.2 and later, so add `, _` after the fourth name"
         )
-    for bound_name, (_, loader_name) in swaps.items():
-        setattr(module, bound_name, functools.partial(LOADERS[loader_name], device=_device(options.arguments)))
-    if options.replay:
-        if not (models := _take_imports(tree, [MODEL])):
-            raise ValueError(f"{options.script} does not import {MODEL} by name; wrap its model in yolo_dali.Replay")
-        for bound_name, (origin, _) in models.items():
-            setattr(module, bound_name, functools.partial(_replayed_model, origin))
+    swapping = _Swapping(set(imports.values()), _device(options.arguments))
+    writer = options.video_codec and writer_of(options.video_codec)
 
     def run_script() -> int:
+        if options.replay:
+            work_ahead()
+        if writer:
+            cv2.VideoWriter = writer  # type: ignore[misc, assignment]
+        sys.meta_path.insert(0, swapping)
         sys.argv[:] = [str(options.script), *options.arguments]
         sys.path.insert(0, str(script.resolve().parent))
-        sys.modules["__main__"] = module
+        sys.modules["__main__"] = module = types.ModuleType("__main__")
+        module.__file__ = str(script)
         exec(compile(tree, str(script), "exec", dont_inherit=True), vars(module))
+        if not (swapping.has_swapped or imports):
+            log.warning("%s never imported YOLOv5's %s, so nothing was swapped", options.script, ", ".join(LOADERS))
         return 0
 
     return run_script
 
 
-def _replayed_model(origin: str, /, *arguments: Any, **settings: Any) -> Replay:
-    return Replay(getattr(sys.modules[origin], MODEL)(*arguments, **settings))
+class _Swapping(importlib.abc.MetaPathFinder):
+    """Puts our loaders into YOLOv5's module, and into those that the script takes its loaders from, as they load."""
+
+    def __init__(self, named: Collection[str], device: str | None) -> None:
+        self._named, self._device, self.has_swapped = named, device, False
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if name not in self._named and not f".{name}".endswith(YOLOV5_MODULE):
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path, target)
+        if spec and spec.loader:
+            spec.loader.exec_module = functools.partial(self._load, spec.loader.exec_module)  # type: ignore[method-assign]
+        return spec
+
+    def _load(self, execute_module: Callable[[types.ModuleType], None], module: types.ModuleType) -> None:
+        execute_module(module)
+        for name in LOADERS.keys() & vars(module).keys():
+            opening = functools.partialmethod(LOADERS[name].__init__, device=self._device)
+            setattr(
+                module, name, type(name, (LOADERS[name],), {"__init__": opening}) if self._device else LOADERS[name]
+            )
+            self.has_swapped = True
 
 
-def _take_imports(tree: ast.Module, names: Collection[str]) -> dict[str, tuple[str, str]]:
-    """Makes the script's imports bind these to unused names. Returns the module and name behind each former one."""
-    swaps = {}
-    for node in (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)):
-        for alias in node.names:
-            if alias.name in names:
-                swaps[alias.asname or alias.name] = node.module or "", alias.name
-                alias.asname = f"_replaced_{alias.name}"
-    return swaps
+def _loader_imports(tree: ast.Module) -> dict[str, str]:
+    """For each name that the script binds to a loader, the module that it takes it from."""
+    imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
+    return {
+        alias.asname or alias.name: node.module or ""
+        for node in imports
+        for alias in node.names
+        if alias.name in LOADERS
+    }
 
 
 def _unpackings(tree: ast.Module, loader_names: Collection[str]) -> Iterator[tuple[int, int]]:
