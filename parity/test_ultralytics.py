@@ -322,22 +322,18 @@ def test_other_models_go_to_ultralytics(predictor, new_model, folder, caplog):
         predictor("yolo11n.pt")
 
 
-def test_only_compared_versions_are_served(predictor, new_model, monkeypatch, caplog):
+def test_versions_below_the_floor_are_not_served(predictor, new_model, monkeypatch, caplog):
     from ultralytics.models.yolo.detect import DetectionPredictor
 
-    from yolo_dali.ultralytics import choice, predictors
-
     model = new_model()
-    assert predictor(model).__bases__ == (predictors.OurLoader, predictors.BatchedDetection)
-    monkeypatch.setattr(choice, "installed_version", "8.4.175")
-    assert predictor(model).__bases__ == (predictors.OurLoader, DetectionPredictor)
-    assert not caplog.messages
-    for version in ("8.4.19", "8.4.174", "8.4.191", "8.5.0rc1"):
+    for version in ("8.4.19", "8.4.174"):
         caplog.clear()
-        monkeypatch.setattr(choice, "installed_version", version)
+        monkeypatch.setattr("ultralytics.__version__", version)
         assert predictor(model) is predictor(model) is DetectionPredictor
         (line,) = caplog.messages
-        assert f"this is {version}; for decoding on the GPU, pip install ultralytics==8.4.190" in line
+        assert f"needs Ultralytics 8.4.175 or newer, and this is {version}" in line
+        with pytest.raises(ValueError, match="video_codec needs our predictor"):
+            predictor(model, video_codec="libx264")
 
 
 @pytest.mark.skipif(not OLD_VERSION.is_dir(), reason="needs an old Ultralytics: run .ci/install")

@@ -15,7 +15,6 @@ import pytest
 from parity import corpus, reference
 from parity.test_detect import comparable, contents
 from tests.live import servers
-from yolo_dali import Found
 from yolo_dali.cli.main import main
 from yolo_dali.detect import command
 from yolo_dali.detect.results import clearing
@@ -311,5 +310,5 @@ def test_bad_input_leaves_nothing(runs, capsys, flags, message):
 )
 def test_a_cameras_video_lasts_as_long_as_its_scene(stated_fps, arrivals, lasts):
     pace = Pace(is_recording=False)
-    times = [pace.seconds_of(Found("", number, at, None, (1, 1), stated_fps)) for number, at in enumerate(arrivals)]
+    times = [pace.seconds_of(number, at, stated_fps) for number, at in enumerate(arrivals)]
     assert round(times[-1] - times[0], 6) == lasts

@@ -114,3 +114,19 @@ def test_motion_is_followed_after_a_camera_returns_at_another_size(model, ours, 
                 break
     assert model.predictor.trackers[0].gmc.prevFrame.shape == (140, 96)
     assert [text for text in warnings if "GMC" in text] == []
+
+
+def test_a_camera_that_is_down_at_the_start_joins_later(model, ours, footages, keep, card):
+    from yolo_dali.ultralytics import predictor
+
+    door, yard = (keep(HttpCamera(footage)) for footage in footages.values())
+    door.fault, order, began = "down", [], time.time()
+    settings = ours | {"predictor": predictor(model, on_error="retry")}
+    with contextlib.closing(model.track({"door": door.url, "yard": yard.url}, **settings)) as results:
+        while order.count("door") < 2:
+            order.append((result := next(results)).path)
+            assert footages[result.path].number_of(result.orig_img) >= 0
+            door.fault = "down" if len(order) < 3 else None
+            assert time.time() < began + 60, order
+    assert order[:3] == ["yard"] * 3
+    assert [tracker.frame_id > 0 for tracker in model.predictor.trackers] == [True, True]

@@ -67,7 +67,9 @@ class CameraJob(Job):
 
     def _write(self, source: Entry, found: Found) -> None:
         """A frame's label and its rows get one number, which goes on from the earlier runs."""
-        seconds = self._pace_of(source).seconds_of(found) if isinstance(self._feed, Cameras) else found.timestamp
+        seconds = found.timestamp
+        if isinstance(self._feed, Cameras):
+            seconds = self._pace_of(source).seconds_of(found.frame_number, seconds, found.fps)
         self._end_segment(source, found.timestamp)
         segment_seconds = self._options.segment
         self._segment_ends.setdefault(source, (found.timestamp // segment_seconds + 1) * segment_seconds)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.streams import LoadStreams
 from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.runtime.errors import Unreadable
-from yolo_dali.ultralytics.results import Original, Originals
+from yolo_dali.ultralytics.results import Foresee, Original, Originals
 
 # The model runs for all cameras each time, so a batch waits this many frames for all to have something new.
 PATIENCE_FRAMES = 1.5
+
+Round = tuple[list[int], Originals]
 
 
 class CameraReader(LoadStreams):
@@ -33,7 +36,7 @@ class CameraReader(LoadStreams):
         self._fleet.mailbox.patience_frames = PATIENCE_FRAMES * self.vid_stride
         self._has_windows = False  # The predictor reads the keys.
 
-    def next_frames(self) -> tuple[list[int], Originals] | None:
+    def next_frames(self) -> Round | None:
         """The cameras that have a new frame, and those frames.
 
         The other cameras' letterboxes follow theirs, since a model's numbers depend on the size of its batch.
@@ -41,12 +44,13 @@ class CameraReader(LoadStreams):
         with self._busy:
             if not (views := self._collect()):
                 return None
-            fresh = [camera for camera, view in enumerate(views) if view.fresh]
+            fresh = [view for view in views if view.fresh]
             pictures = [view.arrival.picture for view in sorted(views, key=lambda view: not view.fresh)]
             agree = len({picture.format.shown_hw for picture in pictures}) == 1
             fit = self._fit if agree else self._fit._replace(auto=False)
             images: torch.Tensor = self._stacker.tensor([(p, fit.place(p.format.shown_hw)) for p in pictures])
-        return fresh, Originals([self._original(views[camera]) for camera in fresh], lambda: images)
+        cameras = [self._fleet.slots.index(view.slot) for view in fresh]  # One that has never been up has no view.
+        return cameras, Originals(map(self._original, fresh), lambda: images)
 
     def _original(self, view: View) -> Original:
         picture, arrived_at, number = view.arrival
@@ -62,21 +66,54 @@ class Cameras(loaders.LoadStreams):
         """The predictor knows its `imgsz` only once it has a source, so `connect` comes later."""
         self.source_type = loaders.SourceTypes(stream=True)
         self.rows: list[int] = []
+        self.count = -1
+        self.foresee: Foresee | None = None
         self.shapes: dict[int, tuple[int, ...]] = {}  # Of each camera's last tracked frame.
 
     def connect(self, sources: Any, **settings: Any) -> None:
         self.reader = reader = CameraReader(sources, **settings)
-        self.bs, self.fps, self.frames = len(reader), reader.fps, reader.frames
+        self.bs, self._is_buffered = len(reader), settings["buffer"]
         is_named = isinstance(sources, Mapping)
         self.sources = [name if is_named else clean_str(name).replace(os.sep, "_") for name in reader.sources]
 
     @property
-    def count(self) -> int:
-        return self.reader.count
+    def fps(self) -> list[float]:
+        return self.reader.fps
+
+    @property
+    def frames(self) -> list[float]:
+        return self.reader.frames
 
     def __iter__(self) -> Iterator[tuple[list[str], Originals, list[str]]]:
-        for self.rows, originals in iter(self.reader.next_frames, None):  # noqa: B020
+        """Where every frame waits its turn anyway, taking the next batch early makes no frame older."""
+        is_early = self.foresee and self._is_buffered
+        rounds = _one_early(self._next_frames, self.reader.device) if is_early else iter(self._next_frames, None)
+        for self.count, (self.rows, originals) in enumerate(rounds):
             yield [self.sources[camera] for camera in self.rows], originals, [""] * len(originals)
+
+    def _next_frames(self) -> Round | None:
+        if (taken := self.reader.next_frames()) and self.foresee:
+            for camera, original in zip(*taken, strict=True):
+                self.foresee(camera, "", [original])
+        return taken
 
     def close(self) -> None:
         self.reader.close()
+
+
+def _one_early(take: Callable[[], Round | None], device: torch.device) -> Iterator[Round]:
+    """A thread takes each round while the caller works on the one before. Closing the cameras ends it."""
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def take_on_callers_stream() -> Round | None:
+        with torch.cuda.stream(stream):
+            return take()
+
+    thread = ThreadPoolExecutor(1, "yolo_dali cameras")
+    try:
+        upcoming = thread.submit(take_on_callers_stream)
+        while taken := upcoming.result():
+            upcoming = thread.submit(take_on_callers_stream)
+            yield taken
+    finally:
+        thread.shutdown(wait=False)

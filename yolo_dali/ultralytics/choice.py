@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import functools
-import re
 from typing import Any
 
-from ultralytics import __version__ as installed_version
-
+from yolo_dali.detect.results.encoder import require_encoder
 from yolo_dali.loaders.base import fallback_log
-
-# We repeat their loader's rules, which change between patch releases. So a newer one could differ in silence.
-OLDEST_SERVED, NEWEST_SERVED = "8.4.175", "8.4.190"
-OWN_LOADER = "Ultralytics' own loader is used, because %s"
+from yolo_dali.runtime import arguments
+from yolo_dali.ultralytics.versions import OWN_LOADER, why_too_old
 
 
-def predictor(model: Any) -> type:
+def predictor(model: Any, *, video_codec: str | None = None, on_error: str = "raise") -> type:
     """The `predictor=` argument for this Ultralytics model's `predict` and `track`.
 
         for result in model.track("cameras.streams", predictor=predictor(model), stream=True): ...
 
-    Files and cameras are then decoded on the model's GPU, and give the results of Ultralytics' own loader.
-    Each result also has `frame_number` and `timestamp`. Cameras may be given as {name: url}, and are reconnected.
-    What cannot be served exactly goes to Ultralytics' own loader, and the logger `yolo_dali.fallback` says why.
+    Files and cameras are then decoded on the model's GPU. The model, the trackers' motion and the saving of videos run
+    beside your loop, and the results are those of Ultralytics' own predictor. Each also has `frame_number` and
+    `timestamp`. What cannot be served exactly is left to Ultralytics, and the logger `yolo_dali.fallback` says why.
+
+    Args:
+        video_codec: With an encoder such as "libx264", `save=True` writes MP4 at the frames' true times, and no AVI.
+        on_error: For a camera that is down at the start, "raise" raises `ConnectionError`, and "retry" keeps trying.
     """
     try:
         theirs = model.task_map[model.task]["predictor"]
@@ -30,22 +30,22 @@ def predictor(model: Any) -> type:
         raise TypeError(
             f"model must be an Ultralytics model that can predict, such as YOLO('yolo11n.pt'); got {type(model)}"
         ) from None
-    if not _numbers(OLDEST_SERVED) <= _numbers(installed_version) <= _numbers(NEWEST_SERVED):
-        _say_once(
-            f"ours gives the same results with {OLDEST_SERVED} to {NEWEST_SERVED}, and this is {installed_version}; "
-            f"for decoding on the GPU, pip install ultralytics=={NEWEST_SERVED}"
-        )
-        return theirs
-    from yolo_dali.ultralytics import predictors  # It needs names that other versions lack.
-
-    if theirs in predictors.SERVED:
-        return predictors.with_our_loader(theirs, batches_detection=installed_version == NEWEST_SERVED)
-    _say_once(f"{theirs.__name__} prepares its pictures in its own way")
+    arguments.choice("on_error", on_error, "raise", "retry")
+    if video_codec is not None:
+        require_encoder(video_codec)
+    if not (reason := why_too_old()):
+        try:
+            from yolo_dali.ultralytics import predictors
+        except ImportError as error:
+            reason = f"this release lacks a name that ours needs ({error.msg.partition(' (')[0]})"
+        else:
+            if theirs in predictors.SERVED:
+                return predictors.with_our_parts(theirs, video_codec, on_error)
+            reason = f"{theirs.__name__} prepares its pictures in its own way"
+    if video_codec:
+        raise ValueError(f"video_codec needs our predictor, which cannot be used because {reason}")
+    _say_once(reason)
     return theirs
-
-
-def _numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
 @functools.cache  # Programs ask for the predictor at every call.

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
 from ultralytics.data.loaders import LoadImagesAndVideos
 
+from yolo_dali.ahead.window import Place, Upcoming
 from yolo_dali.loaders.batching import Slice
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.renderer import stack
 from yolo_dali.render.geometry import PAD_GREY
 from yolo_dali.ultralytics.reader import Reader
-from yolo_dali.ultralytics.results import Original, Originals
+from yolo_dali.ultralytics.results import Foresee, Original, Originals
 
 Batch = tuple[list[str], Originals, list[str]]
+Prepared = tuple[list[Slice], Originals]
 
 
 def _originals(slices: Sequence[Slice], reader: Reader) -> Iterator[Original]:
@@ -44,17 +47,21 @@ def _at_full_size(part: Slice, reader: Reader) -> torch.Tensor:
 class Dataset(LoadImagesAndVideos):
     """Takes over from Ultralytics' loader, once that has found the files.
 
-    On CUDA the predictor iterates on another thread, and reads `mode` and `fps` from a shallow copy for each batch.
+    On CUDA the predictor may iterate on another thread, and reads `mode` and `fps` from a shallow copy for each batch.
+    With `frames_ahead`, it reads so many frames at a time, and gives them one by one.
     """
 
     def __init__(self, theirs: LoadImagesAndVideos, reader: Reader) -> None:
         theirs.close()
         self.__dict__.update(vars(theirs))
-        self.reader, self.count, self.frame = reader, 0, 0
+        self.reader, self.count, self.frame, self.frames_ahead = reader, 0, 0, 0
+        self.foresee: Foresee | None = None
 
     def __iter__(self) -> Iterator[Batch]:
-        video = None
-        for slices in self.reader.slices(self.bs):
+        video, groups = None, self._groups()
+        for slices, originals in itertools.chain.from_iterable(
+            _one_ahead(groups) if self.frames_ahead or self.foresee else groups
+        ):
             paths, run = [path for part in slices for path in part.paths], slices[0].run
             if run.files:
                 numbers = [file + 1 for part in slices for file in part.run.files[part.start : part.stop]]
@@ -69,9 +76,47 @@ class Dataset(LoadImagesAndVideos):
                     f"video {video + 1}/{self.nf} (frame {n + 1}/{self.frames})" for n in range(before, self.frame)
                 ]
             prefixes = [f"{label} {path}: " for label, path in zip(labels, paths, strict=True)]
-            originals = Originals(_originals(slices, self.reader), partial(_letterboxes, slices, self.reader))
             yield paths, originals, prefixes
         self.count = self.nf
 
     def close(self) -> None:
         self.reader.close()
+
+    def _groups(self) -> Iterator[list[Prepared]]:
+        """The batches that are read together."""
+        reader, last = self.reader, None
+        for slices in reader.slices(self.frames_ahead or self.bs):
+            originals = list(_originals(slices, reader))
+            if self.foresee and not slices[0].run.files:
+                self.foresee(0, slices[0].paths[0], originals)
+            if not self.frames_ahead:
+                yield [(slices, Originals(originals, partial(_letterboxes, slices, reader)))]
+                continue
+            group: list[Prepared] = []
+            for _, alike in itertools.groupby(slices, lambda part: part.run.geometry.source_hw):
+                parts = list(alike)
+                upcoming = Upcoming([part.images for part in parts])
+                if last and last.shape == upcoming.shape:
+                    last.following = upcoming
+                for row, frame in enumerate(frame for part in parts for frame in _each_frame(part)):
+                    own = Originals([originals[len(group)]], partial(_letterboxes, [frame], reader))
+                    own.place, last = Place(upcoming, row), upcoming
+                    group.append(([frame], own))
+            yield group
+
+
+def _each_frame(part: Slice) -> Iterator[Slice]:
+    return (Slice(part.run, at, at + 1, [path]) for at, path in enumerate(part.paths, part.start))
+
+
+def _one_ahead(groups: Iterator[list[Prepared]]) -> Iterator[list[Prepared]]:
+    """Gives each group once the next has been read. An error in reading that one waits for its turn."""
+    group = next(groups, None)
+    while group:
+        try:
+            following = next(groups, None)
+        except Exception:
+            yield group
+            raise
+        yield group
+        group = following

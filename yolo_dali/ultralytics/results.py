@@ -13,6 +13,7 @@ import torch
 from numpy.typing import DTypeLike
 from ultralytics.engine.results import Results
 
+from yolo_dali.ahead.window import Place
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.render.pictures import Pixels
 
@@ -20,13 +21,21 @@ BATCHES_IN_USE = 2  # The caller's loop still holds the last result while the ne
 
 
 class Original:
-    """One picture, shared by all results that are made from it."""
-
-    _fetching = threading.Lock()
+    """One picture, shared by all results that are made from it. `motion` is an estimate that awaits its tracker."""
 
     def __init__(self, frame: Frame, nbytes: int, frame_number: int, timestamp: float) -> None:
         self.shape, self.nbytes, self.frame_number, self.timestamp = frame.shape, nbytes, frame_number, timestamp
         self._picture: Frame | Pixels = frame
+        self._fetching = threading.Lock()
+        self.motion: Any = None
+
+    @property
+    def unread(self) -> Frame | None:
+        """The frame, until its array has been handed out and so may have been changed."""
+        return self._picture if isinstance(self._picture, Frame) else None
+
+    def is_shown_by(self, picture: object) -> bool:
+        return picture is self or picture is self._picture
 
     def fetch(self) -> Pixels:
         """Always the same array."""
@@ -40,12 +49,18 @@ class Original:
         return array.astype(dtype or array.dtype, copy=bool(copy))
 
 
+Foresee = Callable[
+    [int, str, Sequence[Original]], None
+]  # Is told a camera's or a file's next frames, ahead of the loop.
+
+
 class Originals(list[Original]):
     """Stands in for a batch's BGR arrays. `letterboxes()` gives uint8 RGB (N, 3, H, W), on the current stream."""
 
     def __init__(self, originals: Iterable[Original], letterboxes: Callable[[], torch.Tensor]) -> None:
         super().__init__(originals)
         self.letterboxes = letterboxes
+        self.place: Place | None = None  # Of a lone frame, among those that the model may run ahead on.
 
 
 class Unfetched:

@@ -1,0 +1,69 @@
+"""The parts of Ultralytics' predictor that ours replaces. Each is used only if it gives the same results."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from typing import Any, ClassVar
+
+from ultralytics.engine.predictor import BasePredictor
+
+from yolo_dali.ahead.lookahead import Lookahead, pays_on
+from yolo_dali.ultralytics import versions
+
+
+class Part(enum.Enum):
+    """Each value completes "Ultralytics' own code is used for"."""
+
+    FILES = "reading files"
+    CAMERAS = "reading cameras"
+    MODEL = "calling the model"
+    NMS = "NMS"
+    TRACKING = "handing pictures to the tracker"
+    SAVING = "drawing and writing videos"
+
+
+def is_proved(part: Part, tracker: str | None = None) -> bool:
+    if versions.is_tested():
+        return True
+    from yolo_dali.ultralytics.probe import agrees  # It runs the predictors that are made of these parts.
+
+    return agrees(part, tracker)
+
+
+class Parts(BasePredictor):
+    """The base of the parts' mixins. The model keeps its predictor for later calls, so each source is judged afresh.
+
+    `_closing` ends what belongs to one source. Ultralytics closes it along with the dataset, also after a `break`.
+    """
+
+    video_codec: ClassVar[str | None] = None
+    on_error: ClassVar[str] = "raise"
+    on_trial: frozenset[Part] | None = None  # Set by the probe, which runs just these parts.
+    dataset: Any
+    _closing: contextlib.ExitStack
+    _lookahead: Lookahead | None = None
+    _outputs: Any = None  # What that gave last.
+    _keeps_boxes_on_host = False  # Until the tracker has had them.
+
+    def _may_replace(self, part: Part) -> bool:
+        if self.on_trial is not None:
+            return part in self.on_trial
+        return is_proved(part, str(self.args.tracker) if part is Part.TRACKING else None)
+
+    def _may_work_ahead(self, part: Part) -> bool:
+        return (self.on_trial is not None or pays_on(self.model.device)) and self._may_replace(part)
+
+    def _is_stock(self, *methods: str) -> bool:
+        """Whether these methods are ours and Ultralytics' alone, with no code of the user's in or around them."""
+        found = (vars(owner)[name] for owner in (self, *type(self).__mro__) for name in methods if name in vars(owner))
+        return all(map(is_stock, found))
+
+    def _has_users_callback(self, event: str) -> bool:
+        return not all(is_stock(getattr(callback, "func", callback)) for callback in self.callbacks.get(event, ()))
+
+
+def is_stock(function: Any) -> bool:
+    """By where it was written. Its `__module__` may be copied from a function that it wraps."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith(("ultralytics.", "yolo_dali.ultralytics."))
