@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from yolo_dali.cli.flags import MAX_FRAMES, MAX_FRAMES_OF_BOXES
+from yolo_dali.detect.heads import is_ultralytics
 from yolo_dali.detect.yolov5 import find
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.printable import printable
@@ -28,7 +29,7 @@ def execute(options: argparse.Namespace) -> int:
     if not options.weights:
         usual = min(max(USUAL_REPLY_BYTES // (3 * height * width), 1), MAX_FRAMES)
         most = MAX_REPLY_BYTES // (3 * height * width)
-    yolov5 = find(options.yolov5) if options.weights else None
+    yolov5 = find(options.yolov5) if options.weights and not is_ultralytics(options.weights) else None
     settings = repository.Settings(
         [height, width],
         arguments.whole(
@@ -39,8 +40,8 @@ def execute(options: argparse.Namespace) -> int:
         _absolute(options.root),
         _absolute(options.weights),
         _absolute(yolov5 if options.yolov5 or yolov5 == Path() else None),  # The server finds its own package.
-        arguments.fraction("--conf-thres", options.conf_thres),
-        arguments.fraction("--iou-thres", options.iou_thres),
+        options.conf_thres and arguments.fraction("--conf-thres", options.conf_thres),
+        options.iou_thres and arguments.fraction("--iou-thres", options.iou_thres),
         options.half,
     )
     repository.write(folder := options.repository / options.name, settings)

@@ -16,7 +16,7 @@ from yolo_dali.triton.model import TritonPythonModel  # noqa: F401
 
 @dataclass(frozen=True)
 class Settings:
-    """The paths are absolute, or empty."""
+    """The paths are absolute, or empty. A threshold that is None is the model's default."""
 
     img_size: list[int]
     max_frames: int
@@ -25,8 +25,8 @@ class Settings:
     root: str = ""
     weights: str = ""
     yolov5: str = ""
-    conf_thres: float = 0.25
-    iou_thres: float = 0.45
+    conf_thres: float | None = None
+    iou_thres: float | None = None
     half: bool = False
 
     @classmethod
