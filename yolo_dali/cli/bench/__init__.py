@@ -64,10 +64,15 @@ def _names(options: argparse.Namespace, bench: Bench) -> list[str]:
         raise ValueError("--weights adds jobs on generated footage, so it cannot be used with a source")
     if not options.weights.exists():
         raise ValueError(f"--weights: {options.weights} does not exist")
-    if jobs.SMALL_CARD in named and not bench.on_gpu:
-        raise ValueError(f"{jobs.SMALL_CARD} needs a GPU")
+    if options.ultralytics_weights and not options.ultralytics_weights.exists():
+        raise ValueError(f"--ultralytics-weights: {options.ultralytics_weights} does not exist")
+    lacking = {name: "a GPU" for name in jobs.JOBS if name.endswith("small-card") and not bench.on_gpu}
+    if not options.ultralytics_weights:
+        lacking |= {name: "--ultralytics-weights" for name in jobs.JOBS if name.startswith("ultralytics")}
+    if needy := [name for name in named if name in lacking]:
+        raise ValueError(f"{needy[0]} needs {lacking[needy[0]]}")
     options.yolov5 = find(options.yolov5).resolve()
-    return named or [name for name in (*WORKLOADS, *jobs.JOBS) if bench.on_gpu or name != jobs.SMALL_CARD]
+    return named or [name for name in (*WORKLOADS, *jobs.JOBS) if name not in lacking]
 
 
 def _results(options: argparse.Namespace, names: list[str], bench: Bench, scale: float) -> Iterator[Result]:
@@ -81,6 +86,6 @@ def _results(options: argparse.Namespace, names: list[str], bench: Bench, scale:
                 yield from WORKLOADS[name](bench, media)
         if detections := [name for name in names if name in jobs.JOBS]:
             weights, logs = options.weights.absolute(), options.out / "logs"
-            programs = Programs(options.yolov5, weights, bench.device, media.folder, logs)
+            programs = Programs(options.yolov5, weights, bench.device, media.folder, logs, options.ultralytics_weights)
             footage = Footage(media, options.yolov5 / "data/images")
             yield from jobs.results(jobs.Setup(programs, footage, bench.repeats), detections)

@@ -64,7 +64,7 @@ class Result:
         return [*notes, f"FAILED: {self.failure}"] if self.failure else notes
 
     def line(self) -> str:
-        ratio = [f"{self.times_yolov5:.2f} x YOLOv5"] if self.is_ours and self.times_yolov5 else []
+        ratio = [f"{self.times_yolov5:.2f} x theirs"] if self.is_ours and self.times_yolov5 else []
         figures = [f"{self.frames_per_second:.{self.rate_digits}f} frames/s", *ratio, *self.remarks()]
         return f"{self.workload}: {self.contender}: {', '.join(figures)}"
 

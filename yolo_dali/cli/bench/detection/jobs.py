@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from yolo_dali.cli.bench.detection import loops, tracked_cameras
 from yolo_dali.cli.bench.detection.children import JobFailed, memory_held
 from yolo_dali.cli.bench.detection.compare import compare, frame_count, psnr
 from yolo_dali.cli.bench.detection.footage import Footage, Repeated
@@ -23,8 +24,7 @@ from yolo_dali.runtime.limits import usable_cores
 
 THEIRS, DETECT = "detect.py", f"{OURS} detect"
 SAVED, LABELS, LARGE_LABELS = ("--save-txt",), ("--save-txt", "--nosave"), ("--save-txt", "--nosave", "--imgsz", "1280")
-PART_FRAMES, MINUTE_FRAMES, SMALL_CARD_FRAMES, LONG_FRAMES = (loops * LOOP_FRAMES for loops in (3, 15, 20, 84))
-SMALL_CARD, SMALL_CARD_BYTES = "detect-small-card", 3 * 2**30
+PART_FRAMES, MINUTE_FRAMES, SMALL_CARD_FRAMES, LONG_FRAMES = (count * LOOP_FRAMES for count in (3, 15, 20, 84))
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def small_card(setup: Setup, workload: str) -> Iterator[Result]:
         1280: (setup.footage.video(LOOP_FRAMES, SMALL_CARD_FRAMES), LARGE_LABELS),
     }
     on_free_card = {size: _their_part(setup, *job) for size, job in sizes.items()}
-    with memory_held(setup.programs.device, SMALL_CARD_BYTES, 3 * setup.programs.timeout) as free_bytes:
+    with memory_held(setup.programs.device, loops.SMALL_CARD_BYTES, 3 * setup.programs.timeout) as free_bytes:
         for size, (footage, flags) in sizes.items():
             contender = f"{DETECT} --imgsz {size}"
             try:
@@ -98,12 +98,16 @@ def small_card(setup: Setup, workload: str) -> Iterator[Result]:
             yield row
 
 
-def run_script(setup: Setup, workload: str) -> Iterator[Result]:
-    footage = setup.footage.video(PART_FRAMES, PART_FRAMES)
-    yield _their_row(workload, theirs := _their_part(setup, footage, LABELS))
-    for command in ("run", "run --replay"):
-        ours = setup.programs.script(footage.whole, LABELS, through=command.split())
-        yield _our_row(workload, f"{OURS} {command}", ours, theirs, footage)
+def _loop(name: str, setup: Setup, workload: str) -> Iterator[Result]:
+    return loops.race(setup.programs, setup.footage, loops.LOOPS[name])
+
+
+def _loops_on_a_small_card(setup: Setup, workload: str) -> Iterator[Result]:
+    return loops.on_a_small_card(setup.programs, setup.footage)
+
+
+def _cameras(setup: Setup, workload: str) -> Iterator[Result]:
+    return tracked_cameras.results(setup.programs, setup.footage, workload)
 
 
 def _race(setup: Setup, workload: str, footage: Repeated, flags: tuple[str, ...]) -> Iterator[Result]:
@@ -184,8 +188,10 @@ JOBS = {
     "detect-photos": Job("detect: photos, labels", photos, "photos"),
     "detect-photos-saved": Job("detect: photos, saved", photos_saved, "photos"),
     "detect-start": Job("detect: two photos, whole process", start, "two_photos"),
-    SMALL_CARD: Job("detect: 1080p on a small card", small_card, "loop", _large_labels),
-    "detect-run": Job("run: 1080p, labels", run_script, "loop"),
+    "detect-small-card": Job("detect: 1080p on a small card", small_card, "loop", _large_labels),
+    **{name: Job(loop.title, functools.partial(_loop, name), "loop") for name, loop in loops.LOOPS.items()},
+    **{name: Job(name, _cameras, "loop") for name in tracked_cameras.JOBS},
+    "loops-small-card": Job("loops on a small card", _loops_on_a_small_card, "loop"),
 }
 
 
@@ -206,6 +212,8 @@ def _prepare(setup: Setup, jobs: Sequence[Job]) -> None:
     with ThreadPoolExecutor(usable_cores()) as pool:
         runs: list[Future[Any]] = [pool.submit(run, two, SAVED) for run in (programs.script, programs.detect)]
         list(pool.map(functools.partial(getattr, setup.footage), {job.footage for job in jobs}))
+        if programs.ultralytics_weights:
+            runs.append(pool.submit(programs.ultralytics, setup.footage.looped(LOOP_FRAMES), "track", {}, {}))
         runs += [pool.submit(job.untimed_run, setup) for job in jobs if job.untimed_run]
         for run in runs:
             with contextlib.suppress(JobFailed):  # The job meets the failure again, and reports it.

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import json
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from yolo_dali.cli.bench.detection import children
+from yolo_dali.cli.bench.detection import children, ultralytics_loop
 from yolo_dali.cli.bench.detection.children import JobFailed
 from yolo_dali.cli.bench.detection.footage import Source
 
@@ -47,6 +49,7 @@ class Programs:
     device: torch.device
     scratch: Path
     log_folder: Path
+    ultralytics_weights: Path | None = None
     _log_numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
     @property
@@ -54,13 +57,14 @@ class Programs:
         return GPU_TIMEOUT_SECONDS if self.device.type == "cuda" else CPU_TIMEOUT_SECONDS
 
     def script(self, source: Source, flags: Sequence[str], untimed_frames: int = 1, through: Sequence[str] = ()) -> Run:
-        """detect.py, timed by its log of each frame. `through` is a command of ours that runs it."""
+        """detect.py, timed by its log and by its video's last write. `through` is a command of ours that runs it."""
         program = [*(("-m", "yolo_dali", *through) if through else ()), self.yolov5 / "detect.py"]
         folder, log, seconds = self._run(" ".join([*through, "detect.py"]), program, source, flags)
         lines, times = [line for _, line in log], [at for at, line in log if LOGGED_FRAME.match(line)]
         if len(times) != source.frames:
             raise JobFailed(f"detect.py logged {len(times)} frames of {source.frames}", lines)
-        rate = (len(times) - untimed_frames) / (times[-1] - times[untimed_frames - 1])
+        written = [path.stat().st_mtime - (time.time() - seconds) for path in folder.glob("*.mp4")]
+        rate = (len(times) - untimed_frames) / (max([times[-1], *written]) - times[untimed_frames - 1])
         boxes = sum(len(path.read_bytes().splitlines()) for path in folder.glob("labels/*.txt"))
         return Run(folder, lines, seconds, times[0], rate, boxes / len(times))
 
@@ -77,14 +81,35 @@ class Programs:
         rate = frames / max(working_seconds, 0.01)  # It prints hundredths.
         return Run(folder, lines, seconds, start_up_seconds, rate, boxes / frames)
 
+    def ultralytics(
+        self, source: Source, method: str, settings: Mapping[str, Any], ours: Mapping[str, Any] | None
+    ) -> Run:
+        """A loop over `predict` or `track`. `ours` has the arguments of our predictor, or is None for theirs."""
+        folder, began_at = Path(tempfile.mkdtemp(dir=self.scratch)), time.time()
+        device = {"device": "cpu"} if self.device.type == "cpu" else {}
+        job = json.dumps({"method": method, "settings": {**settings, **device}, "ours": ours})
+        program = ["-P", ultralytics_loop.__file__, self.ultralytics_weights, source.path, folder, job]
+        log, seconds = self._logged(f"{method} {job}", program)
+        lines = [line for _, line in log]
+        figures = json.loads(next(line for line in reversed(lines) if line.startswith("{")))
+        if figures["frames"] != source.frames:
+            raise JobFailed(f"{method} gave {figures['frames']} results of {source.frames}", lines)
+        return Run(
+            folder, lines, seconds, figures["first at"] - began_at, figures["rate"], figures["boxes"] / source.frames
+        )
+
     def _run(
         self, name: str, program: Sequence[object], source: Source, flags: Sequence[str]
     ) -> tuple[Path, list[tuple[float, str]], float]:
-        """Returns the results' folder, each line of output with its time, and the seconds of the whole process."""
+        """Returns the results' folder, and what `_logged` does."""
         project = Path(tempfile.mkdtemp(dir=self.scratch))
         arguments = [*program, "--weights", self.weights, "--source", source.path, "--project", project, *flags]
         if self.device.type == "cpu":
             arguments += ["--device", "cpu"]
+        return project / "exp", *self._logged(f"{name} {' '.join(flags)}, on {source.frames} frames,", arguments)
+
+    def _logged(self, name: str, arguments: Sequence[object]) -> tuple[list[tuple[float, str]], float]:
+        """Returns each line of output with its time, and the seconds of the whole process."""
         start = time.perf_counter()
         with children.python(arguments, self.device, self.timeout) as child:
             assert child.stdout
@@ -92,9 +117,9 @@ class Programs:
             status = child.wait()
             seconds = time.perf_counter() - start
         self.log_folder.mkdir(exist_ok=True)
-        text = f"{name} {' '.join(flags)}, on {source.frames} frames\n" + "".join(f"{at:.3f} {s}" for at, s in log)
+        text = f"{name}\n" + "".join(f"{at:.3f} {s}" for at, s in log)
         (self.log_folder / f"{next(self._log_numbers):02}.log").write_text(text, encoding="utf-8")
         if status:
             cause = f"ran past {self.timeout} s" if seconds >= self.timeout else f"ended with status {status}"
             raise JobFailed(f"{name} {cause}", [line for _, line in log])
-        return project / "exp", log, seconds
+        return log, seconds
