@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from yolo_dali import Detector
 from yolo_dali.detect import heads
 from yolo_dali.detect import yolov5 as installed
 from yolo_dali.detect.model import Model, ModelError, load_model
@@ -99,13 +100,13 @@ def test_a_list_is_an_ensemble(yolov5, load, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["backend", "hub", "bare", "replay"])
-def test_loaded_models(yolov5, load, theirs, kind):
+def test_loaded_models(yolov5, theirs, kind):
     backend = theirs(yolov5.weights())
     expected = singly(backend)
     wrap = {"hub": yolov5.module("models.common").AutoShape, "replay": Replay, "bare": lambda backend: backend.model}
     loaded = wrap.get(kind, lambda backend: backend)(backend)
     before = copy.deepcopy(loaded.state_dict())
-    model = load(loaded, device=None, yolov5=None)
+    model = Detector(loaded, SIZE_HW).model
     assert torch.equal(model.predict(IMAGES), expected)
     assert (model.device, model.stride, len(model.names)) == (CPU, 32, 80)
     assert all(torch.equal(value, before[key]) for key, value in loaded.state_dict().items())
@@ -220,7 +221,7 @@ def test_default_paths_follow_the_current_folder(yolov5, load, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     second = installed.load(yolov5.root)
     assert second.DetectMultiBackend is first.DetectMultiBackend
-    assert os.path.isfile(installed.default(second, "data"))
+    assert os.path.isfile(second.default("data"))
 
 
 def test_a_second_checkout_is_not_mistaken_for_the_first(tmp_path, monkeypatch):

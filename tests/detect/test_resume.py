@@ -99,9 +99,9 @@ def test_a_folder_of_the_first_version_resumes(runs, source, is_killed):
 
 
 def test_other_default_weights_are_refused(runs, source, capsys):
-    runs.patch.setattr(
-        yolov5_finder, "default", lambda _, name: runs.folder / "default.pt" if name == "weights" else None
-    )
+    library = yolov5_finder.load(runs.yolov5.root)
+    library.default = {"weights": runs.folder / "default.pt"}.get
+    runs.patch.setattr(yolov5_finder, "load", lambda folder: library)
     words = runs.command(f"--source {source}/a.jpg --save-txt --resume")
     del words[words.index("--weights") : words.index("--weights") + 2]
     shutil.copy(runs.yolov5.weights(), "default.pt")
