@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -20,6 +21,7 @@ from yolo_dali.ultralytics.results import Foresee, Original, Originals
 
 # The model runs for all cameras each time, so a batch waits this many frames for all to have something new.
 PATIENCE_FRAMES = 1.5
+EARLY_ROUNDS = 4  # On busy cores, an estimate of motion takes as long as three frames.
 
 Round = tuple[list[int], Originals]
 
@@ -85,9 +87,9 @@ class Cameras(loaders.LoadStreams):
         return self.reader.frames
 
     def __iter__(self) -> Iterator[tuple[list[str], Originals, list[str]]]:
-        """Where every frame waits its turn anyway, taking the next batch early makes no frame older."""
+        """Where every frame waits its turn anyway, taking the next batches early makes no frame older."""
         is_early = self.foresee and self._is_buffered
-        rounds = _one_early(self._next_frames, self.reader.device) if is_early else iter(self._next_frames, None)
+        rounds = _taken_early(self._next_frames, self.reader.device) if is_early else iter(self._next_frames, None)
         for self.count, (self.rows, originals) in enumerate(rounds):
             yield [self.sources[camera] for camera in self.rows], originals, [""] * len(originals)
 
@@ -101,8 +103,8 @@ class Cameras(loaders.LoadStreams):
         self.reader.close()
 
 
-def _one_early(take: Callable[[], Round | None], device: torch.device) -> Iterator[Round]:
-    """A thread takes each round while the caller works on the one before. Closing the cameras ends it."""
+def _taken_early(take: Callable[[], Round | None], device: torch.device) -> Iterator[Round]:
+    """A thread takes the next rounds while the caller works on this one. Closing the cameras ends it."""
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def take_on_callers_stream() -> Round | None:
@@ -111,9 +113,9 @@ def _one_early(take: Callable[[], Round | None], device: torch.device) -> Iterat
 
     thread = ThreadPoolExecutor(1, "yolo_dali cameras")
     try:
-        upcoming = thread.submit(take_on_callers_stream)
-        while taken := upcoming.result():
-            upcoming = thread.submit(take_on_callers_stream)
+        upcoming = deque(thread.submit(take_on_callers_stream) for _ in range(EARLY_ROUNDS))
+        while taken := upcoming.popleft().result():
+            upcoming.append(thread.submit(take_on_callers_stream))
             yield taken
     finally:
-        thread.shutdown(wait=False)
+        thread.shutdown(wait=False, cancel_futures=True)

@@ -31,6 +31,7 @@ class Foreseen(NamedTuple):
     frame: Frame
     steps: Future[list[Step]]
     index: int  # type: ignore[assignment]
+    waits: bool  # For the estimate before it.
 
 
 class Motions:
@@ -49,18 +50,21 @@ class Motions:
             frames = [frame for original in stretch if (frame := original.unread)]
             last_path, last = self._latest.get(camera, ("", None))
             follows = last and last_path == path and last.frame.shape == frames[0].shape
-            steps = self._pool.submit(self._estimate, last if follows else None, frames)
+            last = last if follows else None
+            # Looking at the last frame again would nearly double a lone frame's work, so every other one waits instead.
+            waits = bool(last and len(frames) == 1 and not last.waits and not last.steps.done())
+            steps = self._pool.submit(self._estimate, last, frames, waits)
             for index, (original, frame) in enumerate(zip(stretch, frames, strict=True)):
-                original.motion = Foreseen(frame, steps, index)
+                original.motion = Foreseen(frame, steps, index, waits)
             self._latest[camera] = path, stretch[-1].motion
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
         self._latest.clear()
 
-    def _estimate(self, last: Foreseen | None, frames: Sequence[Frame]) -> list[Step]:
+    def _estimate(self, last: Foreseen | None, frames: Sequence[Frame], waits: bool) -> list[Step]:
         gmc, steps = copy.deepcopy(self._fresh), []
-        if last and last.steps.done() and not last.steps.exception():
+        if last and (waits or last.steps.done()) and not last.steps.exception():
             vars(gmc).update(last.steps.result()[last.index].after)
         elif last:
             gmc.apply(last.frame.copy())
