@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from parity import corpus, ultralytics_oracle
+from parity import corpus, reference, ultralytics_oracle
 from tests.support import REPOSITORY
 
 SITE = Path(os.environ.get("YOLO_DALI_WHEEL_SITE", REPOSITORY))
@@ -27,6 +27,7 @@ PRINTED = {
     ],
     "docs/archive.md": [r"9 frames and [1-9]\d* boxes", r"\n0 frames and 0 boxes.*5 done"],
     "docs/parity.md": ["0 of 1 files differ"],
+    "docs/scripts.md": [],
     "docs/second-stage.md": [r"torch.Size\(\[[1-9]\d*, 3, 224, 224\]\) \[\d"],
     "docs/tracking.md": [r"\ndoor.mp4 0 \d+\.\d+ ", r"\nyard.mp4 0 "],
 }
@@ -52,7 +53,7 @@ def run_block(folder, kind, code, yolov5):
         program = f'"{SITE}/bin/yolo-dali"' if SITE != REPOSITORY else f'"{sys.executable}" -m yolo_dali'
         lines = [line for line in code.splitlines() if not line.startswith("pip ")]
         return run(folder, "bash", "-ec", "\n".join([f'yolo-dali() {{ {program} "$@"; }}', *lines]))
-    old, new = (line[1:] for line in code.splitlines())
+    old, new = ("\n".join(line[1:] for line in code.splitlines() if line[0] == sign) for sign in "-+")
     script = yolov5.script("detect").read_text("utf-8")
     old = old.replace("from ", f"from {yolov5.prefix}")
     assert old in script
@@ -61,7 +62,7 @@ def run_block(folder, kind, code, yolov5):
         f"--weights {folder}/yolov5s.pt --source door.mp4 --nosave --save-txt --data {yolov5.root}/data/coco128.yaml"
     )
     run(folder, sys.executable, "detect.py", *flags.split(), "--name", "drop-in")
-    (folder / "detect.py").unlink()
+    (folder / "detect.py").write_text(script, "utf-8")
     assert list(folder.glob("runs/detect/drop-in/labels/door_*.txt"))
     return ""
 
@@ -81,8 +82,11 @@ def test_the_examples_run(yolov5, tmp_path):
 
     assert [page for page in PAGES if blocks(page) and page != "docs/serving.md"] == list(PRINTED)
     for page, patterns in PRINTED.items():
-        printed = "\n".join(["", *(run_block(tmp_path, *block, yolov5) for block in blocks(page))])
+        new = [block for block in blocks(page) if page == "README.md" or block not in blocks("README.md")]
+        printed = "\n".join(["", *(run_block(tmp_path, *block, yolov5) for block in new)])
         assert [pattern for pattern in patterns if not re.search(pattern, printed)] == [], printed
+    assert list(tmp_path.glob("runs/detect/exp2/labels/*.txt"))
+    assert len(reference.frames(tmp_path / "copy.mp4")) == len(reference.frames(tmp_path / "yolo-dali-demo/square.mp4"))
 
 
 @pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
