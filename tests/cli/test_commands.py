@@ -130,6 +130,13 @@ if __name__ == "__main__":
     assert result.stdout == "['script.py', '--help', 'a b', '--device=cpu'] theirs the CPU was asked for\n"
 
 
+def test_run_says_if_it_had_nothing_to_swap(tmp_path):
+    (tmp_path / "script.py").write_text("print('ran')")
+    result = run_python("-m", "yolo_dali", "run", "script.py")
+    assert (result.returncode, result.stdout) == (0, "ran\n")
+    assert "nothing was swapped" in result.stderr
+
+
 @pytest.mark.parametrize(
     "loop",
     [

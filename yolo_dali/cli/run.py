@@ -52,7 +52,7 @@ def execute(options: argparse.Namespace) -> Callable[[], int]:
         sys.modules["__main__"] = module = types.ModuleType("__main__")
         module.__file__ = str(script)
         exec(compile(tree, str(script), "exec", dont_inherit=True), vars(module))
-        if not (swapping.has_swapped or imports):
+        if not (swapping.has_swapped or "yolo_dali" in imports.values()):
             log.warning("%s never imported YOLOv5's %s, so nothing was swapped", options.script, ", ".join(LOADERS))
         return 0
 
