@@ -114,7 +114,7 @@ class SavingAside(Parts):
         assert self._saving
         result, dataset, videos = self._written, self.dataset, self._saving.videos
         is_live = dataset.mode == "stream"
-        rate = dataset.fps[dataset.sources.index(result.path)] if is_live else dataset.fps
+        rate = dataset.fps[dataset.sources.index(result.path)] if hasattr(dataset, "sources") else dataset.fps
         rate = rate if 0 < rate < math.inf else USUAL_RATE
         if path not in videos:
             if os.path.realpath(path) in map(os.path.realpath, getattr(dataset, "files", ()) if path.exists() else ()):
