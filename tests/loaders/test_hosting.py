@@ -162,7 +162,8 @@ def test_workers_yield_batches(long_clip, best_card):
             with yolo_dali.LoadImages(sys.argv[1], 64, vid_stride=10, fallback=False) as loader:
                 yield from loader.batches(8)
 
-    batches = list(torch.utils.data.DataLoader(Batches(), None, num_workers=1, timeout=100))
+    workers = torch.utils.data.DataLoader(Batches(), None, num_workers=1, timeout=100, multiprocessing_context="fork")
+    batches = list(workers)
     actual = [pair for batch in batches for pair in zip(batch.images, batch.originals)]
     for (image, original), step in zip(actual, reference.steps([sys.argv[1]], 64, vid_stride=10), strict=True):
         compare.assert_same_bytes(image, step.im)
