@@ -43,7 +43,7 @@ def test_help(command, capsys):
 def test_help_shows_defaults(capsys):
     status("detect", "--help")
     text = " ".join(capsys.readouterr().out.split())
-    assert all(f"(default: {value})" in text for value in (640, 0.25, 1000, "exp", DEFAULT_CODEC))
+    assert all(re.search(rf"\(default: {value}[,)]", text) for value in (640, 0.25, 1000, "exp", DEFAULT_CODEC))
     assert not re.search("default: (None|False)", text)
 
 
