@@ -27,7 +27,7 @@ SIGNATURES = {
     "Batch.cut_out": lambda self, boxes_xyxy, index, size_hw: ...,
     "Detector": lambda weights, img_size=None, conf_thres=None, iou_thres=None, max_det=None, *, classes=None,
         agnostic_nms=None, augment=False, half=False, dnn=False, data=None, device=None, yolov5=None: ...,
-    "Detector.__call__": lambda self, source, *, originals=None: ...,
+    "Detector.__call__": lambda self, source, *, originals=None, **settings: ...,
     "Replay": lambda model, *, width=8: ...,
     "Replay.__call__": lambda self, images, **options: ...,
     "release": lambda: ...,
@@ -84,11 +84,12 @@ def test_names():
 def test_signatures(name):
     released = inspect.signature(SIGNATURES[name]).parameters
     current = inspect.signature(attrgetter(name)(yolo_dali)).parameters
-    by_position = [(p.name, p.kind) for p in released.values() if p.kind is not p.KEYWORD_ONLY]
+    by_position = [(p.name, p.kind) for p in released.values() if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
     assert [(p.name, p.kind) for p in current.values()][: len(by_position)] == by_position
+    assert released.keys() <= current.keys()
     defaults = {p.name: p.default for p in released.values() if p.default is not p.empty}
     assert {key: current[key].default for key in defaults} == defaults
-    assert [p.name for p in current.values() if p.name not in released and p.default is p.empty] in ([], ["settings"])
+    assert [p.name for p in current.values() if p.name not in released and p.default is p.empty] == []
 
 
 def test_attributes_of_files_and_batches(tmp_path):
