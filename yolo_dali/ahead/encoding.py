@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -92,7 +91,7 @@ class InOrder:
         self._pending: deque[Future[object]] = deque()
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
-        self._pending.append(self._thread.submit(functools.partial(function, *arguments)))
+        self._pending.append(self._thread.submit(function, *arguments))
         while self._pending and (self._pending[0].done() or len(self._pending) > self._most_waiting):
             self._pending.popleft().result()
 

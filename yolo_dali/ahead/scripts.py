@@ -129,5 +129,4 @@ class _Changes:
                         return [kept]
             return theirs(*positional, **named)
 
-        non_max_suppression.theirs = theirs  # type: ignore[attr-defined]
         return non_max_suppression

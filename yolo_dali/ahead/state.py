@@ -16,7 +16,6 @@ from yolo_dali.detect import replay
 from yolo_dali.detect.graph import same_bits
 from yolo_dali.device import core
 
-CHANNELS_LAST = torch.channels_last
 RANDOM_OR_LEARNING = (torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.dropout._DropoutNd)
 
 _list_entries = core.function("list_entries", c_int64, c_void_p, c_void_p, c_int64, c_void_p, c_int64)
@@ -44,9 +43,7 @@ class ModelState:
             or any(map(_is_impure, modules))
             or (torch.is_grad_enabled() and any(weight.requires_grad for weight in self._weights))
             or torch.is_autocast_enabled()
-            or not all(
-                each.is_contiguous() or each.is_contiguous(memory_format=CHANNELS_LAST) for each in self._weights
-            )
+            or not all(map(_is_dense, self._weights))
             or len({weight.device for weight in self._weights}) != 1
         )
         self._addresses = list(map(torch.Tensor.data_ptr, self._weights))
@@ -95,6 +92,10 @@ def is_repeatable(model: torch.nn.Module, image: torch.Tensor, outputs: Any) -> 
         twin(1 - image)
         return same_bits(twin(image), outputs)
     return False
+
+
+def _is_dense(weight: torch.Tensor) -> bool:
+    return weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
 
 
 def _is_impure(module: torch.nn.Module) -> bool:

@@ -36,7 +36,8 @@ class ModelAhead(Parts):
             self._backend = Backend(self.model)
             self._lookahead = Lookahead(self._backend)
             self._closing.callback(self._end_lookahead)
-            self.dataset.frames_ahead = MAX_FRAMES if is_one_by_one else 0
+            if is_one_by_one:
+                self.dataset.frames_ahead = MAX_FRAMES
             # Ultralytics now makes its timers, which on CUDA would wait for all work ahead, six times for each frame.
             self.device = torch.device("cpu")
 

@@ -70,11 +70,9 @@ class Motions:
             gmc.apply(last.frame.copy())
         for frame in frames:
             steps.append(Step(dict(vars(gmc)), gmc.apply(frame.copy()), dict(vars(gmc))))
-            for value in vars(gmc).values():
+            for value in vars(gmc).values():  # The tracker gets these very arrays, and the next step has read them.
                 if isinstance(value, np.ndarray):
-                    value.flags.writeable = (
-                        False  # The tracker gets these very arrays, and the next step has read them.
-                    )
+                    value.flags.writeable = False
         return steps
 
 

@@ -49,9 +49,8 @@ class Original:
         return array.astype(dtype or array.dtype, copy=bool(copy))
 
 
-Foresee = Callable[
-    [int, str, Sequence[Original]], None
-]  # Is told a camera's or a file's next frames, ahead of the loop.
+# It is told a camera's or a file's next frames, ahead of the loop.
+Foresee = Callable[[int, str, Sequence[Original]], None]
 
 
 class Originals(list[Original]):
