@@ -86,7 +86,8 @@ def test_a_recording_that_is_finished_while_earlier_files_are_read(tmp_path, dev
 
 @pytest.mark.parametrize("age_seconds", [0, 10**6])
 @pytest.mark.parametrize("name", KINDS)
-def test_one_that_stays_cut_off_is_reported(tmp_path, check, device, name, age_seconds):
+def test_one_that_stays_cut_off_is_reported(tmp_path, check, device, monkeypatch, name, age_seconds):
+    monkeypatch.setenv("OPENCV_FFMPEG_THREADS", "1")  # How FFmpeg fills the half frame depends on its threads.
     recording(path := tmp_path / name)[1](84)
     os.utime(path, (path.stat().st_mtime - age_seconds,) * 2)
     assert list(check(path, device=device, img_size=64).damaged) == [str(path)]
