@@ -31,7 +31,18 @@ class Foreseen(NamedTuple):
     frame: Frame
     steps: Future[list[Step]]
     index: int  # type: ignore[assignment]
-    waits: bool  # For the estimate before it.
+
+
+class _Following:
+    """Mixed into a GMC that lacks its state, and waits for the previous frame's estimate only when it reads that.
+
+    Most of an estimate is finding the frame's own features, which comes first, and so overlaps the previous one.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if earlier_state := vars(self).pop("_earlier_state", None):
+            vars(self).update(earlier_state() | vars(self))
+        return object.__getattribute__(self, name)
 
 
 class Motions:
@@ -40,6 +51,7 @@ class Motions:
     def __init__(self, gmc: Any) -> None:
         self._fresh = copy.deepcopy(gmc)
         self._fresh.reset_params()
+        self._following = type("Following", (_Following, type(gmc)), {})
         self._pool = ThreadPoolExecutor(usable_cores(), "yolo_dali motion")
         self._latest: dict[Hashable, tuple[str, Foreseen]] = {}
 
@@ -50,30 +62,41 @@ class Motions:
             frames = [frame for original in stretch if (frame := original.unread)]
             last_path, last = self._latest.get(camera, ("", None))
             follows = last and last_path == path and last.frame.shape == frames[0].shape
-            last = last if follows else None
-            # Looking at the last frame again would nearly double a lone frame's work, so every other one waits instead.
-            waits = bool(last and len(frames) == 1 and not last.waits and not last.steps.done())
-            steps = self._pool.submit(self._estimate, last, frames, waits)
+            steps = self._pool.submit(self._estimate, last if follows else None, frames)
             for index, (original, frame) in enumerate(zip(stretch, frames, strict=True)):
-                original.motion = Foreseen(frame, steps, index, waits)
+                original.motion = Foreseen(frame, steps, index)
             self._latest[camera] = path, stretch[-1].motion
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
         self._latest.clear()
 
-    def _estimate(self, last: Foreseen | None, frames: Sequence[Frame], waits: bool) -> list[Step]:
-        gmc, steps = copy.deepcopy(self._fresh), []
-        if last and (waits or last.steps.done()) and not last.steps.exception():
-            vars(gmc).update(last.steps.result()[last.index].after)
-        elif last:
+    def _estimate(self, last: Foreseen | None, frames: Sequence[Frame]) -> list[Step]:
+        if last and len(frames) == 1:  # Looking at the last frame again would double a lone frame's work.
+            return [self._estimate_after(last, frames[0])]
+        gmc = copy.deepcopy(self._fresh)
+        if last:
             gmc.apply(last.frame.copy())
-        for frame in frames:
-            steps.append(Step(dict(vars(gmc)), gmc.apply(frame.copy()), dict(vars(gmc))))
-            for value in vars(gmc).values():  # The tracker gets these very arrays, and the next step has read them.
-                if isinstance(value, np.ndarray):
-                    value.flags.writeable = False
-        return steps
+        return [Step(dict(vars(gmc)), gmc.apply(frame.copy()), _frozen_state(gmc)) for frame in frames]
+
+    def _estimate_after(self, last: Foreseen, frame: Frame) -> Step:
+        def earlier_state() -> State:
+            return vars(self._fresh) if last.steps.exception() else last.steps.result()[last.index].after
+
+        gmc: Any = object.__new__(self._following)
+        gmc.reset_params()  # On an empty object, this shows which attributes are state, and not settings.
+        settings = {name: value for name, value in vars(self._fresh).items() if name not in vars(gmc)}
+        gmc.__dict__ = settings | {"_earlier_state": earlier_state}
+        warp = gmc.apply(frame.copy())
+        return Step(earlier_state(), warp, _frozen_state(gmc))
+
+
+def _frozen_state(gmc: Any) -> State:
+    """The tracker gets these very arrays, and the next step reads them too, so nobody may change them."""
+    for value in vars(gmc).values():
+        if isinstance(value, np.ndarray):
+            value.flags.writeable = False
+    return dict(vars(gmc))
 
 
 def apply(gmc: Any, originals: Sequence[Original], picture: Any, *more: Any, **settings: Any) -> np.ndarray:
