@@ -8,14 +8,15 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-CORE = Path(__file__).parent / "yolo_dali" / "device" / "core"
+PACKAGE = Path(__file__).parent / "yolo_dali"
 OLDEST_GLIBC = "2.28"
 FLAGS = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-fvisibility=hidden", "-s"]
 
 
 def build() -> None:
     compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{platform.machine()}-linux-gnu.{OLDEST_GLIBC}"]
-    subprocess.run([*compiler, *FLAGS, *sorted(CORE.glob("*.c")), "-o", CORE / "libcore.so"], check=True)
+    sources = sorted(PACKAGE.rglob("*.c"))
+    subprocess.run([*compiler, *FLAGS, "-I", PACKAGE, *sources, "-o", PACKAGE / "runtime/libcore.so"], check=True)
 
 
 class BuildHook(BuildHookInterface):

@@ -19,7 +19,7 @@ import torch
 
 from parity.cache import made_once
 from parity.stand_in_driver import StandInDriver
-from yolo_dali.device import core, kernel
+from yolo_dali.device import kernel
 from yolo_dali.device.card import Card, card_of
 from yolo_dali.runtime.once import once
 
@@ -35,7 +35,7 @@ def build_kernels(source):
         copy = Path(folder, source.name)
         copy.write_text(source.read_text().replace("(const Argument ", "(const Argument& "))
         flags = ["-O2", "-ffp-contract=off", "-shared", "-fPIC", "-ftls-model=initial-exec", "-fno-strict-aliasing"]
-        flags += [f'-DKERNEL_SOURCE="{copy}"', "-I", core.LIBRARY.parent, "-I", source.parent]
+        flags += [f'-DKERNEL_SOURCE="{copy}"', "-I", source.parent]
         flags += os.environ.get("CXXFLAGS", "").split()
         library = Path(folder, "kernel.so")
         command = [COMPILER, *flags, Path(__file__).with_name("host_kernel.cpp"), "-o", library]

@@ -15,8 +15,9 @@ from parity import corpus, reference
 from parity.compare import assert_same_bytes
 from yolo_dali import Detector, LoadImages
 from yolo_dali.cli.main import main
-from yolo_dali.detect import inference, replay
-from yolo_dali.detect.results.movie import Movie
+from yolo_dali.detect import batched
+from yolo_dali.encode.movie import Movie
+from yolo_dali.inference import replay
 
 ON_GPU = torch.cuda.is_available()
 EVEN_CLASSES = " ".join(map(str, range(0, 80, 2)))
@@ -156,7 +157,7 @@ def test_crops_of_like_names_and_a_second_run(runs, source):
 
 
 def test_the_detector_finds_detect_pys_boxes(runs, source):
-    runs.patch.setattr(inference, "CPU_BATCH", 2)
+    runs.patch.setattr(batched, "CPU_BATCH", 2)
     theirs = runs.theirs("--save-txt --save-conf --nosave")
     detector, counts = Detector(runs.yolov5.weights(), 320, yolov5=runs.yolov5.root), collections.Counter()
     results = list(detector(source))

@@ -4,8 +4,8 @@ from parity.yolov5_oracle import REPOSITORY
 
 # From the top down, as in docs/architecture.md. Whatever is not named lies beneath them all.
 LAYERS = [
-    {"cli"}, {"triton"}, {"detect", "ahead", "ultralytics"}, {"loaders", "fn"}, {"live"}, {"pipeline"}, {"decoders"},
-    {"video"}, {"render"}, {"device"},
+    {"cli"}, {"triton"}, {"detect"}, {"ultralytics"}, {"ahead"}, {"inference", "encode"}, {"fn"}, {"loaders"},
+    {"live"}, {"pipeline"}, {"decoders"}, {"video"}, {"render"}, {"device"},
 ]  # fmt: skip
 
 

@@ -12,9 +12,9 @@ import pytest
 from parity import reference
 from tests.support import REPOSITORY
 from yolo_dali import VideoWriter, work_ahead
-from yolo_dali.ahead.writers import WriterOnThread
 from yolo_dali.cli.samples import read_stamps, scene, stamped
-from yolo_dali.detect.results import movie
+from yolo_dali.encode import movie
+from yolo_dali.encode.writers import WriterOnThread
 
 MP4V, SIZE_WH = cv2.VideoWriter.fourcc(*"mp4v"), (208, 160)
 
@@ -54,8 +54,8 @@ def test_opencvs_arguments_give_h264(tmp_path, positional, named):
 
 
 def test_a_large_frame_is_copied_by_several_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr("yolo_dali.ahead.writers.usable_cores", lambda: 16)
-    monkeypatch.setattr("yolo_dali.ahead.writers.LARGE_FRAME_BYTES", 1)
+    monkeypatch.setattr("yolo_dali.encode.writers.usable_cores", lambda: 16)
+    monkeypatch.setattr("yolo_dali.encode.writers.LARGE_FRAME_BYTES", 1)
     test_opencvs_writer_on_a_thread_gives_its_bytes(tmp_path)
 
 

@@ -26,8 +26,8 @@ _HOMES = {
     "LoadImages": "loaders.images",
     "LoadScreenshots": "loaders.screenshots",
     "LoadStreams": "loaders.streams",
-    "Replay": "detect.replay",
-    "VideoWriter": "ahead.writers",
+    "Replay": "inference.replay",
+    "VideoWriter": "encode.writers",
     "fn": "fn",
     "letterbox": "render.letterbox",
     "release": "device.card",
@@ -37,11 +37,11 @@ _HOMES = {
 if TYPE_CHECKING:
     from yolo_dali import fn as fn
     from yolo_dali.ahead.scripts import work_ahead as work_ahead
-    from yolo_dali.ahead.writers import VideoWriter as VideoWriter
     from yolo_dali.detect.detector import Detector as Detector
     from yolo_dali.detect.found import Found as Found
-    from yolo_dali.detect.replay import Replay as Replay
     from yolo_dali.device.card import release as release
+    from yolo_dali.encode.writers import VideoWriter as VideoWriter
+    from yolo_dali.inference.replay import Replay as Replay
     from yolo_dali.loaders.base import FallbackError as FallbackError
     from yolo_dali.loaders.batch import Batch as Batch
     from yolo_dali.loaders.frame import Frame as Frame

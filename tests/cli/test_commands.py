@@ -14,7 +14,7 @@ from yolo_dali.cli.bench import peers, race
 from yolo_dali.cli.bench.measure import Bench
 from yolo_dali.cli.bench.media import Footage
 from yolo_dali.cli.main import COMMANDS, main, make_parser
-from yolo_dali.detect.results.encoder import DEFAULT_CODEC
+from yolo_dali.encode.encoder import DEFAULT_CODEC
 
 
 @pytest.fixture(autouse=True)

@@ -18,8 +18,9 @@ from parity.test_detect import contents
 from tests.detect import spots
 from yolo_dali.cli.main import main
 from yolo_dali.detect import command
-from yolo_dali.detect.results import files, movie, plan, record, tables, writer
+from yolo_dali.detect.results import files, plan, record, tables, writer
 from yolo_dali.detect.results.record import Record
+from yolo_dali.encode import movie
 
 FLAGS = "--source in/** --save-txt --save-crop --save-csv --save-json"
 NAMES = ["a.jpg", "a.png", "a2.jpg", "a_1.jpg", "b.jpg", "c.jpg", "a.mkv", "a.mp4", "a2.mkv"]

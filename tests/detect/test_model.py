@@ -11,7 +11,7 @@ from yolo_dali import Detector
 from yolo_dali.detect import heads
 from yolo_dali.detect import yolov5 as installed
 from yolo_dali.detect.model import Model, ModelError, load_model
-from yolo_dali.detect.replay import Replay
+from yolo_dali.inference.replay import Replay
 
 CPU = torch.device("cpu")
 SIZE_HW = (64, 96)

@@ -15,8 +15,8 @@ import pytest
 
 from parity.yolov5_oracle import REPOSITORY
 from yolo_dali.cli.samples import read_stamps, scene, stamped
-from yolo_dali.detect.results.encoder import DEFAULT_CODEC, OPTIONS, require_encoder
-from yolo_dali.detect.results.movie import Movie, _File
+from yolo_dali.encode.encoder import DEFAULT_CODEC, OPTIONS, require_encoder
+from yolo_dali.encode.movie import Movie, _File
 
 SIZE_HW = (96, 128)
 ORANGE = (30, 120, 230)
@@ -25,7 +25,7 @@ CAMERA = """
 import sys
 from pathlib import Path
 import numpy as np
-from yolo_dali.detect.results.movie import Movie
+from yolo_dali.encode.movie import Movie
 movie = Movie(Path(sys.argv[1]), "libx264", 0.1, is_live=True)
 for number in range(55):
     movie.write(movie.stretch([number / 10], [np.full((96, 128, 3), (30, 120, 230), np.uint8)])())
@@ -311,7 +311,7 @@ def test_each_camera_needs_an_encoder_of_its_own(monkeypatch):
                 raise ValueError("no session is free")
             alive.add(self)
 
-    monkeypatch.setattr("yolo_dali.detect.results.encoder.Encoder", Limited)
+    monkeypatch.setattr("yolo_dali.encode.encoder.Encoder", Limited)
     require_encoder("mpeg4", 3)
     with pytest.raises(ValueError, match="only 3 videos at once here, and each of the 4 cameras"):
         require_encoder("mpeg4", 4)

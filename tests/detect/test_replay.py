@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_flatten
 
 from parity import corpus
 from yolo_dali import LoadImages, Replay, release
-from yolo_dali.detect import replay
+from yolo_dali.inference import replay
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, pytest.param(torch.float16, marks=pytest.mark.gpu)]

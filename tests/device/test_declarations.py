@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from yolo_dali.device import core, driver
+from yolo_dali.device import driver
 
-HEADER = core.LIBRARY.with_name("driver.h")
+HEADER = Path(driver.__file__).with_suffix(".h")
 
 
 def compiles_with(folder):

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from yolo_dali.ahead.state import ModelState, is_repeatable
 from yolo_dali.ahead.window import Place, Window
-from yolo_dali.detect.graph import WIDTH
-from yolo_dali.detect.inference import free_bytes, power_of_two
-from yolo_dali.detect.replay import Replay
+from yolo_dali.inference.graph import WIDTH
+from yolo_dali.inference.replay import Replay
+from yolo_dali.inference.room import free_bytes, power_of_two
 
 MAX_FRAMES = 32
 PLAIN_CALLS = 2  # They come first, so that a lone picture, or a model that changes at every frame, costs no more.

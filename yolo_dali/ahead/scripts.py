@@ -16,11 +16,11 @@ import torch
 
 from yolo_dali.ahead.lookahead import Lookahead, pays_on
 from yolo_dali.ahead.window import Place, Upcoming
-from yolo_dali.ahead.writers import WriterOnThread, writer_of
-from yolo_dali.detect import replay
-from yolo_dali.detect.nms import Suppression, uploaded
-from yolo_dali.detect.stock import is_stock_nms
-from yolo_dali.detect.thresholds import Thresholds
+from yolo_dali.encode.writers import WriterOnThread, writer_of
+from yolo_dali.inference import replay
+from yolo_dali.inference.nms import Suppression, uploaded
+from yolo_dali.inference.stock import is_stock_nms
+from yolo_dali.inference.thresholds import Thresholds
 from yolo_dali.loaders import base
 
 NMS = "non_max_suppression"

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.nn.modules import module as every_module
 
-from yolo_dali.detect import replay
-from yolo_dali.detect.graph import same_bits
-from yolo_dali.device import core
+from yolo_dali.inference import replay
+from yolo_dali.inference.graph import same_bits
+from yolo_dali.runtime import core
 
 RANDOM_OR_LEARNING = (torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.dropout._DropoutNd)
 

@@ -16,7 +16,7 @@ from typing import Any
 import cv2
 
 from yolo_dali import LoadImages, LoadScreenshots, LoadStreams, work_ahead
-from yolo_dali.ahead.writers import writer_of
+from yolo_dali.encode.writers import writer_of
 
 LOADERS = {loader.__name__: loader for loader in (LoadImages, LoadScreenshots, LoadStreams)}
 YOLOV5_MODULE = ".utils.dataloaders"

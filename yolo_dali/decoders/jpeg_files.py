@@ -14,8 +14,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from yolo_dali.device import core
 from yolo_dali.render.pictures import Layout, Orientation, PixelFormat
+from yolo_dali.runtime import core
 
 NOT_JPEG = "the card decodes no still image but JPEG"
 DAMAGE = (

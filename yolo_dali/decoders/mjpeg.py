@@ -11,10 +11,10 @@ import av
 from yolo_dali.decoders import jpeg_files, mjpeg_batches, mjpeg_probe, probes
 from yolo_dali.decoders.events import DecoderName
 from yolo_dali.decoders.mjpeg_batches import BATCH_BYTES, Run, SharedBatches
-from yolo_dali.device import core
 from yolo_dali.device.card import Card
 from yolo_dali.render.pictures import Layout, Pictures, PixelFormat
 from yolo_dali.render.placement import Placement
+from yolo_dali.runtime import core
 from yolo_dali.runtime.errors import NotExact, Retouched
 from yolo_dali.video.bitstream import INTERLACED, PlainFramer
 from yolo_dali.video.demux import is_interlaced

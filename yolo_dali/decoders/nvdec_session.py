@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_uint64, c_void_p
 from typing import NamedTuple
 
-from yolo_dali.device import core
 from yolo_dali.device.card import Card
 from yolo_dali.render.pictures import Pictures
+from yolo_dali.runtime import core
 from yolo_dali.runtime.errors import CardFailure, Damaged, NotExact
 from yolo_dali.video.bitstream import INTERLACED
 from yolo_dali.video.packet import NO_FORMAT, UNWANTED, Packet, VideoFormat

@@ -1,1 +1,1 @@
-"""The model's side: replaying it, and writing what detect.py writes. The loaders know nothing of it."""
+"""`Detector`, and the command that writes what detect.py writes."""

@@ -22,10 +22,10 @@ from yolo_dali.detect.job import Job
 from yolo_dali.detect.progress import Progress
 from yolo_dali.detect.results import record
 from yolo_dali.detect.results.making import Shot
-from yolo_dali.detect.results.movie import Form, Movie
-from yolo_dali.detect.results.pace import Pace
 from yolo_dali.detect.results.record import Entry
 from yolo_dali.detect.stopping import Stop
+from yolo_dali.encode.movie import Form, Movie
+from yolo_dali.encode.pace import Pace
 from yolo_dali.live.mailbox import CameraState
 
 POLL_SECONDS, REPORT_SECONDS = 0.25, 60.0

@@ -11,16 +11,16 @@ from pathlib import Path
 
 from yolo_dali.detect.camera_job import CameraJob
 from yolo_dali.detect.detector import Detector
-from yolo_dali.detect.download import Downloaded, download
 from yolo_dali.detect.feeds import Cameras, is_camera, is_screen, open_live
 from yolo_dali.detect.file_job import FileJob, listed_files
 from yolo_dali.detect.progress import Progress, log_with_times
 from yolo_dali.detect.ranks import Rank
-from yolo_dali.detect.results.encoder import require_encoder
 from yolo_dali.detect.results.folder import Folder, new_folder, settings_of
 from yolo_dali.detect.results.plan import PlanFile
 from yolo_dali.detect.results.record import Entry
 from yolo_dali.detect.stopping import Stop
+from yolo_dali.detect.web_files import Downloaded, download
+from yolo_dali.encode.encoder import require_encoder
 
 log = logging.getLogger("yolo_dali")
 

@@ -15,14 +15,14 @@ import torch
 
 from yolo_dali.decoders.jpeg_decoder import require_exact_jpeg
 from yolo_dali.detect import heads
+from yolo_dali.detect.batched import Inference, Started
 from yolo_dali.detect.feeds import Feed, Files, open_feed
 from yolo_dali.detect.found import Found, Painter
-from yolo_dali.detect.inference import Inference, Started
 from yolo_dali.detect.model import Model, ModelError, load_model
-from yolo_dali.detect.nms import across_crops
-from yolo_dali.detect.replay import Replay
-from yolo_dali.detect.thresholds import Thresholds
 from yolo_dali.device.card import card_of
+from yolo_dali.inference.nms import across_crops
+from yolo_dali.inference.replay import Replay
+from yolo_dali.inference.thresholds import Thresholds
 from yolo_dali.loaders.base import Device, Size
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.render.crops import Crops

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from yolo_dali.detect.download import Downloaded, download
+from yolo_dali.detect.web_files import Downloaded, download
 from yolo_dali.loaders.batch import Batch
 from yolo_dali.loaders.images import LoadImages
 from yolo_dali.loaders.screenshots import LoadScreenshots

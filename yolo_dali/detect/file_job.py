@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from yolo_dali.detect.detector import Detector
-from yolo_dali.detect.download import Downloaded
 from yolo_dali.detect.feeds import Files
 from yolo_dali.detect.job import Job
 from yolo_dali.detect.progress import Progress
 from yolo_dali.detect.results.folder import stamp_of
 from yolo_dali.detect.results.making import Shot
-from yolo_dali.detect.results.movie import Form, Movie
 from yolo_dali.detect.results.plan import Task
 from yolo_dali.detect.results.record import Entry
 from yolo_dali.detect.stopping import Stop
+from yolo_dali.detect.web_files import Downloaded
+from yolo_dali.encode.movie import Form, Movie
 from yolo_dali.loaders.images import LoadImages
 from yolo_dali.sources.finding import find_sources, image_source
 from yolo_dali.sources.memory import Source

@@ -15,12 +15,12 @@ from yolo_dali.detect.feeds import Cameras, Feed, Screen
 from yolo_dali.detect.found import Found
 from yolo_dali.detect.progress import Progress
 from yolo_dali.detect.results.making import Maker, Shot
-from yolo_dali.detect.results.movie import Movie
 from yolo_dali.detect.results.names import Saves
 from yolo_dali.detect.results.record import Entry, Status
 from yolo_dali.detect.results.writer import Writer
 from yolo_dali.detect.stopping import Stop
 from yolo_dali.device.card import card_of
+from yolo_dali.encode.movie import Movie
 from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.runtime import switching
 from yolo_dali.runtime.printable import printable

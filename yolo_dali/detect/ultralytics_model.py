@@ -16,7 +16,7 @@ from ultralytics.models.yolo.detect import DetectionPredictor
 from ultralytics.utils import ASSETS, checks, files, ops, plotting
 
 from yolo_dali.detect.model import Model, ModelError, blamed, hidden
-from yolo_dali.detect.thresholds import Thresholds
+from yolo_dali.inference.thresholds import Thresholds
 from yolo_dali.loaders.base import fallback_log
 from yolo_dali.loaders.batch import Batch
 from yolo_dali.ultralytics.inference import Backend

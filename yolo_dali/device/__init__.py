@@ -1,1 +1,1 @@
-"""The card, its memory and its kernels, and the compiled core."""
+"""The card, its memory and its kernels."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cuda
 
-from yolo_dali.device import core
+from yolo_dali.runtime import core
 from yolo_dali.runtime.lending import WhileNeeded
 
 POLL_SECONDS = 0.005

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from cuda.bindings import nvrtc
 
-from yolo_dali.device import core, driver
+from yolo_dali.device import driver
 from yolo_dali.device.driver import check
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.runtime.once import once
@@ -74,8 +74,7 @@ def compile_for(source: Path, capability: int) -> bytes:
         )
     native = capability in known
     target = f"sm_{capability}" if native else f"compute_{max(older for older in known if older < capability)}"
-    options = [f"-arch={target}".encode(), b"--fmad=false"]
-    options += [b"--include-path=" + bytes(folder) for folder in (source.parent, core.LIBRARY.parent)]
+    options = [f"-arch={target}".encode(), b"--fmad=false", b"--include-path=" + bytes(source.parent)]
     program = check(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
     try:
         check(nvrtc.nvrtcCompileProgram(program, len(options), options))

@@ -18,7 +18,7 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
 
-from yolo_dali.live import download, rtsp_relay, tls
+from yolo_dali.live import fetching, rtsp_relay, tls
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.hls import Fetcher
 from yolo_dali.live.playlist import Playlist
@@ -77,7 +77,7 @@ def _why_opencv_cannot_reach_us(options: dict[str, str]) -> str:
 class Gateway(ThreadingTCPServer):
     """It answers only to names that it gave out, which other users of the machine cannot guess."""
 
-    daemon_threads, timeout = True, download.POLL_SECONDS
+    daemon_threads, timeout = True, fetching.POLL_SECONDS
 
     def __init__(self, feed: Feed, client: WebClient, target: str) -> None:
         super().__init__((HOST, 0), _Handler)
@@ -197,7 +197,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
 
-def _read_first_picture(reply: download.Reply) -> tuple[download.Reply, bool]:
+def _read_first_picture(reply: fetching.Reply) -> tuple[fetching.Reply, bool]:
     """Moves the first JPEG into the reply's head, and tells whether it is the only one."""
     head = reply.head
     while not is_animated(head) and len(head) < MAX_MJPEG_FRAME_BYTES:

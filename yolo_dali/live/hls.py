@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import av
 
-from yolo_dali.live import download
+from yolo_dali.live import fetching
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.login import LoginRefused
 from yolo_dali.live.playlist import Playlist, span_of
@@ -43,12 +43,12 @@ class Fetcher:
         self._next_numbers: dict[str, int] = {}  # By playlist.
         self._unread: Playlist | None = None
 
-    def begin(self, url: str, byte_range: str | None = None) -> Playlist | download.Reply:
+    def begin(self, url: str, byte_range: str | None = None) -> Playlist | fetching.Reply:
         """Asks for the source, which may turn out not to be a playlist."""
 
-        def work() -> Playlist | download.Reply:
-            reply = download.begin(self._client, url, byte_range)
-            return Playlist(download.finish(reply), reply.response.url) if reply.is_playlist else reply
+        def work() -> Playlist | fetching.Reply:
+            reply = fetching.begin(self._client, url, byte_range)
+            return Playlist(fetching.finish(reply), reply.response.url) if reply.is_playlist else reply
 
         found = self._in_time(work)
         return self._note(url, found) if isinstance(found, Playlist) else found
@@ -90,7 +90,7 @@ class Fetcher:
             except ConnectionError:
                 retry_at = time.monotonic() + pause_seconds
                 while time.monotonic() < retry_at and not self._wants_out():
-                    time.sleep(download.POLL_SECONDS)
+                    time.sleep(fetching.POLL_SECONDS)
                 if self._wants_out():
                     raise
         return self.fetch_once(url)
@@ -101,14 +101,14 @@ class Fetcher:
 
         def work() -> bytes | Playlist:
             span = span_of(url)
-            reply = download.begin(self._client, url, f"bytes={span.start}-{span.stop - 1}" if span else None)
-            data = download.finish(reply, span)
+            reply = fetching.begin(self._client, url, f"bytes={span.start}-{span.stop - 1}" if span else None)
+            data = fetching.finish(reply, span)
             return Playlist(data, reply.response.url) if reply.is_playlist else data
 
         return self._in_time(work)
 
     def _in_time(self, work: Callable[[], T]) -> T:
-        return download.in_time(self._client.hang_up, work, self._feed.timeout_seconds, self._wants_out)
+        return fetching.in_time(self._client.hang_up, work, self._feed.timeout_seconds, self._wants_out)
 
     def _give_up(self, url: str, error: ConnectionError) -> None:
         """A recording can be resumed, so its segment gets another connection's chance, unless it is plainly gone."""

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import wait
 from urllib.parse import urlsplit
 
-from yolo_dali.live import download
+from yolo_dali.live import fetching
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.login import credentials_of, without_login
 from yolo_dali.live.tls import Trust
@@ -29,7 +29,7 @@ def has_rtsp_login(url: str) -> bool:
 def logged_in(feed: Feed, url: str, options: dict[str, str]) -> Iterator[str]:
     """Tries the login, and gives what FFmpeg can open: the URL itself, or a relay on the loopback address."""
     with contextlib.closing(camera := _Camera(feed, url, options)):
-        download.in_time(camera.close, camera.try_login, feed.timeout_seconds, lambda: feed.group.stopped)
+        fetching.in_time(camera.close, camera.try_login, feed.timeout_seconds, lambda: feed.group.stopped)
         if feed.login.needs_sha:
             with socket.create_server((HOST, 0)) as listener:
                 # Other users of the machine cannot guess this name.

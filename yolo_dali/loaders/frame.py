@@ -10,7 +10,7 @@ import torch
 from numpy.typing import DTypeLike
 
 from yolo_dali.device.card import Card
-from yolo_dali.pipeline import download
+from yolo_dali.pipeline import to_host
 from yolo_dali.render.draw import draw
 from yolo_dali.render.pictures import Pictures, Pixels
 
@@ -45,7 +45,7 @@ class Frame:
         """The picture as a NumPy array."""
         if self._card is None or self._run.on_host:
             return self._run.arrays[self._index].copy()
-        return download.original(self._card, self._run, self._index)
+        return to_host.original(self._card, self._run, self._index)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Pixels:
         if copy is False:

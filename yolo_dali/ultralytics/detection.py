@@ -11,7 +11,7 @@ import torch
 from ultralytics.engine.results import Results
 from ultralytics.models.yolo.detect import DetectionPredictor
 
-from yolo_dali.detect.thresholds import Thresholds
+from yolo_dali.inference.thresholds import Thresholds
 from yolo_dali.ultralytics.nms import AnchorFreeSuppression
 from yolo_dali.ultralytics.parts import Part, Parts
 from yolo_dali.ultralytics.results import Original, Originals

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from ultralytics.utils import nms
 
-from yolo_dali.detect.nms import Suppression
+from yolo_dali.inference.nms import Suppression
 from yolo_dali.ultralytics.parts import is_stock
 
 

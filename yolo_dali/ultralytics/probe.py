@@ -19,7 +19,7 @@ import ultralytics
 from ultralytics.models.yolo.detect import DetectionPredictor
 from ultralytics.utils import LOGGER
 
-from yolo_dali.ahead.writers import OPENCV_WRITER
+from yolo_dali.encode.writers import OPENCV_WRITER
 from yolo_dali.loaders.base import fallback_log
 from yolo_dali.ultralytics.parts import Part
 from yolo_dali.ultralytics.predictors import with_our_parts

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import av
 
-from yolo_dali.device import core
+from yolo_dali.runtime import core
 from yolo_dali.runtime.errors import Damaged, Interrupted, NotExact, Retouched
 from yolo_dali.video.packet import Packet, Role
 

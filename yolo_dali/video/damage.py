@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from ctypes import c_char_p, c_int64
 
-from yolo_dali.device import core
+from yolo_dali.runtime import core
 
 INTACT, CUT_OFF = -1, -2
 

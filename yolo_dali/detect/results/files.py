@@ -14,7 +14,7 @@ from ctypes import c_char_p, c_int, c_void_p
 from pathlib import Path
 from typing import BinaryIO
 
-from yolo_dali.device import core
+from yolo_dali.runtime import core
 
 File = tuple[str, bytes]
 

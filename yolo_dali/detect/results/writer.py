@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from yolo_dali.detect.results import files, record
-from yolo_dali.detect.results.encoder import is_hardware
 from yolo_dali.detect.results.making import Made, Maker, Shot
-from yolo_dali.detect.results.movie import Movie
 from yolo_dali.detect.results.names import Saves
 from yolo_dali.detect.results.record import Entry, Status
 from yolo_dali.detect.results.tables import tables_of
+from yolo_dali.encode.encoder import is_hardware
+from yolo_dali.encode.movie import Movie
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.limits import usable_cores
 

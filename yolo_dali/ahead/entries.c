@@ -1,7 +1,7 @@
 // Lists what some Python dicts hold. In Python, that would touch every object, and cost as much as a small model.
 #include <stdint.h>
 
-#include "export.h"
+#include "runtime/export.h"
 
 // PyDict_Next, which is part of Python's stable ABI. The caller holds the interpreter lock.
 typedef int (*NextEntry)(void* dict, intptr_t* position, void** key, void** value);

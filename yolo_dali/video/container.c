@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "export.h"
+#include "runtime/export.h"
 
 enum { MIN_WINDOW = 256, NEAR = 4096 };
 

@@ -17,13 +17,12 @@ import numpy as np
 import torch
 
 from yolo_dali.decoders.spare import SpareFrames
-from yolo_dali.device import core
 from yolo_dali.device.card import Card
 from yolo_dali.device.pinned import PinnedBlocks
 from yolo_dali.render.draw import DrawJob, launches
 from yolo_dali.render.geometry import unchanged
 from yolo_dali.render.pictures import Pictures, Pixels
-from yolo_dali.runtime import switching
+from yolo_dali.runtime import core, switching
 from yolo_dali.runtime.limits import usable_cores
 from yolo_dali.runtime.threads import ThreadGroup
 

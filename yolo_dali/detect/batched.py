@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from yolo_dali.detect.graph import WIDTH
 from yolo_dali.detect.model import Model, ModelError
-from yolo_dali.detect.replay import Replay
-from yolo_dali.detect.thresholds import Thresholds
+from yolo_dali.inference.graph import WIDTH
+from yolo_dali.inference.replay import Replay
+from yolo_dali.inference.room import free_bytes, power_of_two
+from yolo_dali.inference.thresholds import Thresholds
 from yolo_dali.loaders.batch import Batch, scaled
-from yolo_dali.runtime.limits import available_bytes
 
 MAX_BATCH, MAX_BATCH_PIXELS = 32, 32 * 640 * 640
 CPU_BATCH = 4  # Each frame runs alone there, so more would only delay the results.
@@ -112,15 +112,3 @@ def _sizes(model: Model) -> tuple[int, int]:
     width = power_of_two(free_numbers / 3 / (5 * predicted + pixels * channels), WIDTH)
     size = power_of_two(min(free_numbers / 4 / (3 * predicted + 5 * pixels), MAX_BATCH_PIXELS / pixels), MAX_BATCH)
     return size, min(width, size)
-
-
-def free_bytes(device: torch.device) -> int:
-    """What torch holds and does not use counts as free."""
-    if device.type != "cuda":
-        return available_bytes()
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
-def power_of_two(room: float, most: int) -> int:
-    """The largest that fits, from 1 to `most`."""
-    return min(1 << max(int(room).bit_length() - 1, 0), most)

@@ -3,7 +3,7 @@
 #define _GNU_SOURCE
 #include <stdlib.h>
 
-#include "export.h"
+#include "runtime/export.h"
 
 typedef void (*Handler)(void);
 

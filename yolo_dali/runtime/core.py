@@ -1,4 +1,4 @@
-"""The compiled core: the C sources beside this file, as one library that needs no Python headers."""
+"""The compiled core: the package's C sources, as one library that needs no Python headers."""
 
 from __future__ import annotations
 

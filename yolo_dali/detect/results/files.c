@@ -5,7 +5,7 @@
 #include <stdint.h>
 #include <unistd.h>
 
-#include "export.h"
+#include "runtime/export.h"
 
 static int write_file(const char* path, const char* data, int64_t size) {
   const int file = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);

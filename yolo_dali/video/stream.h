@@ -2,7 +2,7 @@
 // pictures, and refuses the first picture for which the stream does not bear that out.
 #pragma once
 #include "bits.h"
-#include "export.h"
+#include "runtime/export.h"
 
 enum { MAX_HELD = 16, MAX_SEQUENCE_SETS = 32, MAX_PICTURE_SETS = 256, MAX_VIDEO_SETS = 16 };
 enum { MESSAGE_HEAD_BYTES = 40, MASTERING_BYTES = 24 };

@@ -3,7 +3,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "export.h"
+#include "runtime/export.h"
 
 // torchvision works in float, fused or not as its compiler chose. That moves an overlap by under a millionth.
 static const double MARGIN = 1e-5;

@@ -9,8 +9,8 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "driver.h"
-#include "export.h"
+#include "device/driver.h"
+#include "runtime/export.h"
 
 enum { MAX_SURFACES = 64, POLL_MICROSECONDS = 200, MAX_POLLS = 50000, MAX_CAPTURE_SECONDS = 60 };
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from yolo_dali.detect.graph import WIDTH, Graph, joined
 from yolo_dali.device.card import Card, card_of
+from yolo_dali.inference.graph import WIDTH, Graph, joined
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.errors import NotExact
 

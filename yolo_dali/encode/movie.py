@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 
 import av
 
-from yolo_dali.detect.results.encoder import DEFAULT_CODEC, NOMINAL_RATE, SQUARE, Encoder, EncoderRefusal
+from yolo_dali.encode.encoder import DEFAULT_CODEC, NOMINAL_RATE, SQUARE, Encoder, EncoderRefusal
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.video.capture import open_container
 from yolo_dali.video.demux import pixel_aspect_of

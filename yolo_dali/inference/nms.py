@@ -9,9 +9,9 @@ from ctypes import c_double, c_int, c_int64, c_void_p
 import numpy as np
 import torch
 
-from yolo_dali.detect.stock import is_stock_nms
-from yolo_dali.detect.thresholds import Thresholds
-from yolo_dali.device import core
+from yolo_dali.inference.stock import is_stock_nms
+from yolo_dali.inference.thresholds import Thresholds
+from yolo_dali.runtime import core
 
 MAX_CANDIDATES = 30_000
 CLASS_SPACING = 7680  # Their NMS moves the classes this far apart, and the rounding of that decides close overlaps.

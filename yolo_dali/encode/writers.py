@@ -14,9 +14,9 @@ from typing import Any
 import cv2
 import numpy as np
 
-from yolo_dali.ahead.encoding import Encoding, InOrder
 from yolo_dali.decoders.spare import SpareFrames
-from yolo_dali.detect.results.encoder import DEFAULT_CODEC, Encoder, require_encoder
+from yolo_dali.encode.encoder import DEFAULT_CODEC, Encoder, require_encoder
+from yolo_dali.encode.encoding import Encoding, InOrder
 from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime import arguments

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from queue import SimpleQueue
 
-from yolo_dali.detect.results.movie import Encoded, Movie
+from yolo_dali.encode.movie import Encoded, Movie
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.limits import usable_cores
 

@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "export.h"
+#include "runtime/export.h"
 
 enum { FIRST_RESTART = 0xD0, END_OF_IMAGE = 0xD9 };
 enum { MAX_FILE_BYTES = 1 << 27, ALIGNMENT = 16, READ_AHEAD_BYTES = 16 };

@@ -1,0 +1,1 @@
+"""Writes H.264 and HEVC video on all cores."""
