@@ -11,7 +11,7 @@ from parity import corpus, reference
 from parity.compare import assert_same_bytes
 from tests.support import eventually, our_threads
 from tests.triton.files import CLIP, CUT_OFF, FORBIDDEN, PHOTO, UNREADABLE, assert_frames, joined, spelled
-from yolo_dali.triton import reading, service
+from yolo_dali.triton import paging, service
 from yolo_dali.triton.repository import Settings
 from yolo_dali.triton.request import Refusal
 from yolo_dali.triton.root import NO_SUCH_FILE
@@ -34,10 +34,8 @@ def serve(root):
 
 @pytest.fixture
 def opened(monkeypatch):
-    loaders, make = [], reading.OneFile
-    monkeypatch.setattr(
-        reading, "OneFile", lambda *given, **named: loaders.append(make(*given, **named)) or loaders[-1]
-    )
+    loaders, make = [], paging.OneFile
+    monkeypatch.setattr(paging, "OneFile", lambda *given, **named: loaders.append(make(*given, **named)) or loaders[-1])
     return loaders
 
 

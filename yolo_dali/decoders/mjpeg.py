@@ -10,7 +10,7 @@ import av
 
 from yolo_dali.decoders import jpeg_files, mjpeg_batches, mjpeg_probe, probes
 from yolo_dali.decoders.events import DecoderName
-from yolo_dali.decoders.mjpeg_batches import BATCH_BYTES, Run, SharedBatches
+from yolo_dali.decoders.mjpeg_batches import BATCH_BYTES, CodedFrames, SharedBatches
 from yolo_dali.device.card import Card
 from yolo_dali.render.pictures import Layout, Pictures, PixelFormat
 from yolo_dali.render.placement import Placement
@@ -103,7 +103,7 @@ class MjpegSession:
         count, nbytes = len(frames), self._pixels.nbytes
         planes = self._card.empty(max(count, room), nbytes)
         for first in range(0, count, self._batch_frames):
-            run = Run(frames[first : first + self._batch_frames], planes.data_ptr() + first * nbytes, nbytes)
+            run = CodedFrames(frames[first : first + self._batch_frames], planes.data_ptr() + first * nbytes, nbytes)
             if self._shared:
                 self._shared.decode(run)
             else:

@@ -31,7 +31,7 @@ def error_for(reason: str) -> NotExact:
 
 
 @dataclass(eq=False, slots=True)
-class Run:
+class CodedFrames:
     """Frames whose planes, of `frame_bytes` each, are to lie back to back on the card from `address` on."""
 
     frames: Sequence[bytes]
@@ -40,7 +40,7 @@ class Run:
     error: NotExact | None = None
 
 
-def decode(card: Card, runs: Sequence[Run]) -> None:
+def decode(card: Card, runs: Sequence[CodedFrames]) -> None:
     """As one batch, with one wait. A run with a frame that is refused gets an `error`. Use `card.working()`."""
     base, owners = runs[0].address, [run for run in runs for _ in run.frames]
     frames = [frame for run in runs for frame in run.frames]
@@ -56,7 +56,7 @@ def decode(card: Card, runs: Sequence[Run]) -> None:
 class _Waiter:
     """It sleeps until its run is decoded, or until it is the first in line."""
 
-    run: Run
+    run: CodedFrames
     asleep: threading.Lock = field(default_factory=threading.Lock)
     is_served: bool = False
 
@@ -71,7 +71,7 @@ class SharedBatches:
         self._card, self._lock, self._next_at = card, threading.Lock(), 0.0
         self._line: deque[_Waiter] = deque()
 
-    def decode(self, run: Run) -> None:
+    def decode(self, run: CodedFrames) -> None:
         own = _Waiter(run)
         with self._lock:
             if self._line:

@@ -31,7 +31,7 @@ def conversion_for(card: Card, layout: Layout, tags: ColourTags) -> Conversion |
     except av.FFmpegError:
         return None
     planes = card.empty(PixelFormat(layout, TRIAL_HW).nbytes)
-    mjpeg_batches.decode(card, [run := mjpeg_batches.Run([file], planes.data_ptr(), planes.nbytes)])
+    mjpeg_batches.decode(card, [run := mjpeg_batches.CodedFrames([file], planes.data_ptr(), planes.nbytes)])
     if run.error or (shown := shown_by_opencv(clip)) is None:
         return None
     for _, conversion in conversions(tags.siting):

@@ -16,7 +16,7 @@ import torch
 from yolo_dali.decoders.jpeg_decoder import require_exact_jpeg
 from yolo_dali.detect import heads
 from yolo_dali.detect.batched import Inference, Started
-from yolo_dali.detect.feeds import Feed, Files, open_feed
+from yolo_dali.detect.feeds import AnySource, Files, open_feed
 from yolo_dali.detect.found import Found, Painter
 from yolo_dali.detect.model import Model, ModelError, load_model
 from yolo_dali.device.card import card_of
@@ -111,7 +111,7 @@ class Detector:
 class Detections:
     """One pass: an iterator of `Found`, in the order of the frames. Any thread may `close` it."""
 
-    def __init__(self, feed: Feed, detector: Detector, originals: bool | None, crops: Crops | None = None) -> None:
+    def __init__(self, feed: AnySource, detector: Detector, originals: bool | None, crops: Crops | None = None) -> None:
         self.feed, self.loader = feed, feed.loader
         self._results = _in_order(_numbered(feed, detector, originals is not False, crops), bool(originals))
 
@@ -161,7 +161,7 @@ def _load_ultralytics(weights: Any, *settings: Any) -> Model:
     return UltralyticsModel(weights, *settings)
 
 
-def _numbered(feed: Feed, detector: Detector, originals: bool, crops: Crops | None) -> Iterator[tuple[int, Found]]:
+def _numbered(feed: AnySource, detector: Detector, originals: bool, crops: Crops | None) -> Iterator[tuple[int, Found]]:
     """A camera's batch is finished at once. Any other waits until the card has the next to work on."""
     running: deque[Started] = deque()
     inference, ahead, count = detector.inference, int(isinstance(feed, Files)), itertools.count()

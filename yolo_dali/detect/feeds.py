@@ -98,10 +98,10 @@ class Screen:
             yield Batch(torch.as_tensor(image)[None], [name], [number], [time.time()], [geometry], [frame], [0.0])
 
 
-Feed = Files | Cameras | Screen
+AnySource = Files | Cameras | Screen
 
 
-def open_feed(source: Any, buffer: bool = False, **settings: Any) -> Feed:
+def open_feed(source: Any, buffer: bool = False, **settings: Any) -> AnySource:
     """Files lose no frame without a `buffer` either."""
     if isinstance(source, str) and (downloaded := download(source)):
         return Files(LoadImages(downloaded.path, **settings), downloaded)

@@ -11,7 +11,7 @@ from pathlib import Path
 import cv2
 
 from yolo_dali.detect.detector import Detections, Detector
-from yolo_dali.detect.feeds import Cameras, Feed, Screen
+from yolo_dali.detect.feeds import AnySource, Cameras, Screen
 from yolo_dali.detect.found import Found
 from yolo_dali.detect.progress import Progress
 from yolo_dali.detect.results.making import Maker, Shot
@@ -29,7 +29,9 @@ from yolo_dali.runtime.printable import printable
 class Job:
     """One rank's share of the plan."""
 
-    def __init__(self, options: Namespace, detector: Detector, feed: Feed, folder: Path, sources: list[Entry]) -> None:
+    def __init__(
+        self, options: Namespace, detector: Detector, feed: AnySource, folder: Path, sources: list[Entry]
+    ) -> None:
         self._options, self._feed, self._folder, self._sources = options, feed, folder, sources
         saves = Saves.of(vars(options))
         self._detections = Detections(feed, detector, originals=saves.pictures or saves.crops or options.view_img)

@@ -16,7 +16,7 @@ from yolo_dali.live import fetching
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.login import LoginRefused
 from yolo_dali.live.playlist import Playlist, span_of
-from yolo_dali.live.web import Hopeless, Refused, WebClient
+from yolo_dali.live.web import ErrorStatus, Hopeless, WebClient
 from yolo_dali.video.capture import open_with_pyav
 
 RETRY_PAUSES_SECONDS = (0.0, 0.2, 0.8)
@@ -115,7 +115,7 @@ class Fetcher:
         self.last_failure, failed = str(error), self._feed.failed_segments
         owner = next((playlist for playlist in self._playlists.values() if url in playlist.numbers), None)
         is_needed = url in self._playlists or any(url in each.keys_and_headers for each in self._playlists.values())
-        is_gone = isinstance(error, Refused) and error.status in GONE_STATUSES
+        is_gone = isinstance(error, ErrorStatus) and error.status in GONE_STATUSES
         if is_needed or self._feed.group.stopped or isinstance(error, LoginRefused):
             may_skip = False
         elif owner and owner.is_finished:

@@ -36,7 +36,7 @@ EMPTY_PART = "\ue000"  # Stands between two slashes of a path while `urljoin` wo
 _asking = threading.local()
 
 
-class Refused(ConnectionError):
+class ErrorStatus(ConnectionError):
     def __init__(self, status: int) -> None:
         super().__init__(f"Server returned {status}")
         self.status = status
@@ -99,7 +99,7 @@ class WebClient:
                 if location := self._session.get_redirect_target(reply):
                     url = joined(url, location)
                 elif reply.status_code >= 300:
-                    raise Refused(reply.status_code)
+                    raise ErrorStatus(reply.status_code)
                 else:
                     return reply
             raise Hopeless("it redirects without end")
@@ -258,7 +258,7 @@ def _is_from_elsewhere(record: logging.LogRecord) -> bool:
 def _plain_errors() -> Iterator[None]:
     try:
         yield
-    except (Refused, Hopeless, LoginRefused):
+    except (ErrorStatus, Hopeless, LoginRefused):
         raise
     except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
         root: BaseException = error

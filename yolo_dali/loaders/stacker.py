@@ -10,7 +10,7 @@ import torch
 from yolo_dali.device.card import Card
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.renderer import Placed, Renderer, draw_on_card, stack
-from yolo_dali.pipeline.to_host import Download, Run
+from yolo_dali.pipeline.to_host import Download, Downloadable
 from yolo_dali.render.geometry import Fit, Geometry
 from yolo_dali.render.pictures import Pictures, Pixels
 
@@ -86,7 +86,7 @@ class Stacker:
         with self._card.working():
             return self._card.upload(image)
 
-    def _downloaded(self, runs: Sequence[Run]) -> Iterator[Pixels]:
+    def _downloaded(self, runs: Sequence[Downloadable]) -> Iterator[Pixels]:
         if not (self._card and runs):
             return iter(())
         self._download = self._download or Download(self._card)

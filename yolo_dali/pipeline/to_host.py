@@ -29,13 +29,13 @@ from yolo_dali.runtime.threads import ThreadGroup
 MAX_THREADS = 6  # One core copies about a thousand frames of 1080p a second.
 PART_BYTES = 16 * 2**20
 
-Run = torch.Tensor | Pictures  # Letterboxes, or the pictures whose BGR is wanted.
+Downloadable = torch.Tensor | Pictures  # Letterboxes, or the pictures whose BGR is wanted.
 
 _scatter = core.function("scatter", None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, waits=True)
 
 
 class _Part(NamedTuple):
-    run: Run
+    run: Downloadable
     start: int
     arrays: list[Pixels]
 
@@ -56,7 +56,7 @@ class Download:
         for thread in range(min(len(starts), len(self._scratches))):
             self._scratch(thread, min(starts.step, len(pictures)) * nbytes)
 
-    def start(self, runs: Sequence[Run]) -> list[Pixels]:
+    def start(self, runs: Sequence[Downloadable]) -> list[Pixels]:
         """An array for each frame of each run."""
         self.wait()
         parts = [part for run in runs for part in self._parts(run)]
@@ -78,7 +78,7 @@ class Download:
     def close(self) -> None:
         self._group.close()
 
-    def _parts(self, run: Run) -> Iterator[_Part]:
+    def _parts(self, run: Downloadable) -> Iterator[_Part]:
         arrays, starts = [self._spare[type(run)].empty(_shape(run)) for _ in range(len(run))], _starts(run)
         return (_Part(run, start, arrays[start : start + starts.step]) for start in starts)
 
@@ -121,9 +121,9 @@ def _bring(card: Card, part: _Part, scratch_of: Callable[[int], torch.Tensor]) -
     _scatter((ctypes.c_void_p * count)(*(array.ctypes.data for array in arrays)), count, staging.ctypes.data, nbytes)
 
 
-def _shape(run: Run) -> tuple[int, ...]:
+def _shape(run: Downloadable) -> tuple[int, ...]:
     return (*run.format.shown_hw, 3) if isinstance(run, Pictures) else tuple(run.shape[1:])
 
 
-def _starts(run: Run) -> range:
+def _starts(run: Downloadable) -> range:
     return range(0, len(run), max(PART_BYTES // math.prod(_shape(run)), 1))

@@ -18,7 +18,7 @@ import torch
 import triton_python_backend_utils as backend
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
-from yolo_dali.triton.reading import Reply
+from yolo_dali.triton.paging import Reply
 from yolo_dali.triton.repository import Settings
 from yolo_dali.triton.request import Refusal
 from yolo_dali.triton.service import Service

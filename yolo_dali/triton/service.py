@@ -12,7 +12,7 @@ from yolo_dali.device.card import card_of
 from yolo_dali.loaders.base import Device
 from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.runtime import arguments
-from yolo_dali.triton.reading import DONE, Reading, Reply
+from yolo_dali.triton.paging import DONE, PagedFile, Reply
 from yolo_dali.triton.repository import Settings
 from yolo_dali.triton.request import Refusal, parse
 from yolo_dali.triton.root import on_disk, open_under
@@ -43,7 +43,7 @@ class Service:
         file = open_under(self._root, given) if isinstance(given, str) else given
         identity = None if isinstance(file, bytes) else file.identity  # Uploads are not kept, as they may be large.
         reading = self._waiting.take((identity, span))
-        reading = reading or Reading(file, span, self._settings, self._detector, **self._placement)
+        reading = reading or PagedFile(file, span, self._settings, self._detector, **self._placement)
         try:
             reply = reading.reply()
         except BaseException:
@@ -64,9 +64,9 @@ class Waiting:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._readings: dict[Reading, tuple[Hashable, threading.Timer]] = {}
+        self._readings: dict[PagedFile, tuple[Hashable, threading.Timer]] = {}
 
-    def keep(self, request: Hashable, reading: Reading) -> None:
+    def keep(self, request: Hashable, reading: PagedFile) -> None:
         """A newcomer gives way, or more clients than places would each evict the next."""
         if len(self._readings) >= MAX_WAITING:
             reading.close()
@@ -77,7 +77,7 @@ class Waiting:
             self._readings[reading] = request, timer
         timer.start()
 
-    def take(self, request: Hashable) -> Reading | None:
+    def take(self, request: Hashable) -> PagedFile | None:
         with self._lock:
             reading = next((reading for reading, (due, _) in self._readings.items() if due == request), None)
         return reading if reading and self._remove(reading) else None
@@ -86,11 +86,11 @@ class Waiting:
         for reading in list(self._readings):
             self._drop(reading)
 
-    def _drop(self, reading: Reading) -> None:
+    def _drop(self, reading: PagedFile) -> None:
         if self._remove(reading):
             reading.close()
 
-    def _remove(self, reading: Reading) -> bool:
+    def _remove(self, reading: PagedFile) -> bool:
         with self._lock:
             if entry := self._readings.pop(reading, None):
                 entry[1].cancel()

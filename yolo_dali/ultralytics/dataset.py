@@ -17,7 +17,7 @@ from yolo_dali.render.geometry import PAD_GREY
 from yolo_dali.ultralytics.reader import Reader
 from yolo_dali.ultralytics.results import Foresee, Original, Originals
 
-Batch = tuple[list[str], Originals, list[str]]
+TheirBatch = tuple[list[str], Originals, list[str]]
 Prepared = tuple[list[Slice], Originals]
 
 
@@ -57,7 +57,7 @@ class Dataset(LoadImagesAndVideos):
         self.reader, self.count, self.frame, self.frames_ahead = reader, 0, 0, 0
         self.foresee: Foresee | None = None
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[TheirBatch]:
         video, groups = None, self._groups()
         for slices, originals in itertools.chain.from_iterable(
             _one_ahead(groups) if self.frames_ahead or self.foresee else groups

@@ -47,7 +47,7 @@ class OneFile(LoadImages):
         return self._sampling.from_frame(self._first_frame)
 
 
-class Reading:
+class PagedFile:
     """It is one reply ahead, to know whether there is more. `next_frame` is where that reply begins."""
 
     def __init__(
