@@ -103,7 +103,7 @@ def pytest_runtest_teardown(item):
     blamed = item.config.stash.setdefault(LEAKED, set())
 
     def have_ended():
-        threads = {thread for thread in threading.enumerate() if thread.name == "yolo_dali"} - blamed
+        threads = {thread for thread in threading.enumerate() if thread.name.startswith("yolo_dali ")} - blamed
         for thread in threads:
             thread.join(0.2 / len(threads))
         return not any(thread.is_alive() for thread in threads)

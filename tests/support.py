@@ -49,7 +49,7 @@ def eventually(condition, seconds=30):
 
 
 def our_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "yolo_dali"]
+    return [thread for thread in threading.enumerate() if thread.name.startswith("yolo_dali ")]
 
 
 def detect_py_boxes(yolov5, source, img_size=640, conf_thres=0.25):

@@ -52,7 +52,7 @@ def test_cameras_in_step_lose_no_picture_and_no_wake_up():
         slot.disconnect(ended=True)
 
     for slot in mailbox.slots:
-        mailbox.group.spawn(play, slot)
+        mailbox.group.spawn("test", play, slot)
     mailbox.wait_for_first_try(mailbox.slots)
     seen = [{view.arrival.picture for view in views} for views in iter(lambda: mailbox.collect(3600), [])]
     mailbox.group.close()

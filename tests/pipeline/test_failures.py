@@ -31,7 +31,7 @@ def test_a_thread_that_cannot_start(mixed, device, monkeypatch, started):
     start, calls = threading.Thread.start, itertools.count()
 
     def limited(thread):
-        if thread.name == "yolo_dali" and next(calls) >= started:
+        if thread.name.startswith("yolo_dali ") and next(calls) >= started:
             raise RuntimeError("can't start new thread")
         start(thread)
 

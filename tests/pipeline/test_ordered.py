@@ -41,7 +41,9 @@ def submit_all(queue, jobs):
 def test_events_come_in_order_within_the_budget(lengths, budget, concurrency, result_bytes):
     queue, made, taken = OrderedQueue(group := ThreadGroup(), budget), [], []
     work = [functools.partial(frames, file, length, made) for file, length in enumerate(lengths)]
-    group.spawn(submit_all, queue, [Job(file, each, 300, result_bytes, concurrency) for file, each in enumerate(work)])
+    group.spawn(
+        "test", submit_all, queue, [Job(file, each, 300, result_bytes, concurrency) for file, each in enumerate(work)]
+    )
     for event in iter(queue.take, None):
         taken.append((event.file, event.positions[0].number))
         time.sleep(0.0003)
@@ -71,7 +73,7 @@ def test_a_later_jobs_error_waits_for_the_earlier_frames():
 def test_a_replaced_files_jobs_end_and_later_files_stay():
     queue = OrderedQueue(group := ThreadGroup(), 10**6)
     jobs = [Job(file, functools.partial(frames, file, 10**9 if file == 0 else 2), 0, 900, 2) for file in [0] * 9 + [1]]
-    group.spawn(submit_all, queue, jobs)
+    group.spawn("test", submit_all, queue, jobs)
     queue.take()
     queue.replace(Job(0, functools.partial(frames, 0, 1)))
     assert [event.file for event in iter(queue.take, None)] == [0, 1, 1]

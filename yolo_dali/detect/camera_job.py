@@ -105,7 +105,7 @@ class CameraJob(Job):
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
         is_over = threading.Event()
-        with ThreadPoolExecutor(1, "yolo_dali") as thread:
+        with ThreadPoolExecutor(1, "yolo_dali monitor") as thread:
             watching = thread.submit(self._watch, is_over)
             watching.add_done_callback(lambda done: self._detections.close() if done.exception() else None)
             try:

@@ -221,7 +221,7 @@ def _card_prepared(device: torch.device | None) -> Iterator[None]:
                 require_exact_resize(card)
                 require_exact_jpeg(card)
 
-    (thread := threading.Thread(target=prepare, name="yolo_dali")).start()
+    (thread := threading.Thread(target=prepare, name="yolo_dali compiling")).start()
     try:
         yield
     finally:

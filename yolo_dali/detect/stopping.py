@@ -32,4 +32,6 @@ class Stop:
             self.signal = signal.Signals(number)
             if self.wake is None:
                 raise KeyboardInterrupt
-            threading.Thread(target=self.wake).start()  # This thread may hold the locks that it needs.
+            threading.Thread(
+                target=self.wake, name="yolo_dali stopping"
+            ).start()  # This thread may hold the locks that it needs.

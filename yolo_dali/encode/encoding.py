@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -13,6 +12,7 @@ from queue import SimpleQueue
 from yolo_dali.encode.movie import Encoded, Movie
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.limits import usable_cores
+from yolo_dali.runtime.threads import start_daemon
 
 MIN_STRETCH_FRAMES, STRETCH_FRAMES = 4, 30
 MAX_WAITING_BYTES = 2**31
@@ -57,17 +57,9 @@ class Encoding:
 
     def _new_stretch(self) -> tuple[SimpleQueue[Waiting | None], Future[Encoded]]:
         """A daemon thread, because Python waits for the others before it finishes the writers that are still open."""
-        waiting, encoded = SimpleQueue[Waiting | None](), Future[Encoded]()
+        waiting = SimpleQueue[Waiting | None]()
         encode = self._movie.open_stretch((number, picture()) for number, picture in iter(waiting.get, None))
-
-        def run() -> None:
-            try:
-                encoded.set_result(encode())
-            except BaseException as error:
-                encoded.set_exception(error)
-
-        threading.Thread(target=run, name="yolo_dali encoding", daemon=True).start()
-        return waiting, encoded
+        return waiting, start_daemon("encoding", encode)[1]
 
     def _end_stretch(self) -> Future[Encoded]:
         if self._open is None:

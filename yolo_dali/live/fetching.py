@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import NamedTuple, TypeVar
 
 import requests
 
 from yolo_dali.live.web import Hopeless, WebClient, body_of
+from yolo_dali.runtime.threads import start_daemon
 
 T = TypeVar("T")
 
@@ -72,16 +72,7 @@ def finish(reply: Reply, span: range | None = None) -> bytes:
 
 def in_time(hang_up: Callable[[], None], work: Callable[[], T], seconds: float, wants_out: Callable[[], bool]) -> T:
     """Does the work on a thread that nobody has to wait for, not even the exit. `hang_up` makes it end."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    deadline, thread = time.monotonic() + seconds, threading.Thread(target=run, name="yolo_dali", daemon=True)
-    thread.start()
+    deadline, (thread, outcome) = time.monotonic() + seconds, start_daemon("web request", work)
     while not wait([outcome], POLL_SECONDS).done:
         if wants_out() or time.monotonic() > deadline:
             hang_up()

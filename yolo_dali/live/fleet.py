@@ -52,7 +52,7 @@ class Fleet:
         slots = [camera.slot for camera in cameras]
         try:
             for camera in cameras:
-                camera.slot.group.serve(camera.run)
+                camera.slot.group.serve(f"camera {camera.slot.name}", camera.run)
             self.mailbox.wait_for_first_try([camera.slot for camera in cameras if not camera.may_start_late])
             self.mailbox.wait_for_first_try(slots, patience_seconds)
             _check(slots, vet)

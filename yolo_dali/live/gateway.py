@@ -60,7 +60,7 @@ def served(feed: Feed, target: str, options: dict[str, str]) -> Iterator[Gateway
         contextlib.closing(WebClient(target, options, feed.timeout_seconds, feed.login)) as client,
         Gateway(feed, client, target) as gateway,
     ):
-        serving = feed.group.spawn(gateway.serve)
+        serving = feed.group.spawn("web gateway", gateway.serve)
         try:
             yield gateway
         finally:

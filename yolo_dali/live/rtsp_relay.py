@@ -34,7 +34,7 @@ def logged_in(feed: Feed, url: str, options: dict[str, str]) -> Iterator[str]:
             with socket.create_server((HOST, 0)) as listener:
                 # Other users of the machine cannot guess this name.
                 name = f"rtsp://{HOST}:{listener.getsockname()[1]}/{secrets.token_hex()}"
-                relaying = feed.group.spawn(_relay, feed, listener, name, camera)
+                relaying = feed.group.spawn("RTSP relay", _relay, feed, listener, name, camera)
                 try:
                     yield name
                 finally:
@@ -114,7 +114,7 @@ def _relay(feed: Feed, listener: socket.socket, name: str, camera: _Camera) -> N
                 if name.encode() not in (first := next(requests := _messages(reader), b"")):
                     continue
                 client.settimeout(None)
-                sending = feed.group.spawn(send_requests)
+                sending = feed.group.spawn("RTSP requests", send_requests)
                 try:
                     for reply in camera.replies():
                         client.sendall(reply)

@@ -56,7 +56,7 @@ class OrderedQueue:
         self._news, self._room, self._turn, self._vacancy = (group.condition() for _ in range(4))
 
     def start(self, steps: Generator[Step, None, None]) -> None:
-        self.group.serve(self._submit_all, steps)
+        self.group.serve("demuxing", self._submit_all, steps)
 
     def stop(self) -> None:
         self.group.stop()
@@ -87,7 +87,7 @@ class OrderedQueue:
         with self.group.lock:
             needs_worker = self._workers < min(job.concurrency, self._running + len(self._unstarted) + 1)
         if needs_worker:  # First, so that one that cannot start leaves no job to be waited for.
-            self.group.serve(self._serve)
+            self.group.serve("decoding", self._serve)
             self._workers += 1
         with self.group.lock:
             self._add(entry, lambda: len(self._unstarted) < job.concurrency)
@@ -124,7 +124,7 @@ class OrderedQueue:
             self._entries.appendleft(entry := _Entry(job.file, job))
             self._start(entry, job)
             self._room.notify_all()
-        self.group.serve(self._run, entry, job)
+        self.group.serve("fallback decoding", self._run, entry, job)
 
     def take(self, wait: bool = True) -> Event | None:
         """Returns None at the end, or if nothing is ready and it may not wait."""

@@ -45,7 +45,9 @@ class Reading:
             budget_bytes, self._group = budget_bytes or default_budget(placement.card), ThreadGroup()
             self._queue = OrderedQueue(self._group, budget_bytes)
             self._group.stop_with(self)
-            self._group.serve(_tidy_up, self._queue, bool(placement.card) and any(isinstance(i, Video) for i in items))
+            self._group.serve(
+                "clean-up", _tidy_up, self._queue, bool(placement.card) and any(isinstance(i, Video) for i in items)
+            )
         self._videos = VideoJobs(placement, finisher, budget_bytes, self._queue.is_replaced, self._group)
         try:
             self._queue.start(_steps(ImageJobs(placement, finisher, budget_bytes), self._videos, items))

@@ -66,7 +66,9 @@ class Download:
             self._bring(0, parts)
         else:
             for thread in range(threads):
-                self._copying.append(self._group.spawn(self._bring_promptly, thread, parts[thread::threads]))
+                self._copying.append(
+                    self._group.spawn("download", self._bring_promptly, thread, parts[thread::threads])
+                )
         return arrays
 
     def wait(self) -> None:

@@ -147,7 +147,7 @@ class VideoJobs:
         try:
             while True:
                 for video in itertools.islice(unopened, VIDEOS_OPENED_AHEAD - len(opening)):
-                    opening.append(self.group.spawn(self._open, video))
+                    opening.append(self.group.spawn("opening", self._open, video))
                 if not opening:
                     return
                 yield opening.popleft().result()

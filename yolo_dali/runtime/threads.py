@@ -23,6 +23,22 @@ class Stopped(BaseException):
     """Unwinds a thread whose group was stopped. No handler of failures should catch it."""
 
 
+def start_daemon(job: str, work: Callable[..., T], *arguments: Any) -> tuple[threading.Thread, Future[T]]:
+    """Starts a thread that is named by its job, for stack dumps. Its result is None if it was stopped."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work(*arguments))
+        except Stopped:
+            outcome.set_result(None)  # Storing the exception would tie its frames' files into a cycle.
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    (thread := threading.Thread(target=run, name=f"yolo_dali {job}", daemon=True)).start()
+    return thread, outcome
+
+
 class ThreadGroup:
     """Daemon threads that share one lock and one stop signal.
 
@@ -54,29 +70,18 @@ class ThreadGroup:
         self._conditions.append(threading.Condition(self.lock))
         return self._conditions[-1]
 
-    def spawn(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
-        """Starts a thread. Its result is None if it was stopped."""
-        outcome: Future[Any] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(work(*arguments))
-            except Stopped:
-                outcome.set_result(None)  # Storing the exception would tie its frames' files into a cycle.
-            except BaseException as error:
-                outcome.set_exception(error)
-
+    def spawn(self, job: str, work: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Starts a thread, which `close` joins."""
         owner = self._within or self
         with owner._starting:  # Not the shared lock: a start takes long enough to hold up all the others.
             self.check()
-            thread = threading.Thread(target=run, name="yolo_dali", daemon=True)
-            thread.start()
+            thread, outcome = start_daemon(job, work, *arguments)
             owner._threads = [*filter(threading.Thread.is_alive, owner._threads), thread]
         return outcome
 
-    def serve(self, work: Callable[..., object], *arguments: Any) -> None:
+    def serve(self, job: str, work: Callable[..., object], *arguments: Any) -> None:
         """Starts a thread whose result nobody asks for. If it fails, the group stops."""
-        self.spawn(work, *arguments).add_done_callback((self._within or self)._stop_if_failed)
+        self.spawn(job, work, *arguments).add_done_callback((self._within or self)._stop_if_failed)
 
     def _stop_if_failed(self, outcome: Future[Any]) -> None:
         if failure := outcome.exception():
@@ -130,8 +135,8 @@ class ThreadGroup:
 @atexit.register
 def _close_all() -> None:
     """A daemon thread that returns from native code while Python shuts down aborts the process."""
-    crews = list(_groups)
-    for group in crews:
+    groups = list(_groups)
+    for group in groups:
         group.stop()
-    for group in crews:
+    for group in groups:
         group.close()

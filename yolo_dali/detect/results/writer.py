@@ -67,7 +67,8 @@ class Writer:
         self._new_movie, self._budget_bytes, self._tables = new_movie, budget_bytes, tables_of(saves)
         self._needs_originals = saves.pictures or saves.crops
         self._threads = min(usable_cores(), MAX_THREADS) if self._needs_originals else 1
-        self._makers, self._writing = ThreadPoolExecutor(self._threads), ThreadPoolExecutor(1)
+        self._makers = ThreadPoolExecutor(self._threads, "yolo_dali drawing")
+        self._writing = ThreadPoolExecutor(1, "yolo_dali writing")
         self._stretch, self._has_failed = _Stretch(), False
         self._pending: deque[tuple[Future[None], int]] = deque()
         self._movies: dict[Entry, Movie] = {}
