@@ -32,6 +32,5 @@ class Stop:
             self.signal = signal.Signals(number)
             if self.wake is None:
                 raise KeyboardInterrupt
-            threading.Thread(
-                target=self.wake, name="yolo_dali stopping"
-            ).start()  # This thread may hold the locks that it needs.
+            # The interrupted thread may hold the locks that `wake` needs.
+            threading.Thread(target=self.wake, name="yolo_dali stopping").start()
