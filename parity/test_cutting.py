@@ -2,7 +2,7 @@
 
 import pytest
 
-from parity import corpus
+from harness import corpus
 
 COUNT = 150
 STRUCTURES = {

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from yolo_dali import Detector, LoadImages
 from yolo_dali.cli.main import main
 from yolo_dali.detect import batched

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from parity import corpus
+from harness import corpus
 from yolo_dali import LoadImages, LoadStreams, work_ahead
 from yolo_dali.ahead import lookahead
 from yolo_dali.ahead.window import Window

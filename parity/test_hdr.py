@@ -12,8 +12,8 @@ import av
 import numpy as np
 import pytest
 
-from parity import corpus
-from parity.corpus import BT2020, LIMITED
+from harness import corpus
+from harness.corpus import BT2020, LIMITED
 from parity.test_cut_out import assert_cuts_exactly
 from parity.test_ten_bits import ROUTE, noise
 from yolo_dali import LoadImages

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from parity import corpus
-from parity.compare import assert_same_bytes
+from harness import corpus
+from harness.compare import assert_same_bytes
 from yolo_dali import IMG_FORMATS, LoadImages
 
 PILLOW_KINDS = {

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from parity import corpus, jpegs, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, jpegs, reference
+from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages
 
 kinds = st.builds(

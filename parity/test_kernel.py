@@ -7,8 +7,8 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from parity import corpus, emulator, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, emulator, reference
+from harness.compare import assert_same_bytes
 from yolo_dali.device import kernel
 from yolo_dali.render.draw import draw
 from yolo_dali.render.geometry import Fit
@@ -90,7 +90,7 @@ def test_a_card_or_driver_too_old_for_nvrtc_falls_back(
 
 
 def test_one_wrong_rounding_constant_is_caught(best_card, tmp_path, monkeypatch):
-    monkeypatch.setattr("parity.compare.PICTURES", tmp_path)
+    monkeypatch.setattr("harness.compare.PICTURES", tmp_path)
     source = kernel.RENDER.read_text()
     assert source.count(">> 16) + 2) >> 2") == 1
     (tmp_path / "wrong.cu").write_text(source.replace(">> 16) + 2) >> 2", ">> 16) + 1) >> 2"))

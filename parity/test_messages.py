@@ -3,8 +3,8 @@
 import av
 import pytest
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from tests.video.test_bitstream import nal, se, u, ue
 from yolo_dali import LoadImages, LoadStreams
 from yolo_dali.video.tags import padded_packet

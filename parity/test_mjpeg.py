@@ -10,9 +10,9 @@ import av
 import numpy as np
 import pytest
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
-from parity.jpegs import Kind
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
+from harness.jpegs import Kind
 from yolo_dali import LoadImages
 from yolo_dali.cli.main import main
 from yolo_dali.decoders import mjpeg_batches

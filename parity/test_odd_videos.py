@@ -8,9 +8,9 @@ import av
 import numpy as np
 import pytest
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
-from parity.corpus import BT601, BT709, BT2020, LIMITED
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
+from harness.corpus import BT601, BT709, BT2020, LIMITED
 from yolo_dali import VID_FORMATS, LoadImages
 
 CODEC_OF_SUFFIX = {"asf": "wmv2", "wmv": "wmv2", "gif": "gif", "mpeg": "mpeg1video", "mpg": "mpeg2video"}

@@ -4,8 +4,8 @@ import cv2
 import numpy as np
 import torch
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages, letterbox
 from yolo_dali.render.draw import draw
 from yolo_dali.render.geometry import Fit

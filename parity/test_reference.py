@@ -6,8 +6,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import yolo_dali
-from parity import corpus, reference
-from parity.compare import assert_same_bytes, assert_same_steps
+from harness import corpus, reference
+from harness.compare import assert_same_bytes, assert_same_steps
 
 sizes = st.tuples(st.integers(1, 500), st.integers(1, 500))
 

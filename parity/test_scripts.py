@@ -5,9 +5,9 @@ import functools
 import pytest
 import torch
 
-from parity import corpus, reference
+from harness import corpus, reference
 
-USE_THE_CARD = "import parity.emulator; parity.emulator.install(); "
+USE_THE_CARD = "import harness.emulator; harness.emulator.install(); "
 TORCH_OUTPUT = (
     ("torch.from_numpy(im)", "torch.as_tensor(im)"),
     ("vid_stride=vid_stride)", 'vid_stride=vid_stride, output="torch")'),

@@ -11,8 +11,8 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes, assert_same_steps
+from harness import corpus, reference
+from harness.compare import assert_same_bytes, assert_same_steps
 from yolo_dali import LoadImages
 from yolo_dali.cli.plain_opencv import Sample
 from yolo_dali.decoders.nvdec_session import Nvdec

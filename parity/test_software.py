@@ -5,8 +5,8 @@ import threading
 import numpy as np
 import pytest
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from yolo_dali import FallbackError, LoadImages
 from yolo_dali.decoders.ffmpeg import FfmpegSession
 from yolo_dali.pipeline import reading

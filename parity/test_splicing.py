@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from parity import corpus, reference, splicing
-from parity.compare import assert_same_bytes
+from harness import corpus, reference, splicing
+from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages
 
 OPEN_GOPS = "keyint=18:open-gop=1:bframes=4"

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
-from parity.corpus import BT601, BT709, BT2020, FULL, LIMITED
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
+from harness.corpus import BT601, BT709, BT2020, FULL, LIMITED
 from yolo_dali import LoadImages
 from yolo_dali.decoders.probes import conversion_for
 from yolo_dali.render.pictures import CENTRED

@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 import torch
 
-from parity import corpus, reference
-from parity import ultralytics_oracle as oracle
-from parity.yolov5_oracle import REPOSITORY, Yolov5
+from harness import corpus, reference
+from harness import ultralytics_oracle as oracle
+from harness.yolov5_oracle import REPOSITORY, Yolov5
 from yolo_dali.loaders.frame import Frame
 
 MODELS = {"detect": "yolo11n", "segment": "yolo11n-seg", "pose": "yolo11n-pose", "obb": "yolo11n-obb"}

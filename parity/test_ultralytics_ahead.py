@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from parity import corpus
-from parity import ultralytics_oracle as oracle
+from harness import corpus
+from harness import ultralytics_oracle as oracle
 from parity.test_ultralytics import (  # noqa: F401
     COMMON,
     MODELS,

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from parity.yolov5_oracle import Yolov5
+from harness.yolov5_oracle import Yolov5
 
 PROGRAM = """if True:
     import json, sys
     sys.path.insert(0, sys.argv[1])
     import torch, ultralytics
-    from parity import corpus, ultralytics_oracle as oracle
+    from harness import corpus, ultralytics_oracle as oracle
     from yolo_dali.ahead import lookahead
     from yolo_dali.ultralytics import parts, predictor
 

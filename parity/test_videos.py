@@ -4,8 +4,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from parity import corpus
-from parity.corpus import BT601, BT709, BT2020, FULL, LIMITED
+from harness import corpus
+from harness.corpus import BT601, BT709, BT2020, FULL, LIMITED
 
 SHAPES_HW = {
     "landscape": (480, 854),

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from parity import reference, triton_server
+from harness import reference, triton_server
 from yolo_dali.cli.bench.media import FULL_HD, LOOP_FRAMES, Media
 from yolo_dali.cli.main import main as command
 from yolo_dali.cli.samples import FPS

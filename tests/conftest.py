@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import yolo_dali
-from parity import corpus, emulator
+from harness import corpus, emulator
 from tests.support import our_threads
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from parity import corpus, emulator, jpegs
-from parity.compare import assert_same_bytes
+from harness import corpus, emulator, jpegs
+from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages
 from yolo_dali.decoders import jpeg_decoder, jpeg_files
 from yolo_dali.render.draw import draw

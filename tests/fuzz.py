@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from parity import corpus, emulator
+from harness import corpus, emulator
 from yolo_dali import LoadImages
 
 FILES, MAX_SECONDS, MAX_GROWTH_BYTES = 500, 240, 3 * 2**30

@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from parity import corpus, emulator
+from harness import corpus, emulator
 from tests.live import servers
 from tests.support import eventually, our_threads
 from yolo_dali import LoadImages, LoadStreams, release

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
-from parity import reference
-from parity.yolov5_oracle import CHILD_PATHS
+from harness import reference
+from harness.yolov5_oracle import CHILD_PATHS
 
 REPOSITORY = Path(__file__).parents[1]
-USE_THE_CARD = "import parity.emulator; parity.emulator.install()\n"
+USE_THE_CARD = "import harness.emulator; harness.emulator.install()\n"
 
 
 def python_command(*arguments, **environment):

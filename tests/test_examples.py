@@ -9,8 +9,8 @@ import sys
 import numpy as np
 import pytest
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from tests.detect import spots
 from tests.live.servers import free_port
 from tests.support import REPOSITORY, detect_py_boxes, run_python

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from nvidia.dali import Pipeline, fn
 
 import yolo_dali
-from parity import reference
-from parity.compare import assert_same_bytes
+from harness import reference
+from harness.compare import assert_same_bytes
 from tests.support import run_cleanly
 from yolo_dali.render.geometry import Fit
 

@@ -1,6 +1,6 @@
 import ast
 
-from parity.yolov5_oracle import REPOSITORY
+from harness.yolov5_oracle import REPOSITORY
 
 # From the top down, as in docs/architecture.md. Whatever is not named lies beneath them all.
 LAYERS = [

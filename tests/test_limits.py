@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from parity import corpus
+from harness import corpus
 from yolo_dali import LoadImages
 from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.runtime import limits

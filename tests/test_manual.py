@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from parity import corpus, reference, ultralytics_oracle
+from harness import corpus, reference, ultralytics_oracle
 from tests.support import REPOSITORY
 
 SITE = Path(os.environ.get("YOLO_DALI_WHEEL_SITE", REPOSITORY))
@@ -38,7 +38,7 @@ def blocks(page):
 
 
 def run(folder, *command):
-    paths = [str(SITE), str(REPOSITORY / "parity/children"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    paths = [str(SITE), str(REPOSITORY / "harness/children"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     paths = [path for path in paths if path and (SITE == REPOSITORY or Path(path).resolve() != REPOSITORY)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=250)

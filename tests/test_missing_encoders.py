@@ -5,7 +5,7 @@ import functools
 import av
 import pytest
 
-from parity import corpus
+from harness import corpus
 from yolo_dali.cli import doctor
 from yolo_dali.cli.main import main
 from yolo_dali.decoders import probes

@@ -5,8 +5,8 @@ import os
 import numpy as np
 import pytest
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from tests.support import on_card, run_cleanly
 from yolo_dali import LoadImages
 

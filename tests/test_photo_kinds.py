@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages, LoadStreams
 from yolo_dali.sources import signatures
 

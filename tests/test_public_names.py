@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import yolo_dali
-from parity import corpus
+from harness import corpus
 from tests.detect.spots import Spots, picture
 from tests.support import REPOSITORY
 from yolo_dali.cli.flags import COMMANDS

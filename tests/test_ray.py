@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch
 
-from parity import corpus, reference
+from harness import corpus, reference
 from tests.support import REPOSITORY
 
 VIDEO_FRAMES, FRAMES_BEFORE_THE_END = 34, 67  # The worker ends after one file, and one batch of the next.

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parity.compare import assert_same_bytes
+from harness.compare import assert_same_bytes
 from yolo_dali import letterbox
 
 sizes = st.tuples(st.integers(1, 700), st.integers(1, 700))

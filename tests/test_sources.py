@@ -7,7 +7,7 @@ from pathlib import Path
 import av
 import pytest
 
-from parity import corpus
+from harness import corpus
 from tests.support import run_cleanly
 from yolo_dali import LoadImages, LoadStreams
 from yolo_dali.live.address import parse_sources

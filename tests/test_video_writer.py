@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import pytest
 
-from parity import reference
+from harness import reference
 from tests.support import REPOSITORY
 from yolo_dali import VideoWriter, work_ahead
 from yolo_dali.cli.samples import read_stamps, scene, stamped

@@ -6,7 +6,7 @@ import av
 import pytest
 import torch
 
-from parity import corpus
+from harness import corpus
 from yolo_dali.cli import samples
 from yolo_dali.cli.bench import cameras, verify
 from yolo_dali.cli.bench.measure import Result

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import cv2
 import pytest
 
-from parity import corpus
+from harness import corpus
 from tests.cli.test_commands import status
 from tests.support import REPOSITORY
 from yolo_dali import LoadImages

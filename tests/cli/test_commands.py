@@ -6,7 +6,7 @@ import cv2
 import pytest
 import torch
 
-from parity import corpus
+from harness import corpus
 from tests.support import run_cleanly, run_python
 from yolo_dali import __version__
 from yolo_dali.cli import bench, flags, run

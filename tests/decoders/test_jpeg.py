@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 
-from parity import corpus, jpegs
+from harness import corpus, jpegs
 from tests import damaged_jpegs
 from yolo_dali import LoadImages
 from yolo_dali.runtime.errors import CardFailure

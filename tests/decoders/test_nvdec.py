@@ -7,8 +7,8 @@ import av
 import numpy as np
 import pytest
 
-from parity import corpus
-from parity import stand_in_driver as driver
+from harness import corpus
+from harness import stand_in_driver as driver
 from yolo_dali import LoadImages, release
 from yolo_dali.device.captures import no_decoder_starts_or_ends
 from yolo_dali.runtime.errors import NotExact

@@ -3,8 +3,8 @@ import weakref
 import cv2
 import pytest
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from yolo_dali.decoders.spare import SpareFrames
 
 

@@ -20,8 +20,8 @@ from pathlib import Path
 import av
 import psutil
 
-from parity import corpus
-from parity.yolov5_oracle import Yolov5, find_root
+from harness import corpus
+from harness.yolov5_oracle import Yolov5, find_root
 from tests.detect import spots
 from tests.live import publish
 from tests.live.servers import HttpCamera

@@ -13,7 +13,7 @@ from pathlib import Path
 import av
 import pytest
 
-from parity import corpus, reference
+from harness import corpus, reference
 from tests.detect import spots
 from tests.live.servers import HttpCamera
 from yolo_dali import LoadStreams

@@ -7,7 +7,7 @@ from pathlib import Path
 import cv2
 import pytest
 
-from parity import corpus
+from harness import corpus
 from tests.detect import spots
 from yolo_dali.detect.results import coco, record
 from yolo_dali.detect.results.record import Entry, Record

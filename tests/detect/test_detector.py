@@ -9,8 +9,8 @@ import pytest
 import torch
 from PIL import Image
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from tests.detect import spots
 from tests.live import servers
 from tests.support import our_threads

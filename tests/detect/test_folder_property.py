@@ -13,7 +13,7 @@ from pathlib import Path
 import cv2
 import pytest
 
-from parity import corpus
+from harness import corpus
 from parity.test_detect import contents
 from tests.detect import spots
 from yolo_dali.cli.main import main

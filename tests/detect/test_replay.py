@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_flatten
 
-from parity import corpus
+from harness import corpus
 from yolo_dali import LoadImages, Replay, release
 from yolo_dali.inference import replay
 

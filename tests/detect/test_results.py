@@ -12,7 +12,7 @@ import av
 import cv2
 import pytest
 
-from parity import corpus, reference
+from harness import corpus, reference
 from parity.test_detect import comparable, contents
 from tests.live import servers
 from yolo_dali.cli.main import main

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from parity import reference
+from harness import reference
 from parity.test_detect import contents
 from tests.detect.test_results import EVERYTHING, put
 from tests.live.servers import free_port

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from parity import corpus
+from harness import corpus
 from tests.support import eventually
 from yolo_dali import LoadImages, LoadStreams, release
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from parity import reference
-from parity.compare import assert_same_bytes
+from harness import reference
+from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages, LoadStreams
 from yolo_dali.device import pinned
 from yolo_dali.pipeline import to_host

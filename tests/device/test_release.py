@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import yolo_dali
-from parity import corpus, reference
-from parity.compare import assert_same_steps
-from parity.stand_in_driver import ENGINES
+from harness import corpus, reference
+from harness.compare import assert_same_steps
+from harness.stand_in_driver import ENGINES
 from tests.support import eventually
 from yolo_dali import LoadImages
 from yolo_dali.device.pinned import PinnedBlocks

@@ -15,9 +15,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import av
 
-from parity import corpus, reference
-from parity.cache import made_once
-from parity.compare import as_array, assert_same_bytes
+from harness import corpus, reference
+from harness.cache import made_once
+from harness.compare import as_array, assert_same_bytes
 from tests.live import publish
 from tests.support import eventually
 from yolo_dali.cli.samples import read_stamps, stamped

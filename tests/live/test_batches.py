@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from parity import reference
-from parity.compare import assert_same_bytes
+from harness import reference
+from harness.compare import assert_same_bytes
 from tests.live.servers import Footage, HastyCamera, HttpCamera
 from tests.live.watching import batch_where
 from tests.support import eventually

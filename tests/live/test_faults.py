@@ -10,7 +10,7 @@ import traceback
 
 import pytest
 
-from parity import corpus
+from harness import corpus
 from tests.live import servers
 from tests.live.servers import Footage, HttpCamera
 from tests.live.watching import watch_until

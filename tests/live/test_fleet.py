@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from parity import corpus
+from harness import corpus
 from tests import soak
 from tests.live.servers import HastyCamera, HttpCamera
 from tests.live.watching import batch_where

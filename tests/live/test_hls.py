@@ -11,7 +11,7 @@ from itertools import repeat
 
 import pytest
 
-from parity import corpus
+from harness import corpus
 from tests.live.servers import FileServer, HttpCamera, QuietHandler, WebServer
 from tests.live.watching import BY_OPENCV, numbers
 from tests.support import eventually, our_threads, run_cleanly

@@ -12,7 +12,7 @@ from urllib.request import parse_http_list, parse_keqv_list
 
 import pytest
 
-from parity import corpus
+from harness import corpus
 from tests.live import servers
 from tests.live.watching import BY_OPENCV, numbers
 from tests.support import eventually

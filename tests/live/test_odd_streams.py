@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from parity.test_messages import grain, with_message
 from parity.test_odd_videos import INTERLACED
 from tests.live import servers

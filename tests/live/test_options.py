@@ -7,7 +7,7 @@ import av
 import psutil
 import pytest
 
-from parity import corpus
+from harness import corpus
 from tests.live import servers
 from tests.live.publish import play
 from tests.live.servers import HttpCamera

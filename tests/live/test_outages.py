@@ -2,7 +2,7 @@
 
 import pytest
 
-from parity import corpus
+from harness import corpus
 from tests.live.servers import FileServer, Footage, HttpCamera
 from tests.live.watching import numbers, watch_until
 from tests.support import eventually, our_threads

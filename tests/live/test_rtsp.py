@@ -8,8 +8,8 @@ import time
 import psutil
 import pytest
 
-from parity import reference
-from parity.compare import assert_same_bytes
+from harness import reference
+from harness.compare import assert_same_bytes
 from tests.live.servers import Footage
 from tests.live.watching import watch_until
 from tests.support import eventually
@@ -92,7 +92,7 @@ def test_detect_py_on_cameras_of_different_shapes(rtsp, publish, yolov5, best_ca
     publish(wide, "wide")
     publish(tall, "tall")
     (tmp_path / "cams.streams").write_text(f"{rtsp.url('wide')}\n{rtsp.url('tall')}\n")
-    script = yolov5.swapped_detect(tmp_path / "detect.py", "import parity.emulator; parity.emulator.install(); ")
+    script = yolov5.swapped_detect(tmp_path / "detect.py", "import harness.emulator; harness.emulator.install(); ")
     flags = ["--weights", yolov5.weights(), "--source", tmp_path / "cams.streams", "--imgsz", 320, "--save-txt"]
     command = yolov5.command(script, *flags, "--project", tmp_path, "--conf-thres", 0.1)
 

@@ -6,8 +6,8 @@ import signal
 import numpy as np
 import pytest
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from tests.live.servers import FileServer, Footage, HttpCamera
 from tests.live.watching import numbers
 from tests.support import eventually

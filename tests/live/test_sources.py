@@ -11,8 +11,8 @@ import psutil
 import pytest
 import torch
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from tests.live import servers
 from tests.live.servers import Footage, HttpCamera
 from tests.live.watching import numbers

@@ -7,7 +7,7 @@ from itertools import repeat
 import cv2
 import pytest
 
-from parity import corpus
+from harness import corpus
 from tests.live import servers
 from tests.live.watching import BY_OPENCV, numbers
 from tests.support import eventually

@@ -7,8 +7,8 @@ import time
 import pytest
 import torch
 
-from parity import corpus
-from parity import ultralytics_oracle as oracle
+from harness import corpus
+from harness import ultralytics_oracle as oracle
 from parity.test_ultralytics import COMMON, SIZE
 from tests.live.servers import Footage, HttpCamera
 from tests.support import eventually

@@ -45,8 +45,8 @@ def test_screenshots(windows):
     code = """
         import cv2, numpy as np, yolo_dali
         from PIL import ImageGrab
-        from parity import reference
-        from parity.compare import assert_same_bytes
+        from harness import reference
+        from harness.compare import assert_same_bytes
         from tests.support import eventually
         picture = np.random.default_rng(0).integers(0, 256, (480, 640, 3), dtype=np.uint8)
 

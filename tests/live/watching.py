@@ -1,8 +1,8 @@
 import itertools
 import time
 
-from parity import reference
-from parity.compare import assert_same_bytes
+from harness import reference
+from harness.compare import assert_same_bytes
 
 BY_OPENCV = "probesize;5000000"  # A capture option that changes no frame, but has OpenCV open the source.
 

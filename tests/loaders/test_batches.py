@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages
 from yolo_dali.decoders.nvdec_session import Nvdec
 

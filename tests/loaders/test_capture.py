@@ -5,8 +5,8 @@ import itertools
 import cv2
 import pytest
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes, assert_same_steps
+from harness import corpus, reference
+from harness.compare import assert_same_bytes, assert_same_steps
 from yolo_dali import FallbackError, LoadImages
 
 FRAMES, MSEC = cv2.CAP_PROP_POS_FRAMES, cv2.CAP_PROP_POS_MSEC

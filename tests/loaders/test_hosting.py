@@ -11,8 +11,8 @@ import psutil
 import pytest
 import torch
 
-from parity import reference
-from parity.compare import assert_same_steps
+from harness import reference
+from harness.compare import assert_same_steps
 from tests.support import eventually, on_card, our_threads, python_command, run_cleanly, run_python
 from yolo_dali import LoadImages
 
@@ -117,8 +117,8 @@ def test_a_forked_child_keeps_its_c_output_and_its_exit_handlers(long_clip, best
         libc = ctypes.CDLL(None)
         libc.strdup.restype = ctypes.c_void_p
         libc.__cxa_atexit(libc.puts, ctypes.c_void_p(libc.strdup(b"handler")), None)
-        import parity.emulator, yolo_dali
-        parity.emulator.install()
+        import harness.emulator, yolo_dali
+        harness.emulator.install()
         next(loader := yolo_dali.LoadImages(sys.argv[1], 64))
         if not os.fork():
             libc.puts(b"buffered")
@@ -130,7 +130,7 @@ def test_a_forked_child_keeps_its_c_output_and_its_exit_handlers(long_clip, best
 
 DATASET = """
     import sys, torch, yolo_dali
-    from parity import compare, reference
+    from harness import compare, reference
 
     class Frames(torch.utils.data.IterableDataset):
         loader = yolo_dali.LoadImages(sys.argv[1], 64, device=sys.argv[2] or None)
@@ -155,7 +155,7 @@ def test_a_loader_that_is_built_before_a_fork_works_in_the_children(long_clip, b
 def test_workers_yield_batches(long_clip, best_card):
     code = """
     import sys, numpy, torch, yolo_dali
-    from parity import compare, reference
+    from harness import compare, reference
 
     class Batches(torch.utils.data.IterableDataset):
         def __iter__(self):
@@ -186,7 +186,7 @@ def test_children_of_a_parent_that_started_cuda_fall_back_or_say_why_not(long_cl
 def test_a_child_frees_nothing_that_its_parents_other_threads_held(best_card):
     code = """
     import os, threading
-    from parity import emulator
+    from harness import emulator
 
     card, own = emulator.best_card(), threading.local()
     is_holding, may_end = threading.Event(), threading.Event()

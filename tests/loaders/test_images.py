@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes, assert_same_steps
+from harness import corpus, reference
+from harness.compare import assert_same_bytes, assert_same_steps
 from yolo_dali import FallbackError, Frame, LoadImages
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 import pytest
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages
 
 VIDEOS = {"mp4": "h264", "mkv": "vp9", "ts": "hevc", "avi": "mpeg4", "flv": "h264", "h264": "h264", "wmv": "wmv2"}

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from parity import corpus
+from harness import corpus
 from tests.support import our_threads
 from yolo_dali import LoadImages, LoadStreams
 from yolo_dali.live.camera import Camera

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from parity import corpus, emulator, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, emulator, reference
+from harness.compare import assert_same_bytes
 from tests.support import our_threads, run_python
 from yolo_dali import LoadImages
 from yolo_dali.decoders.nvdec_session import Nvdec

@@ -4,8 +4,8 @@ import cv2
 import numpy as np
 import pytest
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages
 from yolo_dali.decoders import jpeg_decoder, opencv_image
 from yolo_dali.loaders.base import FallbackError

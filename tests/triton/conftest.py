@@ -3,7 +3,7 @@ import os
 import av
 import pytest
 
-from parity import corpus
+from harness import corpus
 from tests.triton.files import CLIP, PHOTO
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from parity import reference
-from parity.compare import assert_same_bytes
+from harness import reference
+from harness.compare import assert_same_bytes
 
 CLIP, PHOTO = "Küche/門 *1.mp4", "photo.jpg"
 FORBIDDEN = [

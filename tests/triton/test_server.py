@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from parity import corpus, reference, triton_server
+from harness import corpus, reference, triton_server
 from tests.support import detect_py_boxes
 from tests.test_manual import blocks
 from tests.triton.files import CLIP, CUT_OFF, FORBIDDEN, PHOTO, UNREADABLE, assert_frames, joined, spelled

@@ -7,8 +7,8 @@ import cv2
 import psutil
 import pytest
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from tests.support import eventually, our_threads
 from tests.triton.files import CLIP, CUT_OFF, FORBIDDEN, PHOTO, UNREADABLE, assert_frames, joined, spelled
 from yolo_dali.triton import paging, service

@@ -6,7 +6,7 @@ import av
 import numpy as np
 import pytest
 
-from parity import corpus, reference
+from harness import corpus, reference
 from yolo_dali import LoadImages
 from yolo_dali.video.damage import damage_in
 

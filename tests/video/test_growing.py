@@ -6,8 +6,8 @@ import os
 import numpy as np
 import pytest
 
-from parity import corpus, reference
-from parity.compare import assert_same_bytes
+from harness import corpus, reference
+from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages
 from yolo_dali.video.capture_options import VARIABLE
 

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 import pytest
 
-from parity import corpus, reference
+from harness import corpus, reference
 from yolo_dali import LoadImages, LoadStreams
 from yolo_dali.cli.main import main
 from yolo_dali.video.capture_options import VARIABLE

@@ -4,7 +4,7 @@ from unittest import mock
 import av
 import pytest
 
-from parity import corpus
+from harness import corpus
 from yolo_dali.video.tags import decode_alone
 
 PADDING_BYTES = 64  # FFmpeg's AV_INPUT_BUFFER_PADDING_SIZE

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from parity.cache import made_once
+from harness.cache import made_once
 from yolo_dali.cli import samples
 from yolo_dali.cli.samples import BT601, BT709, BT2020, FULL, LIMITED, exif, noisy, sampling, with_app1  # noqa: F401
 from yolo_dali.video.tags import samples_of

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from parity import corpus
+from harness import corpus
 
 LAYOUTS = ("420", "422", "440", "444", "grey")
 

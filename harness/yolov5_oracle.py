@@ -13,7 +13,7 @@ from pathlib import Path
 import matplotlib
 
 REPOSITORY = Path(__file__).parents[1]
-CHILD_PATHS = [str(REPOSITORY), str(REPOSITORY / "parity/children")]
+CHILD_PATHS = [str(REPOSITORY), str(REPOSITORY / "harness/children")]
 SCRIPTS = {"detect": "detect.py", "segment": "segment/predict.py", "classify": "classify/predict.py"}
 LOADER_IMPORT = re.compile(r"from (yolov5\.)?utils\.dataloaders import")
 
@@ -87,7 +87,7 @@ class Yolov5:
         import numpy as np
         import torch
 
-        from parity import corpus, reference
+        from harness import corpus, reference
 
         yolo = self.module("models.yolo")
         torch.manual_seed(0)

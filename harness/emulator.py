@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from parity.cache import made_once
-from parity.stand_in_driver import StandInDriver
+from harness.cache import made_once
+from harness.stand_in_driver import StandInDriver
 from yolo_dali.device import kernel
 from yolo_dali.device.card import Card, card_of
 from yolo_dali.runtime.once import once

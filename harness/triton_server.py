@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from parity.yolov5_oracle import REPOSITORY
+from harness.yolov5_oracle import REPOSITORY
 
 # These only catch a hang. Each model is a Python that holds torch, and takes seconds to start or end on busy cores.
 START_SECONDS, STOP_SECONDS = 200, 120

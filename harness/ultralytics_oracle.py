@@ -5,7 +5,7 @@ import os
 import numpy as np
 import torch
 
-from parity import reference
+from harness import reference
 
 PARTS = ("boxes", "masks", "keypoints", "obb")
 

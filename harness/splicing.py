@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import av
 
-from parity import corpus
+from harness import corpus
 
 FRAMES, RATE, TICKS_PER_FRAME = 140, 25, 3600
 TICK = Fraction(1, RATE * TICKS_PER_FRAME)

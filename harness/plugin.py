@@ -18,9 +18,9 @@ import hypothesis
 import pytest
 import torch
 
-pytest.register_assert_rewrite("parity.compare", "parity.yolov5_oracle")
+pytest.register_assert_rewrite("harness.compare", "harness.yolov5_oracle")
 
-from parity import cache, compare, emulator, reference, report, yolov5_oracle  # noqa: E402
+from harness import cache, compare, emulator, reference, report, yolov5_oracle  # noqa: E402
 from yolo_dali import LoadImages  # noqa: E402
 from yolo_dali.loaders import base  # noqa: E402
 
@@ -79,7 +79,7 @@ def pytest_terminal_summary(terminalreporter, config):
     if folder := config.getoption("report"):
         results = [r for kind in ("passed", "failed", "error", "skipped") for r in terminalreporter.stats.get(kind, [])]
         folder.mkdir(parents=True, exist_ok=True)
-        source = "your YOLOv5 checkout" if config.getoption("yolov5") else "parity/reference.py"
+        source = "your YOLOv5 checkout" if config.getoption("yolov5") else "harness/reference.py"
         (folder / "report.md").write_text(report.markdown(results, card, source), encoding="utf-8")
 
 
