@@ -16,7 +16,7 @@ from harness.jpegs import Kind
 from yolo_dali import LoadImages
 from yolo_dali.cli.main import main
 from yolo_dali.decoders import mjpeg_batches
-from yolo_dali.decoders.mjpeg_batches import Run, SharedBatches
+from yolo_dali.decoders.mjpeg_batches import CodedFrames, SharedBatches
 from yolo_dali.runtime.errors import Damaged
 from yolo_dali.video.tags import padded_packet
 
@@ -197,7 +197,7 @@ def test_cameras_share_a_batch_but_not_their_damage(card, monkeypatch):
     def outcome(decode_run, frame):
         with card.working():
             planes = card.empty(nbytes)
-            decode_run(run := Run([frame], planes.data_ptr(), nbytes))
+            decode_run(run := CodedFrames([frame], planes.data_ptr(), nbytes))
             return type(run.error) if run.error else planes.cpu().numpy().tobytes()
 
     monkeypatch.setattr(mjpeg_batches, "decode", held_back)
