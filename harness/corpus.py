@@ -18,6 +18,7 @@ from yolo_dali.cli.samples import BT601, BT709, BT2020, FULL, LIMITED, exif, noi
 from yolo_dali.video.tags import samples_of
 
 SIZE_HW = (160, 208)  # Above the smallest that NVDEC takes in any codec.
+INTERLACED = {"flags": av.codec.context.Flags.interlaced_dct}
 
 
 def _encoded_once(write):

@@ -24,6 +24,8 @@ from harness import cache, compare, emulator, reference, report, yolov5_oracle  
 from yolo_dali import LoadImages  # noqa: E402
 from yolo_dali.loaders import base  # noqa: E402
 
+pytest_plugins = ["harness.detect_runs"]
+
 LEAKED, LEAK_SECONDS = pytest.StashKey(), 40  # OpenCV may wait 30 s for a camera.
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

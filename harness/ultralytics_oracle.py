@@ -8,6 +8,8 @@ import torch
 from harness import reference
 
 PARTS = ("boxes", "masks", "keypoints", "obb")
+SIZE = 128
+COMMON = {"imgsz": SIZE, "device": 0 if torch.cuda.is_available() else "cpu", "verbose": False}
 
 
 def go_offline(yolov5):

@@ -4,10 +4,9 @@ import av
 import pytest
 
 from harness import corpus, reference
+from harness.bitstreams import grain, u, ue, with_message
 from harness.compare import assert_same_bytes
-from tests.video.test_bitstream import nal, se, u, ue
 from yolo_dali import LoadImages, LoadStreams
-from yolo_dali.video.tags import padded_packet
 
 # So that a timing message can say how the picture is to be shown.
 WITH_STRUCTURE = {"h264": {"x264-params": "pic-struct=1"}, "hevc": {"x265-params": "pic-struct=0:bframes=0"}}
@@ -15,33 +14,6 @@ WITH_STRUCTURE = {"h264": {"x264-params": "pic-struct=1"}, "hevc": {"x265-params
 
 def text(data):
     return "".join(u(byte, 8) for byte in data)
-
-
-def grain(codec):
-    lasts = ue(1) if codec == "h264" else "1"
-    return "0" + "00" + "0" + "00" + u(3, 4) + "100" + u(0, 8) + u(0, 3) + u(0, 8) + u(255, 8) + se(100) + lasts
-
-
-def with_message(folder, codec, kind, bits, first=0, options=None):
-    """The message comes before the slices of each picture from the `first` on."""
-    bits += "1".ljust(-len(bits) % 8, "0") if len(bits) % 8 else ""
-    message = nal([6] if codec == "h264" else [39 << 1, 1], u(kind, 8), u(len(bits) // 8, 8), bits)[3:]
-
-    def is_slice(first_byte):
-        return first_byte & 31 <= 5 if codec == "h264" else first_byte >> 1 < 32
-
-    def inserted(packets):
-        yield from packets[:first]
-        for old in packets[first:]:
-            data, at = bytes(old), 0
-            while not is_slice(data[at + 4]):
-                at += 4 + int.from_bytes(data[at : at + 4])
-            new = padded_packet(data[:at] + len(message).to_bytes(4) + message + data[at:])
-            new.pts, new.dts, new.time_base, new.is_keyframe = old.pts, old.dts, old.time_base, old.is_keyframe
-            yield new
-
-    plain = corpus.video(folder / "plain.mp4", count=50, codec=codec, options={"g": "10", "bf": "0", **(options or {})})
-    return plain, corpus.remux(plain, folder / "v.mp4", inserted)
 
 
 @pytest.mark.parametrize("first", [0, 45])

@@ -10,12 +10,11 @@ import pytest
 
 from harness import corpus, reference
 from harness.compare import assert_same_bytes
-from harness.corpus import BT601, BT709, BT2020, LIMITED
+from harness.corpus import BT601, BT709, BT2020, INTERLACED, LIMITED
 from yolo_dali import VID_FORMATS, LoadImages
 
 CODEC_OF_SUFFIX = {"asf": "wmv2", "wmv": "wmv2", "gif": "gif", "mpeg": "mpeg1video", "mpg": "mpeg2video"}
 WIDE = {"colorspace": BT2020, "color_primaries": BT2020, "color_range": LIMITED}
-INTERLACED = {"flags": av.codec.context.Flags.interlaced_dct}
 ODDITIES = {
     "variable rate": ("nvdec", {"times": [0, 1, 2, 9, 10, 30, 31, 33]}),
     "late start": ("nvdec", {"times": list(range(300, 308))}),

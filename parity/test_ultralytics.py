@@ -17,12 +17,11 @@ import torch
 
 from harness import corpus, reference
 from harness import ultralytics_oracle as oracle
+from harness.ultralytics_oracle import COMMON, SIZE
 from harness.yolov5_oracle import REPOSITORY, Yolov5
 from yolo_dali.loaders.frame import Frame
 
 MODELS = {"detect": "yolo11n", "segment": "yolo11n-seg", "pose": "yolo11n-pose", "obb": "yolo11n-obb"}
-SIZE = 128
-COMMON = {"imgsz": SIZE, "device": 0 if torch.cuda.is_available() else "cpu", "verbose": False}
 OLD_VERSION = REPOSITORY / ".ci/cache/old-ultralytics"
 SAVE_ALL = {"save": True, "save_txt": True, "save_conf": True, "save_crop": True}
 

@@ -1,13 +1,12 @@
 import pytest
 
-from parity.test_detect import runs, source  # noqa: F401
 from tests.detect.spots import Spots
 from yolo_dali import Detector
 from yolo_dali.detect import command
 
 
 @pytest.fixture
-def spotting(runs):  # noqa: F811
+def spotting(runs):
     """`runs` whose command finds bright spots, and spends no time on loading a model."""
     runs.detector = Detector(Spots(), 64, yolov5=runs.yolov5.root)
     runs.patch.setattr(command, "Detector", lambda *given, **named: runs.detector)

@@ -14,7 +14,7 @@ import cv2
 import pytest
 
 from harness import corpus
-from parity.test_detect import contents
+from harness.detect_runs import contents
 from tests.detect import spots
 from yolo_dali.cli.main import main
 from yolo_dali.detect import command

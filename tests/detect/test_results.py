@@ -13,7 +13,7 @@ import cv2
 import pytest
 
 from harness import corpus, reference
-from parity.test_detect import comparable, contents
+from harness.detect_runs import comparable, contents
 from tests.live import servers
 from yolo_dali.cli.main import main
 from yolo_dali.detect import command

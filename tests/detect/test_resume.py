@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from harness import reference
-from parity.test_detect import contents
+from harness.detect_runs import contents
 from tests.detect.test_results import EVERYTHING, put
 from tests.live.servers import free_port
 from tests.support import eventually

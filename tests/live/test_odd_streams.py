@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from harness import corpus, reference
+from harness.bitstreams import grain, with_message
 from harness.compare import assert_same_bytes
-from parity.test_messages import grain, with_message
-from parity.test_odd_videos import INTERLACED
+from harness.corpus import INTERLACED
 from tests.live import servers
 from tests.live.watching import numbers
 from tests.support import eventually

@@ -9,7 +9,7 @@ import torch
 
 from harness import corpus
 from harness import ultralytics_oracle as oracle
-from parity.test_ultralytics import COMMON, SIZE
+from harness.ultralytics_oracle import COMMON, SIZE
 from tests.live.servers import Footage, HttpCamera
 from tests.support import eventually
 

@@ -3,28 +3,9 @@
 import av
 import pytest
 
+from harness.bitstreams import nal, se, u, ue
 from yolo_dali.runtime.errors import Interrupted, NotExact
 from yolo_dali.video.bitstream import framer_for
-
-
-def u(value, width):
-    return format(value, f"0{width}b")
-
-
-def ue(*values):
-    return "".join("0" * ((value + 1).bit_length() - 1) + format(value + 1, "b") for value in values)
-
-
-def se(*values):
-    return ue(*(2 * value - 1 if value > 0 else -2 * value for value in values))
-
-
-def nal(header, *fields):
-    bits = "".join(fields) + "1"
-    escaped = bytearray()
-    for byte in int(bits + "0" * (-len(bits) % 8), 2).to_bytes((len(bits) + 7) // 8):
-        escaped += b"\3" * (escaped.endswith(b"\0\0") and byte <= 3) + bytes([byte])
-    return b"\0\0\1" + bytes(header) + escaped
 
 
 def shown_order(codec, parameters, pictures, reorder_depth=0):
