@@ -10,9 +10,9 @@ from harness import corpus
 from tests.support import run_cleanly, run_python
 from yolo_dali import __version__
 from yolo_dali.cli import bench, flags, run
-from yolo_dali.cli.bench import peers, race
-from yolo_dali.cli.bench.measure import Bench
-from yolo_dali.cli.bench.media import Footage
+from benchmarks import peers, race
+from benchmarks.measure import Bench
+from benchmarks.media import Footage
 from yolo_dali.cli.main import COMMANDS, main, make_parser
 from yolo_dali.encode.encoder import DEFAULT_CODEC
 

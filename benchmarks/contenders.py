@@ -17,7 +17,7 @@ from torch.utils.dlpack import from_dlpack
 
 import yolo_dali
 from yolo_dali.cli import plain_opencv
-from yolo_dali.cli.bench.measure import FINISHED
+from benchmarks.measure import FINISHED
 from yolo_dali.decoders.choice import choose
 from yolo_dali.decoders.decoder_cache import DecoderCache
 from yolo_dali.decoders.nvdec import NvdecDecoder

@@ -15,9 +15,9 @@ import torch
 
 from yolo_dali import LoadImages
 from yolo_dali.cli import plain_opencv, samples
-from yolo_dali.cli.bench import contenders, verify
-from yolo_dali.cli.bench.measure import OURS, YOLOV5, Bench, Result
-from yolo_dali.cli.bench.media import (
+from benchmarks import contenders, verify
+from benchmarks.measure import OURS, YOLOV5, Bench, Result
+from benchmarks.media import (
     DISTINCT_FILES,
     FULL_HD,
     LOOP_FRAMES,
@@ -28,7 +28,7 @@ from yolo_dali.cli.bench.media import (
     Media,
     Photo,
 )
-from yolo_dali.cli.bench.race import BATCHES, TUPLES, Race, first_pass
+from benchmarks.race import BATCHES, TUPLES, Race, first_pass
 from yolo_dali.cli.difference import differing_bytes
 from yolo_dali.device.card import card_of
 from yolo_dali.render.pictures import Pixels

@@ -11,7 +11,7 @@ from nvidia.dali import Pipeline, fn, types
 from torch.utils.dlpack import from_dlpack
 
 from yolo_dali.cli import plain_opencv
-from yolo_dali.cli.bench.contenders import BATCH, Counts, on_threads
+from benchmarks.contenders import BATCH, Counts, on_threads
 from yolo_dali.render.geometry import PAD_GREY, Fit
 from yolo_dali.runtime.limits import usable_cores
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from yolo_dali.cli.bench import contenders, peers, verify
-from yolo_dali.cli.bench.measure import OURS, YOLOV5, Bench, Result, Run
-from yolo_dali.cli.bench.media import Footage
+from benchmarks import contenders, peers, verify
+from benchmarks.measure import OURS, YOLOV5, Bench, Result, Run
+from benchmarks.media import Footage
 from yolo_dali.cli.difference import differing_bytes
 from yolo_dali.decoders.nvdec_session import video_limits
 from yolo_dali.device.card import Card, card_of

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from yolo_dali.cli import samples
-from yolo_dali.cli.bench.detection import jobs
-from yolo_dali.cli.bench.detection.compare import compare
+from benchmarks.detection import jobs
+from benchmarks.detection.compare import compare
 from yolo_dali.cli.main import main
 
 

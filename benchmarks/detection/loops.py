@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from yolo_dali.cli.bench.detection.children import memory_held
-from yolo_dali.cli.bench.detection.compare import compare, frame_count
-from yolo_dali.cli.bench.detection.footage import Footage, Repeated, Source
-from yolo_dali.cli.bench.detection.programs import Programs, Run
-from yolo_dali.cli.bench.measure import OURS, Result
-from yolo_dali.cli.bench.media import LOOP_FRAMES
+from benchmarks.detection.children import memory_held
+from benchmarks.detection.compare import compare, frame_count
+from benchmarks.detection.footage import Footage, Repeated, Source
+from benchmarks.detection.programs import Programs, Run
+from benchmarks.measure import OURS, Result
+from benchmarks.media import LOOP_FRAMES
 from yolo_dali.runtime.limits import usable_cores
 
 SMALL_CARD_BYTES, SMALL_CARD_FRAMES = 3 * 2**30, 2 * LOOP_FRAMES

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import cv2
 
 from yolo_dali.cli import samples
-from yolo_dali.cli.bench.verify import Expected, read_expected
+from benchmarks.verify import Expected, read_expected
 from yolo_dali.render.pictures import Pixels
 
 FULL_HD, ULTRA_HD, HD, SMALL = (1080, 1920), (2160, 3840), (720, 1280), (432, 768)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from yolo_dali.cli.bench.measure import Result
+from benchmarks.measure import Result
 
 OUR_COLOUR, PEER_COLOUR, INEXACT_COLOUR = "#2a7f3f", "#9aa0a6", "#d9822b"
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from yolo_dali.cli.bench.cameras import KEPT_UP_SHARE, ladder, limit_of, playing
-from yolo_dali.cli.bench.detection.footage import Footage
-from yolo_dali.cli.bench.detection.programs import Programs
-from yolo_dali.cli.bench.measure import OURS, Result
+from benchmarks.cameras import KEPT_UP_SHARE, ladder, limit_of, playing
+from benchmarks.detection.footage import Footage
+from benchmarks.detection.programs import Programs
+from benchmarks.measure import OURS, Result
 from yolo_dali.cli.samples import FPS
 
 SETTLE_SECONDS, WINDOW_SECONDS = 1.0, 2.5

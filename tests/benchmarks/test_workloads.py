@@ -8,9 +8,9 @@ import torch
 
 from harness import corpus
 from yolo_dali.cli import samples
-from yolo_dali.cli.bench import cameras, verify
-from yolo_dali.cli.bench.measure import Result
-from yolo_dali.cli.bench.media import Media
+from benchmarks import cameras, verify
+from benchmarks.measure import Result
+from benchmarks.media import Media
 
 CPU = torch.device("cpu")
 

@@ -14,7 +14,7 @@ import torch
 
 from yolo_dali import LoadImages
 from yolo_dali.cli import plain_opencv
-from yolo_dali.cli.bench.contenders import BATCH
+from benchmarks.contenders import BATCH
 from yolo_dali.cli.difference import differing_bytes
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.limits import usable_cores

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import torch
 
-from yolo_dali.cli.bench import cameras, workloads
-from yolo_dali.cli.bench.detection import jobs
-from yolo_dali.cli.bench.detection.footage import Footage
-from yolo_dali.cli.bench.detection.programs import Programs
-from yolo_dali.cli.bench.measure import Bench, Result
-from yolo_dali.cli.bench.media import Media
+from benchmarks import cameras, workloads
+from benchmarks.detection import jobs
+from benchmarks.detection.footage import Footage
+from benchmarks.detection.programs import Programs
+from benchmarks.measure import Bench, Result
+from benchmarks.media import Media
 from yolo_dali.cli.doctor import versions
 from yolo_dali.cli.table import print_table
 from yolo_dali.detect.yolov5 import find
@@ -44,7 +44,7 @@ def execute(options: argparse.Namespace) -> int:
         report = {**machine, "versions": versions(), "scale": scale, "results": list(map(asdict, results))}
         (options.out / "bench.json").write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
 
-    from yolo_dali.cli.bench.chart import write_chart  # matplotlib is slow to import.
+    from benchmarks.chart import write_chart  # matplotlib is slow to import.
 
     write_chart(options.out / "bench.png", results, f"{machine['GPU'] or 'No GPU'}, {machine['cores']} cores")
     print()

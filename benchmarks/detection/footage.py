@@ -17,7 +17,7 @@ import cv2
 import numpy as np
 
 from yolo_dali.cli import plain_opencv, samples
-from yolo_dali.cli.bench.media import FULL_HD, HD, LOOP_FRAMES, MEGABITS, Media
+from benchmarks.media import FULL_HD, HD, LOOP_FRAMES, MEGABITS, Media
 from yolo_dali.render.pictures import Pixels
 
 MAX_SAMPLES, PAN_STEP, NOISE = 4, 4, 6

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from harness import reference, triton_server
-from yolo_dali.cli.bench.media import FULL_HD, LOOP_FRAMES, Media
+from benchmarks.media import FULL_HD, LOOP_FRAMES, Media
 from yolo_dali.cli.main import main as command
 from yolo_dali.cli.samples import FPS
 

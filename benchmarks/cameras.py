@@ -19,8 +19,8 @@ import torch
 
 from yolo_dali import LoadStreams
 from yolo_dali.cli import plain_opencv
-from yolo_dali.cli.bench.measure import OURS, YOLOV5, Bench, Result
-from yolo_dali.cli.bench.media import Media
+from benchmarks.measure import OURS, YOLOV5, Bench, Result
+from benchmarks.media import Media
 from yolo_dali.cli.difference import differing_bytes
 from yolo_dali.cli.samples import FPS, camera_phase, read_stamps
 from yolo_dali.loaders.base import Output
@@ -79,7 +79,7 @@ def mjpeg_cameras(bench: Bench, media: Media) -> Iterator[Result]:
 @contextlib.contextmanager
 def playing(clip: Path) -> Iterator[int]:
     """The port of cameras that play the clip."""
-    command = [sys.executable, "-m", "yolo_dali.cli.bench.camera_server", str(clip)]
+    command = [sys.executable, "-m", "benchmarks.camera_server", str(clip)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
         assert server.stdout
         yield int(server.stdout.readline())

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from yolo_dali.cli.bench.detection import children, ultralytics_loop
-from yolo_dali.cli.bench.detection.children import JobFailed
-from yolo_dali.cli.bench.detection.footage import Source
+from benchmarks.detection import children, ultralytics_loop
+from benchmarks.detection.children import JobFailed
+from benchmarks.detection.footage import Source
 
 GPU_TIMEOUT_SECONDS, CPU_TIMEOUT_SECONDS = 150, 3600
 SUMMARY = re.compile(r"(\d+) frames and (\d+) boxes in ([\d.]+) s, .* start-up of ([\d.]+) s")

@@ -13,13 +13,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from yolo_dali.cli.bench.detection import loops, tracked_cameras
-from yolo_dali.cli.bench.detection.children import JobFailed, memory_held
-from yolo_dali.cli.bench.detection.compare import compare, frame_count, psnr
-from yolo_dali.cli.bench.detection.footage import Footage, Repeated
-from yolo_dali.cli.bench.detection.programs import FALLBACK_MARK, Programs, Run
-from yolo_dali.cli.bench.measure import OURS, Result
-from yolo_dali.cli.bench.media import LOOP_FRAMES
+from benchmarks.detection import loops, tracked_cameras
+from benchmarks.detection.children import JobFailed, memory_held
+from benchmarks.detection.compare import compare, frame_count, psnr
+from benchmarks.detection.footage import Footage, Repeated
+from benchmarks.detection.programs import FALLBACK_MARK, Programs, Run
+from benchmarks.measure import OURS, Result
+from benchmarks.media import LOOP_FRAMES
 from yolo_dali.runtime.limits import usable_cores
 
 THEIRS, DETECT = "detect.py", f"{OURS} detect"

@@ -1,0 +1,1 @@
+"""Measures yolo_dali against its peers. Run it from a clone with `python -m benchmarks`."""
