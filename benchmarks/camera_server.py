@@ -16,7 +16,8 @@ from pathlib import Path
 
 import av
 
-from yolo_dali.cli.samples import FPS, camera_phase, looped_packets
+from benchmarks.clips import camera_phase, looped_packets
+from yolo_dali.cli.samples import FPS
 
 
 def muxed_frames(clip: Path) -> list[bytes]:

@@ -17,14 +17,17 @@ import cv2
 import numpy as np
 import torch
 
-from yolo_dali import LoadStreams
-from yolo_dali.cli import plain_opencv
+from benchmarks.clips import camera_phase
 from benchmarks.measure import OURS, YOLOV5, Bench, Result
 from benchmarks.media import Media
+from harness.stamps import read_stamps
+from yolo_dali import LoadStreams
+from yolo_dali.cli import plain_opencv
 from yolo_dali.cli.difference import differing_bytes
-from yolo_dali.cli.samples import FPS, camera_phase, read_stamps
+from yolo_dali.cli.samples import FPS
 from yolo_dali.loaders.base import Output
 
+REPOSITORY = Path(__file__).parents[1]
 MAX_BACKLOG_SECONDS = 30
 CAMERAS, MAX_CAMERAS = 32, 256
 HOPED_FOR_RATIO = 4
@@ -79,8 +82,10 @@ def mjpeg_cameras(bench: Bench, media: Media) -> Iterator[Result]:
 @contextlib.contextmanager
 def playing(clip: Path) -> Iterator[int]:
     """The port of cameras that play the clip."""
-    command = [sys.executable, "-m", "benchmarks.camera_server", str(clip)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+    command = [sys.executable, "-m", "benchmarks.camera_server", str(clip.absolute())]
+    with subprocess.Popen(
+        command, cwd=REPOSITORY, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as server:
         assert server.stdout
         yield int(server.stdout.readline())
 

@@ -1,4 +1,4 @@
-"""Our ways of loading files, OpenCV's, and the bare engines."""
+"""Our ways of loading files, OpenCV's, and the bare NVDEC units."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from nvidia.dali import Pipeline, fn
 from torch.utils.dlpack import from_dlpack
 
 import yolo_dali
-from yolo_dali.cli import plain_opencv
 from benchmarks.measure import FINISHED
+from yolo_dali.cli import plain_opencv
 from yolo_dali.decoders.choice import choose
 from yolo_dali.decoders.decoder_cache import DecoderCache
 from yolo_dali.decoders.nvdec import NvdecDecoder
@@ -28,7 +28,7 @@ from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.forks import Origin
 from yolo_dali.runtime.limits import usable_cores
 from yolo_dali.sources.finding import kind_of
-from yolo_dali.video.capture import open_capture, open_container
+from yolo_dali.video.capture import open_container
 
 BATCH = 32
 CEILING_PACKETS, CEILING_DELAY, CEILING_RUN_BYTES = 600, 4, 2**22
@@ -74,19 +74,9 @@ def our_tuples(files: Sequence[str], device: torch.device) -> Counts:
 
 def yolov5_loop(files: Sequence[str], auto: bool = True) -> Counts:
     for file in files:
-        for image in _as_yolov5_reads(file):
+        for image in plain_opencv.frames(file):
             plain_opencv.model_input(image, auto=auto)
             yield 1
-
-
-def _as_yolov5_reads(file: str) -> Iterator[Any]:
-    """With none of the mending that the reference has, which would slow the peer."""
-    if kind_of(file) == "image":
-        yield from plain_opencv.frames(file)
-        return
-    capture = open_capture(file)
-    while (image := capture.read()[1]) is not None:
-        yield image
 
 
 def pool_threads(files: Sequence[str]) -> int:
@@ -132,17 +122,20 @@ def nvdec_ceiling(file: str, card: Card) -> Counts:
     return on_threads(work, range(decoders))
 
 
-def operator_frames(images: Sequence[Pixels], device: torch.device) -> Iterator[torch.Tensor]:
-    """`yolo_dali.fn.letterbox` on pictures that are already on the device. It never ends."""
+def graph_outputs(graph: Callable[[Any], Any], images: Sequence[Pixels], device: torch.device) -> Iterator[Any]:
+    """Runs a DALI graph without end on one batch of HWC images that is already on the device."""
     on_gpu = device.type == "cuda"
     batch = torch.from_numpy(np.stack(images)).to(device) if on_gpu else np.stack(images)
     pipeline = Pipeline(batch_size=len(images), num_threads=4, device_id=device.index if on_gpu else None)
     with pipeline:
         source = fn.external_source(lambda: batch, device="gpu" if on_gpu else "cpu", layout="HWC", no_copy=True)
-        pipeline.set_outputs(yolo_dali.fn.letterbox(source))
+        pipeline.set_outputs(graph(source))
     while True:
-        (outputs,) = pipeline.run()
-        yield torch.stack([from_dlpack(outputs[index]) for index in range(len(images))])
+        yield pipeline.run()[0]
+
+
+def stacked(outputs: Any) -> torch.Tensor:
+    return torch.stack([from_dlpack(outputs[index]) for index in range(len(outputs))])
 
 
 def on_threads(work: Callable[[Any, Callable[[int], bool]], None], shares: Sequence[Any]) -> Counts:

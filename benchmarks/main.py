@@ -1,11 +1,12 @@
-"""`yolo-dali bench`: picks the workloads, and writes the results."""
+"""Measures yolo_dali and its peers in one run, and writes JSON and a chart. Exits with 1 if our bytes differ."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -18,12 +19,37 @@ from benchmarks.detection.programs import Programs
 from benchmarks.measure import Bench, Result
 from benchmarks.media import Media
 from yolo_dali.cli.doctor import versions
+from yolo_dali.cli.main import BAD_INPUT
 from yolo_dali.cli.table import print_table
 from yolo_dali.detect.yolov5 import find
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.limits import usable_cores
 
 WORKLOADS = {**workloads.ALL, "cameras": cameras.cameras, "mjpeg-cameras": cameras.mjpeg_cameras}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(argv)
+    try:
+        return execute(options)
+    except BAD_INPUT as error:
+        print(f"python -m benchmarks: {error}", file=sys.stderr)
+        return 2
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("source", nargs="?", help="your own files (default: generated workloads)")
+    add("--only", nargs="+", choices=[*WORKLOADS, *jobs.JOBS], metavar="NAME", help="run just these: %(choices)s")
+    add("--weights", type=Path, help="a YOLOv5 model, which adds the detect-* jobs that race detect.py")
+    add("--ultralytics-weights", type=Path, metavar="W", help="beside --weights, adds the ultralytics-* jobs")
+    add("--yolov5", type=Path, metavar="DIR", help="your YOLOv5 (default: the current folder, or the package)")
+    add("--repeats", type=int, default=3, help="timed runs after the warm-up (default: %(default)s)")
+    add("--scale", type=float, help="shrinks the generated workloads (default: 1, or 0.05 to 0.16 on a CPU)")
+    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--out", type=Path, default=Path("yolo-dali-bench"), help="the folder for the results (default: %(default)s)")
+    return parser
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -44,7 +70,7 @@ def execute(options: argparse.Namespace) -> int:
         report = {**machine, "versions": versions(), "scale": scale, "results": list(map(asdict, results))}
         (options.out / "bench.json").write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
 
-    from benchmarks.chart import write_chart  # matplotlib is slow to import.
+    from benchmarks.chart import write_chart  # Not before, or matplotlib would count as the workloads' memory.
 
     write_chart(options.out / "bench.png", results, f"{machine['GPU'] or 'No GPU'}, {machine['cores']} cores")
     print()
@@ -54,7 +80,7 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _names(options: argparse.Namespace, bench: Bench) -> list[str]:
-    """The workloads and jobs to run. What they lack is refused here, before any time is spent."""
+    """Returns the workloads and jobs to run. What they lack is refused here, before any time is spent."""
     named = list(dict.fromkeys(options.only or ()))
     if not options.weights:
         if needy := [name for name in named if name in jobs.JOBS]:

@@ -15,7 +15,8 @@ from typing import ClassVar
 import psutil
 import torch
 
-from yolo_dali.device.card import card_of, release
+from yolo_dali import release
+from yolo_dali.device.card import card_of
 
 OURS, YOLOV5 = "yolo_dali", "YOLOv5's loop"
 PEER_SECONDS = 1.0

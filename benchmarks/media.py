@@ -14,8 +14,10 @@ from typing import NamedTuple
 
 import cv2
 
-from yolo_dali.cli import samples
+from benchmarks.clips import write_looped, write_mjpeg, write_mpeg4, write_ten_bit_hevc
 from benchmarks.verify import Expected, read_expected
+from harness.stamps import stamped
+from yolo_dali.cli import samples
 from yolo_dali.render.pictures import Pixels
 
 FULL_HD, ULTRA_HD, HD, SMALL = (1080, 1920), (2160, 3840), (720, 1280), (432, 768)
@@ -82,7 +84,7 @@ class Media:
     @functools.cache  # noqa: B019  It lives as long as the command.
     def clip(self, size_hw: tuple[int, int], frames: int, seed: int = 0, bits: int = 8) -> Path:
         path = self.folder / f"clip-{size_hw[0]}-{frames}-{seed}-{bits}.mp4"
-        write = samples.write_h264 if bits == 8 else samples.write_ten_bit_hevc
+        write = samples.write_h264 if bits == 8 else write_ten_bit_hevc
         return write(path, samples.scene(size_hw, frames, seed), b=f"{MEGABITS[size_hw]}M")
 
     def long_video(self, size_hw: tuple[int, int], frames: int, bits: int = 8) -> Footage:
@@ -91,7 +93,7 @@ class Media:
         clip = self.clip(size_hw, LOOP_FRAMES, bits=bits)
         loops = self.scaled(frames // LOOP_FRAMES)
         if not path.exists():
-            samples.write_looped(path, clip, loops)
+            write_looped(path, clip, loops)
         return Footage([str(path)], [str(clip)] * loops)
 
     def short_clips(self, count: int) -> Footage:
@@ -103,14 +105,11 @@ class Media:
             self.folder / f"loop{suffix}", samples.scene(FULL_HD, min(loop_frames, max(self.scaled(frames), 4)))
         )
         loops = self.scaled(frames // loop_frames)
-        return Footage([str(samples.write_looped(self.folder / f"looped{suffix}", clip, loops))], [str(clip)] * loops)
+        return Footage([str(write_looped(self.folder / f"looped{suffix}", clip, loops))], [str(clip)] * loops)
 
     def small_mpeg4_clips(self, count: int) -> Footage:
         seeds = range(min(self.scaled(count), DISTINCT_FILES))
-        clips = [
-            samples.write_mpeg4(self.folder / f"small-{seed}.mp4", samples.scene((240, 320), 60, seed))
-            for seed in seeds
-        ]
+        clips = [write_mpeg4(self.folder / f"small-{seed}.mp4", samples.scene((240, 320), 60, seed)) for seed in seeds]
         return self._copies(clips, count)
 
     def coco(self, count: int) -> Footage:
@@ -133,12 +132,12 @@ class Media:
 
     def camera_loop(self) -> Path:
         """Numbered 1080p frames as a camera sends them: 4 Mbit/s, no B-frames, a key frame every second."""
-        frames = samples.stamped(samples.scene(FULL_HD, samples.FPS * max(self.scaled(20), 4)))
+        frames = stamped(samples.scene(FULL_HD, samples.FPS * max(self.scaled(20), 4)))
         return samples.write_h264(self.folder / "camera.mp4", frames, b="4M", g="30", bf="0")
 
     def mjpeg_camera_loop(self) -> Path:
-        frames = samples.stamped(samples.scene(FULL_HD, 3 * samples.FPS))
-        return samples.write_mjpeg(self.folder / "camera.avi", frames)
+        frames = stamped(samples.scene(FULL_HD, 3 * samples.FPS))
+        return write_mjpeg(self.folder / "camera.avi", frames)
 
     def _copies(self, originals: list[Path], count: int) -> Footage:
         """They last until the next are made."""

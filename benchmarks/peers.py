@@ -10,8 +10,8 @@ import torch
 from nvidia.dali import Pipeline, fn, types
 from torch.utils.dlpack import from_dlpack
 
-from yolo_dali.cli import plain_opencv
 from benchmarks.contenders import BATCH, Counts, on_threads
+from yolo_dali.cli import plain_opencv
 from yolo_dali.render.geometry import PAD_GREY, Fit
 from yolo_dali.runtime.limits import usable_cores
 
@@ -44,6 +44,13 @@ def stock_dali(files: Sequence[str], device: torch.device, auto: bool) -> Batche
         pipeline.set_outputs(fn.crop_mirror_normalize(resized, dtype=types.UINT8, output_layout="CHW", **padding))
     while True:
         yield from_dlpack(pipeline.run()[0].as_tensor())
+
+
+def stock_letterbox_of_1080p(images: Any) -> Any:
+    """Letterboxes 1080p images to 384x640 with DALI's resize, crop and transpose."""
+    resized = fn.resize(images, size=(360, 640), interp_type=types.INTERP_LINEAR, antialias=False)
+    padded = fn.crop(resized, crop=(384, 640), out_of_bounds_policy="pad", fill_values=PAD_GREY)
+    return fn.transpose(padded, perm=[2, 0, 1])
 
 
 def torchcodec(files: Sequence[str], device: torch.device, part: int = 0, parts: int = 1) -> Batches:

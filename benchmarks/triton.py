@@ -1,23 +1,29 @@
-"""Times the Triton model against the same model on OpenCV's loop: python -m parity.triton_speed
+"""Times the Triton model against the same model on OpenCV's loop: python -m benchmarks.triton
 
 A gRPC client names ten minutes of 1080p H.264, and takes a frame every half second. OpenCV's loop keeps its capture
 open between replies, and gets the first quarter. Every image is compared afterwards, and in the ensemble its sum.
 """
 
+from __future__ import annotations
+
 import argparse
 import json
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from harness import reference, triton_server
 from benchmarks.media import FULL_HD, LOOP_FRAMES, Media
+from benchmarks.verify import read_expected
+from harness import triton_server
 from yolo_dali.cli.main import main as command
 from yolo_dali.cli.samples import FPS
+from yolo_dali.render.pictures import Pixels
 
 INTERVAL, CLIENTS = 0.5, 8
 ON_OPENCV = """
@@ -50,8 +56,10 @@ class TritonPythonModel(model.TritonPythonModel):
 """
 
 
-def timed(server, model, video, expected, start, end):
-    """Frames a second, whether all are right, and the share that reached a second model on the GPU."""
+def timed(
+    server: triton_server.Server, model: str, video: str, expected: Sequence[Pixels], start: float, end: float
+) -> dict[str, Any]:
+    """Returns the frames a second, whether all are right, and the share that reached a second model on the GPU."""
     began = time.perf_counter()
     replies = list(server.replies("grpc", model, path=video, interval=INTERVAL, start=start, end=end))
     seconds, numbers = time.perf_counter() - began, np.concatenate([reply["frame_numbers"] for reply in replies])
@@ -67,7 +75,7 @@ def timed(server, model, video, expected, start, end):
     return figures | {"right": bool(is_right)}
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=600, help="of video, a multiple of 8")
     seconds = parser.parse_args().seconds
@@ -76,18 +84,18 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder, models = Path(name), Path(name, "models")
         (video,), (loop, *_), _ = Media(folder, 1).long_video(FULL_HD, seconds * FPS)
-        expected = [reference.boxed(frame) for frame in reference.frames(loop)]
+        expected = [image for image, _ in read_expected([loop])]
         command(["triton", str(models), "--root", name])
         triton_server.write_model(models, "opencv", (models / "yolo_dali/config.pbtxt").read_text(), ON_OPENCV)
         triton_server.write_ensemble(models)
         with triton_server.Server(models, folder, "--pinned-memory-pool-byte-size=0") as server:
-            report = {"device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"}
-            timed(server, "ensemble", video, expected, 0, min(seconds, 60))  # It warms the card up.
+            report: dict[str, Any] = {"device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"}
+            timed(server, "ensemble", video, expected, 0, min(seconds, 60))  # It warms the GPU up.
             for model, end in (("opencv", seconds / 4), ("yolo_dali", seconds), ("ensemble", seconds)):
                 report[model] = figures = timed(server, model, video, expected, 0, end)
                 figures["ratio"] = round(figures["frames/s"] / report["opencv"]["frames/s"], 2)
 
-            def client(number):
+            def client(number: int) -> dict[str, Any]:
                 limits = number * seconds / CLIENTS, (number + 1) * seconds / CLIENTS
                 return timed(server, ("yolo_dali", "ensemble")[number % 2], video, expected, *limits)
 

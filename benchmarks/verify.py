@@ -5,16 +5,16 @@ from __future__ import annotations
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
 
+from benchmarks.contenders import BATCH, graph_outputs, stacked
 from yolo_dali import LoadImages
 from yolo_dali.cli import plain_opencv
-from benchmarks.contenders import BATCH
 from yolo_dali.cli.difference import differing_bytes
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.limits import usable_cores
@@ -25,7 +25,7 @@ Expected = tuple[Pixels, Pixels]  # `im` and `im0`.
 
 
 def read_expected(files: Iterable[str], auto: bool = True) -> Iterator[Expected]:
-    images = (image for file in files for image in plain_opencv.frames(file))
+    images = (sample.image for file in files for sample in plain_opencv.samples(file))
     return ((plain_opencv.model_input(image, auto=auto), image) for image in images)
 
 
@@ -44,15 +44,23 @@ def in_batches(
 
 
 def in_tuples(files: Sequence[str], device: torch.device, expected: Iterable[Expected]) -> tuple[int, int]:
-    """The same, of `im` and `im0`."""
+    """Returns the differing and the compared bytes of `im` and `im0`."""
     with LoadImages(files, device=device) as loader:
         return _count((item[1:3] for item in loader), expected)
+
+
+def in_graph(graph: Callable[[Any], Any], images: Sequence[Pixels], device: torch.device) -> tuple[int, int]:
+    """Returns the differing and the compared bytes of a DALI graph's letterboxes, which keep the order BGR."""
+    outputs = graph_outputs(graph, images, device)  # It owns the pipeline, which must outlive the copy.
+    actual = stacked(next(outputs)).flip(1).cpu().numpy()
+    expected = np.stack([plain_opencv.model_input(image) for image in images])
+    return differing_bytes(actual, expected), expected.size
 
 
 def on_device(
     files: Sequence[str], made_of: Sequence[str], device: torch.device, limit_seconds: float, in_order: bool = True
 ) -> tuple[int, int]:
-    """As `in_batches`, where a few frames are repeated. They are compared on the device, for at most so long."""
+    """Does what `in_batches` does, on the device and within a time limit, for files that repeat a few frames."""
     loops = {file: [torch.from_numpy(im).to(device) for im, _ in read_expected([file])] for file in set(made_of)}
     missing = dict(enumerate(image for file in made_of for image in loops[file]))
     nothing, deadline = torch.from_numpy(NOTHING), time.monotonic() + limit_seconds

@@ -13,9 +13,8 @@ import cv2
 import numpy as np
 import torch
 
-from yolo_dali import LoadImages
-from yolo_dali.cli import plain_opencv, samples
-from benchmarks import contenders, verify
+from benchmarks import contenders, peers, verify
+from benchmarks.clips import write_hlg, write_mjpeg, write_mpeg4
 from benchmarks.measure import OURS, YOLOV5, Bench, Result
 from benchmarks.media import (
     DISTINCT_FILES,
@@ -28,7 +27,9 @@ from benchmarks.media import (
     Media,
     Photo,
 )
-from benchmarks.race import BATCHES, TUPLES, Race, first_pass
+from benchmarks.race import BATCHES, STOCK_DALI, TUPLES, Race, first_pass
+from yolo_dali import LoadImages, fn
+from yolo_dali.cli import plain_opencv, samples
 from yolo_dali.cli.difference import differing_bytes
 from yolo_dali.device.card import card_of
 from yolo_dali.render.pictures import Pixels
@@ -83,15 +84,15 @@ def ten_bits(bench: Bench, media: Media) -> Iterator[Result]:
 
 
 def mjpeg(bench: Bench, media: Media) -> Iterator[Result]:
-    return Race(bench, "1080p MJPEG", media.looped(samples.write_mjpeg, ".avi", 4800)).briefly()
+    return Race(bench, "1080p MJPEG", media.looped(write_mjpeg, ".avi", 4800)).briefly()
 
 
 def hlg(bench: Bench, media: Media) -> Iterator[Result]:
-    return Race(bench, "1080p HLG", media.looped(samples.write_hlg, ".mov", 2400)).briefly()
+    return Race(bench, "1080p HLG", media.looped(write_hlg, ".mov", 2400)).briefly()
 
 
 def mpeg4(bench: Bench, media: Media) -> Iterator[Result]:
-    return Race(bench, "1080p MPEG-4", media.looped(samples.write_mpeg4, ".mp4", 7200, loop_frames=36)).briefly()
+    return Race(bench, "1080p MPEG-4", media.looped(write_mpeg4, ".mp4", 7200, loop_frames=36)).briefly()
 
 
 def mpeg4_clips(bench: Bench, media: Media) -> Iterator[Result]:
@@ -274,14 +275,31 @@ def operator(bench: Bench, media: Media) -> Iterator[Result]:
         yield from (len([plain_opencv.model_input(image)]) for image in itertools.cycle(images))
 
     def in_dali() -> contenders.Counts:
-        yield from map(len, contenders.operator_frames(images, bench.device))
+        for outputs in contenders.graph_outputs(fn.letterbox, images, bench.device):
+            yield len(contenders.stacked(outputs))
 
     race = Race(bench, "1080p letterbox alone", Footage((), ()))
     yield race.measure(YOLOV5, on_host, sampled=True)
     ours = race.measure(f"{OURS}.fn.letterbox", in_dali, sampled=True)
-    actual = next(contenders.operator_frames(images, bench.device)).flip(1).cpu().numpy()
-    expected = np.stack([plain_opencv.model_input(image) for image in images])
-    ours.differing_bytes, ours.compared_bytes = differing_bytes(actual, expected), expected.size
+    ours.differing_bytes, ours.compared_bytes = verify.in_graph(fn.letterbox, images, bench.device)
+    yield ours
+
+
+def fn_letterbox(bench: Bench, media: Media) -> Iterator[Result]:
+    """Times the graphs alone: unlike in `operator`, the outputs stay in DALI's buffers."""
+    images = list(samples.scene(FULL_HD, contenders.BATCH))
+
+    def counts(graph: Callable[[Any], Any]) -> contenders.Counts:
+        yield from map(len, contenders.graph_outputs(graph, images, bench.device))
+
+    def measured(contender: str, graph: Callable[[Any], Any]) -> Result:
+        result = bench.measure("1080p letterbox in a DALI graph", contender, partial(counts, graph), sampled=True)
+        result.differing_bytes, result.compared_bytes = verify.in_graph(graph, images, bench.device)
+        return result
+
+    yield (peer := measured(STOCK_DALI, peers.stock_letterbox_of_1080p))
+    ours = measured(f"{OURS}.fn.letterbox", fn.letterbox)
+    ours.notes[f"x {STOCK_DALI}"] = ours.frames_per_second / peer.frames_per_second
     yield ours
 
 
@@ -308,4 +326,5 @@ ALL: dict[str, Callable[[Bench, Media], Iterator[Result]]] = {
     "requests": requests,
     "single": single_files,
     "operator": operator,
+    "fn-letterbox": fn_letterbox,
 }

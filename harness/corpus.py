@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import shutil
 import subprocess
 from fractions import Fraction
@@ -14,9 +15,10 @@ from PIL import Image
 
 from harness.cache import made_once
 from yolo_dali.cli import samples
-from yolo_dali.cli.samples import BT601, BT709, BT2020, FULL, LIMITED, exif, noisy, sampling, with_app1  # noqa: F401
+from yolo_dali.cli.samples import BT709, exif, noisy, sampling, with_app1  # noqa: F401
 from yolo_dali.video.tags import samples_of
 
+BT601, BT2020, LIMITED, FULL = 6, 9, 1, 2  # FFmpeg's numbers for these colour tags.
 SIZE_HW = (160, 208)  # Above the smallest that NVDEC takes in any codec.
 INTERLACED = {"flags": av.codec.context.Flags.interlaced_dct}
 
@@ -54,12 +56,19 @@ def video(
         stream = samples.add_video(container, size_hw, codec, rate, options, stored_as, tags, matrix)
         container.start_encoding()
         container.mux(later() if later else [])
-        frames = samples.timed(images or noisy(size_hw, count, seed), rate, times)
+        frames = _timed(images or noisy(size_hw, count, seed), rate, times)
         if needs_vpxenc:
             container.mux(_encoded_by_vpxenc(list(frames), stream, pix_fmt, options))
         else:
-            container.mux(samples.encoded(stream, frames))
+            container.mux([packet for frame in itertools.chain(frames, [None]) for packet in stream.encode(frame)])
     return path
+
+
+def _timed(images, rate, times):
+    for index, image in enumerate(images):
+        frame = image if isinstance(image, av.VideoFrame) else av.VideoFrame.from_ndarray(image, format="bgr24")
+        frame.pts, frame.time_base = times[index] if times else index, Fraction(1, rate)
+        yield frame
 
 
 def _encoded_by_vpxenc(frames, stream, pix_fmt, options):

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from harness import reference
+from harness.stamps import read_stamps, stamped
 from tests.support import REPOSITORY
 from yolo_dali import VideoWriter, work_ahead
-from yolo_dali.cli.samples import read_stamps, scene, stamped
+from yolo_dali.cli.samples import scene
 from yolo_dali.encode import movie
 from yolo_dali.encode.writers import WriterOnThread
 

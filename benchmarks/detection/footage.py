@@ -16,8 +16,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from yolo_dali.cli import plain_opencv, samples
+from benchmarks.clips import write_looped
 from benchmarks.media import FULL_HD, HD, LOOP_FRAMES, MEGABITS, Media
+from yolo_dali.cli import plain_opencv, samples
 from yolo_dali.render.pictures import Pixels
 
 MAX_SAMPLES, PAN_STEP, NOISE = 4, 4, 6
@@ -66,7 +67,7 @@ class Footage:
     @functools.cache  # noqa: B019  It lives as long as the command.
     def looped(self, frames: int) -> Source:
         loops = max(round(self.media.scaled(frames) / self.loop_frames), 1)
-        return Source(samples.write_looped(self._new_folder() / "pan.mp4", self.loop, loops), loops * self.loop_frames)
+        return Source(write_looped(self._new_folder() / "pan.mp4", self.loop, loops), loops * self.loop_frames)
 
     def stills(self) -> Source:
         """The loop as OpenCV decodes it, under its labels' names. BMP is lossless, and far quicker than PNG."""

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from yolo_dali.cli import samples
 from benchmarks.detection import jobs
 from benchmarks.detection.compare import compare
-from yolo_dali.cli.main import main
+from benchmarks.main import main
+from yolo_dali.cli import samples
 
 
 def test_a_race_is_equal_until_a_label_changes(yolov5, tmp_path, monkeypatch):
@@ -26,7 +26,7 @@ def test_a_race_is_equal_until_a_label_changes(yolov5, tmp_path, monkeypatch):
     monkeypatch.setattr(jobs, "_prepare", lambda *_: None)  # Warming up would double the time.
     monkeypatch.setattr(jobs, "compare", compare_after_a_change)
     flags = ["--weights", yolov5.weights(), "--yolov5", yolov5.root, "--scale", 0.0004, "--out", tmp_path]
-    assert main(["bench", "--only", "detect-photos-saved", "--device", "cpu", *map(str, flags)]) == 1
+    assert main(["--only", "detect-photos-saved", "--device", "cpu", *map(str, flags)]) == 1
 
     assert [(found.differing_bytes, found.failure) for found in untouched] == [(0, None)]
     theirs, ours = json.loads((tmp_path / "bench.json").read_text())["results"]
@@ -57,5 +57,5 @@ def test_the_comparison_fails(tmp_path, fault):
 
 
 def test_a_detection_job_needs_weights(capsys):
-    assert main(["bench", "--only", "detect-video"]) == 2
+    assert main(["--only", "detect-video"]) == 2
     assert "needs --weights" in capsys.readouterr().err

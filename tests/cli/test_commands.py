@@ -9,10 +9,7 @@ import torch
 from harness import corpus
 from tests.support import run_cleanly, run_python
 from yolo_dali import __version__
-from yolo_dali.cli import bench, flags, run
-from benchmarks import peers, race
-from benchmarks.measure import Bench
-from benchmarks.media import Footage
+from yolo_dali.cli import bench, plain_opencv, run
 from yolo_dali.cli.main import COMMANDS, main, make_parser
 from yolo_dali.encode.encoder import DEFAULT_CODEC
 
@@ -56,10 +53,6 @@ def test_help_and_version_import_neither_torch_nor_dali():
                 main(line)
         assert not {"torch", "nvidia.dali"}.intersection(sys.modules)
     """)
-
-
-def test_the_benchmark_offers_each_workload():
-    assert [*bench.WORKLOADS, *bench.jobs.JOBS] == flags.WORKLOADS
 
 
 @pytest.mark.parametrize(
@@ -163,29 +156,35 @@ for item in LoadImages("i.png"):
     assert callable(run.execute(argparse.Namespace(script=tmp_path / "script.py", arguments=[], video_codec=None)))
 
 
-def test_bench_leaves_out_a_peer_that_imports_but_cannot_run(tmp_path, emulated, monkeypatch, capsys):
-    def without_ffmpeg(files, device):
-        raise RuntimeError("Could not load libtorchcodec.\nLikely causes")
-
-    monkeypatch.setattr(race, "card_of", lambda device: emulated)
-    monkeypatch.setattr(peers, "torchcodec", without_ffmpeg)
-    files = [str(corpus.video(tmp_path / "v.mp4", count=8))]
-    results = race.Race(Bench(torch.device("cpu"), 1), "video", Footage(files, files))._video_peers(files)
-    assert [result.contender for result in results] == ["ceiling"]
-    assert capsys.readouterr().out == "torchcodec on threads is left out: Could not load libtorchcodec.\n"
+def test_bench_on_a_source(card, tmp_path, capsys):
+    (tmp_path / "empty.jpg").touch()
+    assert status("bench", ".", "--repeats", "2") == 0
+    assert "Decoded by nvdec and opencv. All 9 frames have OpenCV's bytes." in capsys.readouterr().out
+    theirs, *ours = json.loads((tmp_path / "yolo-dali-bench/bench.json").read_text())["results"]
+    assert [row["contender"] for row in ours] == ["yolo_dali NumPy tuples", "yolo_dali batches(32)"]
+    for row in ours:
+        assert row["times_yolov5"] == pytest.approx(row["frames_per_second"] / theirs["frames_per_second"])
 
 
-def test_bench_on_a_source(tmp_path):
-    corpus.video(tmp_path / "v.mp4", count=40)
-    assert status("bench", "v.mp4", "--repeats", "2") == 0
-    results = json.loads((tmp_path / "yolo-dali-bench/bench.json").read_text())["results"]
-    ours = [result for result in results if result["contender"].startswith("yolo_dali")]
-    im_bytes, im0_bytes = 40 * 3 * 512 * 640, 40 * 3 * 160 * 208
-    assert [(r["differing_bytes"], r["compared_bytes"]) for r in ours] == [(0, im_bytes), (0, im_bytes + im0_bytes)]
-    peers = {result["contender"] for result in results} - {result["contender"] for result in ours}
-    assert peers >= {"YOLOv5's loop", "OpenCV on a thread pool", *["ceiling"] * torch.cuda.is_available()}
-    assert ours[0]["notes"]["first pass frames/s"] > 0
-    assert cv2.imread("yolo-dali-bench/bench.png") is not None
+def test_bench_makes_its_own_footage(monkeypatch, capsys):
+    monkeypatch.setattr(bench, "SIZE_HW", (64, 96))
+    monkeypatch.setattr(bench, "CLIP_FRAMES", 3)
+    monkeypatch.setattr(bench, "usable_cores", lambda: 1)
+    assert status("bench", "--repeats", "1", "--device", "cpu") == 0
+    assert capsys.readouterr().out.count("have OpenCV's bytes") == 2
+
+
+def test_bench_fails_if_the_bytes_differ(monkeypatch, capsys):
+    model_input = plain_opencv.model_input
+    monkeypatch.setattr(plain_opencv, "model_input", lambda *arguments: model_input(*arguments) ^ 1)
+    assert status("bench", "i.png", "--repeats", "1") == 1
+    assert "i.png differs from OpenCV" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", ["--only 1080p jpeg", "--scale 0.5", "--weights w.pt", "--ultralytics-weights w.pt"])
+def test_bench_says_where_the_workloads_went(flags, capsys):
+    assert status("bench", *flags.split()) == 2
+    assert "python -m benchmarks" in capsys.readouterr().err
 
 
 def test_a_bug_is_not_taken_for_bad_input(monkeypatch):

@@ -13,8 +13,9 @@ import cv2
 import numpy as np
 import pytest
 
+from harness.stamps import read_stamps, stamped
 from harness.yolov5_oracle import REPOSITORY
-from yolo_dali.cli.samples import read_stamps, scene, stamped
+from yolo_dali.cli.samples import scene
 from yolo_dali.encode.encoder import DEFAULT_CODEC, OPTIONS, require_encoder
 from yolo_dali.encode.movie import Movie, _File
 

@@ -18,9 +18,9 @@ import av
 from harness import corpus, reference
 from harness.cache import made_once
 from harness.compare import as_array, assert_same_bytes
+from harness.stamps import read_stamps, stamped
 from tests.live import publish
 from tests.support import eventually
-from yolo_dali.cli.samples import read_stamps, stamped
 
 NULL_TS_PACKET = b"\x47\x1f\xff\x10".ljust(188, b"\xff")
 MEDIAMTX_SETTINGS = """

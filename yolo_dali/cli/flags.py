@@ -9,14 +9,6 @@ from typing import NamedTuple
 
 NOT_PROVED = 3
 MAX_FRAMES, MAX_FRAMES_OF_BOXES = 32, 1024
-WORKLOADS = [
-    "memory", "1080p", "4k", "432p", "clips", "10-bit", "hlg", "mjpeg", "mpeg4", "mpeg4-clips", "jpeg", "small-jpeg",
-    "mixed-jpeg", "coco", "other-images", "interval", "span", "tiles", "cut-out", "requests", "single", "operator",
-    "cameras", "mjpeg-cameras", "detect-video", "detect-clips", "detect-labels", "detect-photos", "detect-photos-saved",
-    "detect-start", "detect-small-card", "detect-run", "detect-run-saved", "ultralytics-predict", "ultralytics-batch",
-    "ultralytics-track", "ultralytics-bytetrack", "ultralytics-saved", "ultralytics-track-cameras",
-    "ultralytics-bytetrack-cameras", "ultralytics-predict-cameras", "loops-small-card",
-]  # fmt: skip
 DETECT_SWITCHES = {
     "--save-txt": "write a label file for each frame with boxes",
     "--save-conf": "add the scores to the label files",
@@ -36,6 +28,7 @@ DETECT_SWITCHES = {
     "--dnn": "run an ONNX model with OpenCV",
 }
 UNSUPPORTED_SWITCHES = ("--visualize", "--update")
+MOVED_BENCH_FLAGS = ("--only", "--scale", "--weights", "--ultralytics-weights", "--yolov5")
 DEVICE = "cpu, cuda or cuda:N (default: a GPU if there is one)"
 YOLOV5 = "your YOLOv5 (default: the current folder, or the package)"
 
@@ -153,15 +146,11 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
 
 def _bench(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", nargs="?", help="your own files (default: generated workloads)")
-    add("--only", nargs="+", choices=WORKLOADS, metavar="NAME", help="run just these: %(choices)s")
-    add("--weights", type=Path, help="a YOLOv5 model: adds the detect-* jobs, which race detect.py")
-    add("--ultralytics-weights", type=Path, metavar="W", help="beside --weights, adds the ultralytics-* jobs")
-    add("--yolov5", type=Path, metavar="DIR", help=YOLOV5)
-    add("--repeats", type=int, default=3, help="timed runs after the warm-up")
-    add("--scale", type=float, help="shrinks the generated workloads (default: 1, or 0.05 to 0.16 on a CPU)")
+    add("source", nargs="?", help="a sample of your files, which is read several times (default: generated footage)")
+    add("--repeats", type=int, default=3, help="how many timed runs to take the median of")
     add("--device", help=DEVICE)
-    add("--out", type=Path, default=Path("yolo-dali-bench"), help="the folder for the results")
+    add("--out", type=Path, default=Path("yolo-dali-bench"), help="the folder for bench.json")
+    add(*MOVED_BENCH_FLAGS, dest="moved", nargs="+", help=argparse.SUPPRESS)
 
 
 def _thresholds(add: Add) -> None:
@@ -230,9 +219,9 @@ COMMANDS = {
         _doctor,
     ),
     "bench": Command(
-        "measure yolo_dali and its peers in one run",
-        "It writes JSON and a chart. Exits with 1 if our bytes differ.",
-        "--only 1080p jpeg",
+        "time YOLOv5's way of loading and ours on your files",
+        "It also compares the frames, and exits with 1 if they differ.",
+        "videos/sample.mp4",
         _bench,
     ),
 }

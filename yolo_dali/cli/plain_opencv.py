@@ -18,7 +18,7 @@ import numpy as np
 from yolo_dali.decoders.mended import MendedCapture
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.sources.finding import kind_of
-from yolo_dali.video.capture import open_container, read_image
+from yolo_dali.video.capture import open_capture, open_container, read_image
 
 MIN_RETRIES, MAX_RETRIES = 256, 100_000  # A container's count of frames may be far too low, or far too high.
 
@@ -30,7 +30,13 @@ class Sample(NamedTuple):
 
 
 def frames(path: str) -> Iterator[Pixels]:
-    return (sample.image for sample in samples(path))
+    """Reads a file just as YOLOv5 does. Use it for timing, since the mending in `samples` would slow the loop."""
+    if kind_of(path) == "image":
+        yield from (sample.image for sample in samples(path))
+        return
+    capture = open_capture(path)
+    while (image := capture.read()[1]) is not None:
+        yield image
 
 
 def samples(

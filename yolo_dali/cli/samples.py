@@ -17,7 +17,6 @@ from yolo_dali.render.pictures import Pixels
 
 FPS = 30
 PAN_PIXELS = 256
-STAMP_BITS = 16
 ENCODERS = {
     "h264": ("libx264", {"preset": "veryfast"}),
     "hevc": ("libx265", {"preset": "ultrafast"}),
@@ -25,7 +24,7 @@ ENCODERS = {
     "vp9": ("libvpx-vp9", {"deadline": "realtime", "cpu-used": "8", "b": "1M"}),
     "av1": ("libsvtav1", {"preset": "12"}),
 }
-BT709, BT601, BT2020, HLG, LIMITED, FULL = 1, 6, 9, 18, 1, 2
+BT709 = 1  # FFmpeg's number for this colour matrix, and for its primaries and transfer curve.
 
 
 def scene(size_hw: tuple[int, int], count: int, seed: int = 0, noise: int = 8) -> Iterator[Pixels]:
@@ -47,67 +46,21 @@ def noisy(size_hw: tuple[int, int], count: int = 1, seed: int = 0) -> Iterator[P
     return scene(size_hw, count, seed, noise=40)
 
 
-def stamped(frames: Iterable[Pixels]) -> Iterator[Pixels]:
-    """Writes each frame's number across its middle, in a way that survives encoding and letterboxing."""
-    for number, frame in enumerate(frames):
-        height, width = frame.shape[:2]
-        bits = number >> (np.arange(width) * STAMP_BITS // width) & 1
-        frame[height * 7 // 16 : height * 9 // 16] = 255 * bits[:, None]
-        yield frame
-
-
-def camera_phase(camera: int) -> float:
-    """How far into each frame period a simulated camera ticks. Real ones do not tick together."""
-    return camera * 0.618 % 1
-
-
-def read_stamps(middle_rows: Pixels) -> list[int]:
-    """The number in one channel of each stamped frame's middle row."""
-    centres = (2 * np.arange(STAMP_BITS) + 1) * middle_rows.shape[1] // (2 * STAMP_BITS)
-    return ((middle_rows[:, centres] > 127) @ (1 << np.arange(STAMP_BITS))).tolist()
-
-
 def write_h264(path: Path, frames: Iterable[Pixels], **x264_options: str) -> Path:
     return write_video(path, frames, "h264", options={"g": "60", "sc_threshold": "0", **x264_options})
 
 
-def write_ten_bit_hevc(path: Path, frames: Iterable[Pixels], **x265_options: str) -> Path:
-    options = {"g": "60", "x265-params": "log-level=none:scenecut=0", **x265_options}
-    return write_video(path, frames, "hevc", options=options, pix_fmt="yuv420p10le")
-
-
-def write_hlg(path: Path, frames: Iterable[Pixels]) -> Path:
-    """As an iPhone that is held upright writes it, but for the Dolby Vision units."""
-    options = {"b": "8M", "g": str(FPS), "x265-params": "log-level=none:scenecut=0"}
-    tags = {
-        "colorspace": BT2020,
-        "color_primaries": BT2020,
-        "color_trc": HLG,
-        "color_range": LIMITED,
-        "codec_tag": "hvc1",
-    }
-    return write_video(path, frames, "hevc", options=options, pix_fmt="yuv420p10le", tags=tags, matrix=(-90, False))
-
-
-def write_mjpeg(path: Path, frames: Iterable[Pixels]) -> Path:
-    """As a webcam sends it: 4:2:2, with the standard Huffman tables."""
-    options = {"qmin": "4", "qmax": "4", "huffman": "default"}
-    tags = {"thread_count": 1}  # Threads would add restart markers.
-    return write_video(path, frames, "mjpeg", options=options, pix_fmt="yuvj422p", tags=tags)
-
-
-def write_mpeg4(path: Path, frames: Iterable[Pixels]) -> Path:
-    """As OpenCV writes it: a key frame every 12, and no B-frames."""
-    return write_video(path, frames, "mpeg4", options={"qmin": "3", "qmax": "3", "g": "12"}, tags={"thread_count": 1})
-
-
 def write_video(path: Path, frames: Iterable[Pixels], codec: str, rate: int = FPS, **settings: Any) -> Path:
-    """Takes the settings of `add_video`."""
+    """Encodes BGR frames. `settings` are those of `add_video`."""
     first = next(frames := iter(frames))
-    planes: Iterator[Pixels] = (cv2.cvtColor(f, cv2.COLOR_BGR2YUV_I420) for f in itertools.chain([first], frames))
     with av.open(path, "w") as container:
         stream = add_video(container, first.shape[:2], codec, rate, **settings)
-        container.mux(encoded(stream, timed((av.VideoFrame.from_ndarray(p, format="yuv420p") for p in planes), rate)))
+        for index, image in enumerate(itertools.chain([first], frames)):
+            planes: Pixels = cv2.cvtColor(image, cv2.COLOR_BGR2YUV_I420)
+            frame = av.VideoFrame.from_ndarray(planes, format="yuv420p")
+            frame.pts, frame.time_base = index, Fraction(1, rate)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
     return path
 
 
@@ -131,20 +84,6 @@ def add_video(
     if matrix:
         stream.set_display_rotation(matrix[0], hflip=matrix[1])
     return stream
-
-
-def timed(
-    images: Iterable[Pixels | av.VideoFrame], rate: int, times: Sequence[int] | None = None
-) -> Iterator[av.VideoFrame]:
-    """Arrays are BGR, and `times` are in frames."""
-    for index, image in enumerate(images):
-        frame = image if isinstance(image, av.VideoFrame) else av.VideoFrame.from_ndarray(image, format="bgr24")
-        frame.pts, frame.time_base = times[index] if times else index, Fraction(1, rate)
-        yield frame
-
-
-def encoded(stream: av.VideoStream, frames: Iterable[av.VideoFrame]) -> list[av.Packet]:
-    return [packet for frame in itertools.chain(frames, [None]) for packet in stream.encode(frame)]
 
 
 def write_photo(
@@ -173,25 +112,4 @@ def with_app1(path: Path, *payloads: bytes) -> Path:
     data = path.read_bytes()
     segments = b"".join(b"\xff\xe1" + struct.pack(">H", len(payload) + 2) + payload for payload in payloads)
     path.write_bytes(data[:2] + segments + data[2:])
-    return path
-
-
-def looped_packets(clip: Path, loops: int) -> Iterator[av.Packet]:
-    """The clip's packets over and over, with timestamps that run on."""
-    for loop in range(loops):
-        with av.open(clip, "r") as container:
-            stream = container.streams.video[0]
-            shift = loop * (stream.duration or 0)
-            for packet in container.demux(stream):
-                if packet.pts is not None and packet.dts is not None:
-                    packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
-                    yield packet
-
-
-def write_looped(path: Path, clip: Path, loops: int) -> Path:
-    with av.open(clip, "r") as template, av.open(path, "w") as container:
-        stream = container.add_stream_from_template(template.streams.video[0])
-        for packet in looped_packets(clip, loops):
-            packet.stream = stream
-            container.mux(packet)
     return path
