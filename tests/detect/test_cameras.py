@@ -17,7 +17,7 @@ from harness import corpus, reference
 from tests.detect import spots
 from tests.live.servers import HttpCamera
 from yolo_dali import LoadStreams
-from yolo_dali.detect import camera_job
+from yolo_dali.detect.command import camera_job
 from yolo_dali.detect.results import record, writer
 from yolo_dali.live import mailbox
 

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from tqdm.contrib import DummyTqdmFile
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from yolo_dali.detect.ranks import Rank
+from yolo_dali.detect.command.ranks import Rank
 from yolo_dali.detect.results.names import NamedSource
 from yolo_dali.runtime.printable import printable
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from yolo_dali.detect.command.job import Job
 from yolo_dali.detect.detector import Detector
 from yolo_dali.detect.feeds import Files
-from yolo_dali.detect.job import Job
 from yolo_dali.detect.progress import Progress
 from yolo_dali.detect.results.folder import stamp_of
 from yolo_dali.detect.results.making import Shot

@@ -15,10 +15,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from yolo_dali.detect.command.job import Job
 from yolo_dali.detect.detector import Detector
 from yolo_dali.detect.feeds import Cameras, Screen
 from yolo_dali.detect.found import Found
-from yolo_dali.detect.job import Job
 from yolo_dali.detect.progress import Progress
 from yolo_dali.detect.results import record
 from yolo_dali.detect.results.making import Shot

@@ -9,12 +9,12 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from yolo_dali.detect.camera_job import CameraJob
+from yolo_dali.detect.command.camera_job import CameraJob
+from yolo_dali.detect.command.file_job import FileJob, listed_files
+from yolo_dali.detect.command.ranks import Rank
 from yolo_dali.detect.detector import Detector
 from yolo_dali.detect.feeds import Cameras, is_camera, is_screen, open_live
-from yolo_dali.detect.file_job import FileJob, listed_files
 from yolo_dali.detect.progress import Progress, log_with_times
-from yolo_dali.detect.ranks import Rank
 from yolo_dali.detect.results.folder import Folder, new_folder, settings_of
 from yolo_dali.detect.results.plan import PlanFile
 from yolo_dali.detect.results.record import Entry
