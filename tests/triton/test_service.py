@@ -13,8 +13,7 @@ from tests.support import eventually, our_threads
 from tests.triton.files import CLIP, CUT_OFF, FORBIDDEN, PHOTO, UNREADABLE, assert_frames, joined, spelled
 from yolo_dali.triton import paging, service
 from yolo_dali.triton.repository import Settings
-from yolo_dali.triton.request import Refusal
-from yolo_dali.triton.root import NO_SUCH_FILE
+from yolo_dali.triton.request import NO_SUCH_FILE, Refusal
 
 
 @pytest.fixture
@@ -34,8 +33,10 @@ def serve(root):
 
 @pytest.fixture
 def opened(monkeypatch):
-    loaders, make = [], paging.OneFile
-    monkeypatch.setattr(paging, "OneFile", lambda *given, **named: loaders.append(make(*given, **named)) or loaders[-1])
+    loaders, make = [], paging.open_loader
+    monkeypatch.setattr(
+        paging, "open_loader", lambda *given, **named: loaders.append(make(*given, **named)) or loaders[-1]
+    )
     return loaders
 
 

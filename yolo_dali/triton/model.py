@@ -18,7 +18,7 @@ import torch
 import triton_python_backend_utils as backend
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
-from yolo_dali.triton.paging import Reply
+from yolo_dali.triton.paging import Answer
 from yolo_dali.triton.repository import Settings
 from yolo_dali.triton.request import Refusal
 from yolo_dali.triton.service import Service
@@ -60,7 +60,7 @@ class TritonPythonModel:
             error = backend.TritonError(f"the server failed with {type(failure).__name__}; its log has the cause")
         return backend.InferenceResponse([], error)
 
-    def _tensors(self, reply: Reply) -> list[Any]:
+    def _tensors(self, reply: Answer) -> list[Any]:
         if "images" in reply and (images := reply["images"]).is_cuda:
             torch.cuda.current_stream(images.device).synchronize()
             reply = reply if self._stays_on_gpu else reply | {"images": images.cpu()}

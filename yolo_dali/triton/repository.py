@@ -36,7 +36,7 @@ class Settings:
         return cls(**{field.name: text if field.type == "str" else json.loads(text) for field, text in own})
 
     def outputs(self) -> dict[str, tuple[str, list[int]]]:
-        """The type and the shape of each."""
+        """Returns each output's type and shape, by its name."""
         if self.weights:
             own = {"boxes": ("FP32", [-1, 6]), "box_counts": ("INT32", [-1])}
         else:
