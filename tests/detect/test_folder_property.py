@@ -89,7 +89,7 @@ def run(runs, flags, ranks=1):
 
         tell, hear = told.__setitem__, told.__getitem__
 
-        def meet(self, gives_up):
+        def meet(self, stop):
             return self.index or [main(runs.command(flags)) for _ in range(1, ranks)] == [0] * (ranks - 1)
 
     with runs.patch.context() as patch:

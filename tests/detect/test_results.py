@@ -18,10 +18,9 @@ from tests.live import servers
 from yolo_dali.cli.main import main
 from yolo_dali.detect import command
 from yolo_dali.detect.results import clearing
-from yolo_dali.detect.results.making import Made
 from yolo_dali.detect.results.names import NamedSource, Saves, give_names, ranks_of
 from yolo_dali.detect.results.record import Entry, Record
-from yolo_dali.detect.results.writer import Writer
+from yolo_dali.detect.results.writer import named_crops
 from yolo_dali.encode.pace import Pace
 
 EVERYTHING = "--save-txt --save-crop --save-csv --save-table --max-det 3"
@@ -168,8 +167,8 @@ def test_a_second_run_replaces_its_sources_results_and_no_others(runs, source):
 def test_crops_go_past_9998_with_a_look_for_each(tmp_path, monkeypatch):
     looks, exists = [], os.path.lexists
     monkeypatch.setattr(os.path, "lexists", lambda path: looks.append(path) or exists(path))
-    writer, source = Writer(tmp_path, ALL, None, None, "libx264", 1), Entry("/v.mp4", True)
-    names = [name for _ in range(101) for name, _ in writer._named_crops(Made(crops=[(source, "../dog", b"")] * 100))]
+    source = Entry("/v.mp4", True)
+    names = [name for _ in range(101) for name, _ in named_crops(tmp_path, [(source, "../dog", b"")] * 100)]
     assert names == ["crops/__/dog/v.jpg", *(f"crops/__/dog/v{number}.jpg" for number in range(2, 10_101))]
     assert len(looks) == len(names)
 

@@ -12,12 +12,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from yolo_dali.ahead.state import ModelState, is_repeatable
 from yolo_dali.ahead.window import Place, Window
-from yolo_dali.inference.graph import WIDTH
+from yolo_dali.inference.graph import WIDTH, free_bytes, power_of_two
 from yolo_dali.inference.replay import Replay
-from yolo_dali.inference.room import free_bytes, power_of_two
 
 MAX_FRAMES = 32
-PLAIN_CALLS = 2  # They come first, so that a lone picture, or a model that changes at every frame, costs no more.
+PLAIN_CALLS = 2  # These come first, so that a lone picture, or a model that keeps changing, costs nothing extra.
 FIRST_REST_CALLS, LONGEST_REST_CALLS = 32, 1024
 DEVICE_TYPES = ("cuda",)  # A CPU gains nothing by doing the same passes earlier.
 
@@ -39,7 +38,7 @@ class _WholeBatch(torch.nn.Module):
 
 
 class Lookahead:
-    """For one model and one thread. Whatever it returns, the model would return now, bit for bit.
+    """Serves one model on one thread. Whatever it returns, the model would return now, bit for bit.
 
     While the loop works through one window of frames, the next runs on a stream of its own. Any other input, such as
     a batch of cameras, runs at once, as one CUDA graph.
@@ -77,7 +76,7 @@ class Lookahead:
         window = self._window_at(place, image) if place and (1, *place.frames.shape) == image.shape else None
         if place and window and (outputs := window.take(place.row, image, is_untouched)) is not None:
             self._last = window, place.row
-            # Not at the first frame, whose NMS for the whole window would have to share the card.
+            # The next window waits for the second frame, so that the first frame's NMS has the GPU to itself.
             if len(self._windows) == 1 and len(window.taken) > 1 and (following := window.next_place):
                 self._start(following, image)
             return outputs
@@ -90,7 +89,7 @@ class Lookahead:
         return self._alone(plain)
 
     def image_at(self, place: Place | None, dtype: torch.dtype) -> torch.Tensor | None:
-        """The frame's letterbox, scaled for the model, if that has been made already."""
+        """Returns the frame's letterbox, scaled for the model, if that has been made already."""
         is_made = place and self._windows and self._windows[0].has(place)
         return self._windows[0].image_at(place.row, dtype) if place and is_made else None
 
@@ -101,7 +100,7 @@ class Lookahead:
         suppress: Callable[[torch.Tensor], Sequence[Any]],
         is_untouched: bool = False,
     ) -> Any:
-        """NMS of the last call's predictions, done for its whole window at once. None if they are not those."""
+        """Returns the last call's boxes from one NMS of its whole window, or None if these are other predictions."""
         if self._last:
             window, row = self._last
             with contextlib.suppress(torch.cuda.OutOfMemoryError):
@@ -117,7 +116,7 @@ class Lookahead:
         self._state = ModelState(self._model)
 
     def _plan(self, image: torch.Tensor, outputs: Any) -> None:
-        """Stays clear of a full card, where cuDNN would turn to algorithms that give other bits."""
+        """Stays clear of a full GPU, where cuDNN would turn to algorithms that give other bits."""
         output_bytes = sum(leaf.nbytes for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor))
         room_bytes = free_bytes(image.device) / 4
         first_layer_bytes = image.nbytes / 3 * len(next(self._model.parameters()))
@@ -160,7 +159,7 @@ class Lookahead:
                 self._windows.append(Window(first, size, like, self._replay))
         except torch.cuda.OutOfMemoryError:
             self._window_numbers /= 2
-        except Exception:  # The loop meets it again at its own frame, if it gets there.
+        except Exception:  # The loop meets the error again at its own frame, if it gets there.
             self._rest_calls = 2 * MAX_FRAMES
         self._state.accept_own_changes()
 

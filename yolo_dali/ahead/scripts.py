@@ -19,7 +19,6 @@ from yolo_dali.ahead.window import Place, Upcoming
 from yolo_dali.encode.writers import WriterOnThread, writer_of
 from yolo_dali.inference import replay
 from yolo_dali.inference.nms import Suppression, uploaded
-from yolo_dali.inference.stock import is_stock_nms
 from yolo_dali.inference.thresholds import Thresholds
 from yolo_dali.loaders import base
 
@@ -90,7 +89,7 @@ class _Changes:
                     self.replace(kind, "forward", self._forward_for(vars(kind)["forward"]))
             if inspect.isfunction(theirs := names.get(NMS)) and theirs.__globals__ is not names:
                 if theirs not in self._nms_stand_ins:
-                    self._nms_stand_ins[theirs] = self._nms_for(theirs) if is_stock_nms(theirs) else None
+                    self._nms_stand_ins[theirs] = self._nms_for(theirs)
                 if stand_in := self._nms_stand_ins[theirs]:
                     self.replace(module, NMS, stand_in)
 
@@ -109,16 +108,16 @@ class _Changes:
         forward.theirs = theirs  # type: ignore[attr-defined]
         return forward
 
-    def _nms_for(self, theirs: Callable[..., Any]) -> Callable[..., Any]:
-        signature, stock = inspect.signature(theirs), Suppression(theirs)
+    def _nms_for(self, theirs: Callable[..., Any]) -> Callable[..., Any] | None:
+        """Returns a stand-in for YOLOv5's NMS, or None if that has been edited."""
+        signature, stock = inspect.signature(theirs), Suppression(theirs, warns=False)
 
         @functools.wraps(theirs)
         def non_max_suppression(*positional: Any, **named: Any) -> Any:
             (call := signature.bind(*positional, **named)).apply_defaults()
             given, loop = call.arguments, self._current_loop()
-            predictions = (
-                given["prediction"][0] if isinstance(given["prediction"], list | tuple) else given["prediction"]
-            )
+            outputs = given["prediction"]
+            predictions = outputs[0] if isinstance(outputs, list | tuple) else outputs
             thresholds = Thresholds.if_plain(*map(given.get, THRESHOLDS))
             if loop and thresholds and not (given["multi_label"] or len(given["labels"]) or given["nm"]):
                 for lookahead in loop.lookaheads.values():
@@ -129,4 +128,4 @@ class _Changes:
                         return [kept]
             return theirs(*positional, **named)
 
-        return non_max_suppression
+        return non_max_suppression if stock.is_batched else None

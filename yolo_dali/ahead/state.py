@@ -53,7 +53,7 @@ class ModelState:
 
     def holds(self) -> bool:
         """The weights are compared by value, since torch keeps no count of an edit through `.data`."""
-        has_other_values = self.is_pure and torch.ne(torch.cat(self._flat), self._values).any()  # It runs meanwhile.
+        has_other_values = self.is_pure and torch.ne(torch.cat(self._flat), self._values).any()  # It overlaps the rest.
         return (
             self._attributes.are_the_same()
             and self._is_hooked == any(self._hooks)
@@ -86,7 +86,7 @@ class _Entries:
 
 
 def is_repeatable(model: torch.nn.Module, image: torch.Tensor, outputs: Any) -> bool:
-    """False of a model that remembers earlier frames, or draws random numbers. A copy of it is tried."""
+    """Tries a copy of the model, to tell whether it remembers earlier frames or draws random numbers."""
     with contextlib.suppress(Exception), replay.running(), torch.random.fork_rng([image.device] * image.is_cuda):
         twin = copy.deepcopy(model)
         twin(1 - image)

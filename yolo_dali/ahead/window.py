@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
 
 class Window:
-    """It runs on the current stream, and any other may then take its results, each of them once."""
+    """Runs the model on the current stream. Any other stream may then take the results, each of them once."""
 
     def __init__(self, first: Place, size: int, like: torch.Tensor, model: Callable[[torch.Tensor], Any]) -> None:
         self.frames, self.rows, self.taken = first.frames, range(first.row, first.frames.count)[:size], set[int]()
@@ -57,12 +57,12 @@ class Window:
         return Place(self.frames.following, 0) if self.frames.following else None
 
     def image_at(self, row: int, dtype: torch.dtype) -> torch.Tensor | None:
-        """A copy of the row's input, once the window is in use."""
+        """Returns a copy of the row's input, once the window is in use."""
         index = row - self.rows.start
         return self._images[index : index + 1].clone() if self.taken and self._images.dtype == dtype else None
 
     def take(self, row: int, image: torch.Tensor, is_untouched: bool) -> Any:
-        """The model's result, or None unless it was made from this very image."""
+        """Returns the model's result, or None unless it was made from this very image."""
         if self._ready:
             self._ready.synchronize()
             for tensor in (self._images, self._predictions, *filter(torch.is_tensor, self._leaves)):
@@ -83,7 +83,7 @@ class Window:
         suppress: Callable[[torch.Tensor], Sequence[Any]],
         is_untouched: bool,
     ) -> Any:
-        """The row's share of what `suppress` makes of a batch, or None unless these are the row's predictions."""
+        """Returns the row's share of what `suppress` makes of a batch, or None if these are other predictions."""
         index = row - self.rows.start
         if not _is_same(predictions, self._predictions[index : index + 1], is_untouched):
             return None

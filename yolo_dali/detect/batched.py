@@ -1,4 +1,4 @@
-"""From batches to boxes, within the card's memory. The model runs one batch while the one before is suppressed."""
+"""From batches to boxes, within the GPU's memory. The model runs one batch while the one before is suppressed."""
 
 from __future__ import annotations
 
@@ -6,28 +6,28 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from yolo_dali.detect.model import Model, ModelError
-from yolo_dali.inference.graph import WIDTH
+from yolo_dali.inference.graph import WIDTH, free_bytes, power_of_two
 from yolo_dali.inference.replay import Replay
-from yolo_dali.inference.room import free_bytes, power_of_two
 from yolo_dali.inference.thresholds import Thresholds
 from yolo_dali.loaders.batch import Batch, scaled
 
 MAX_BATCH, MAX_BATCH_PIXELS = 32, 32 * 640 * 640
-CPU_BATCH = 4  # Each frame runs alone there, so more would only delay the results.
+CPU_BATCH = 4  # On a CPU each frame runs alone, so a larger batch would only delay the results.
 ANCHORS_PER_PIXEL = 1 / 16
 
 log = logging.getLogger("yolo_dali.fallback")
 
 
-class Started(NamedTuple):
-    """Some images of a batch. They have no `predictions` if memory ran out."""
+class _Started(NamedTuple):
+    """Some images of a batch, for which the model has been called. They have no `predictions` if memory ran out."""
 
     batch: Batch
     rows: range
@@ -36,38 +36,46 @@ class Started(NamedTuple):
 
 
 class Inference:
-    """It sizes itself to stay clear of a full card, where cuDNN would turn to algorithms that give other bits."""
+    """Sizes its batches to stay clear of a full GPU, where cuDNN would turn to algorithms that give other bits."""
 
     def __init__(self, model: Model, thresholds: Thresholds) -> None:
         self._model, self._thresholds = model, thresholds
         self.batch_size, self._width = _sizes(model)
         self._replay = self._new_replay()
 
-    def start(self, batch: Batch, rows: range | None = None) -> Iterator[Started]:
-        rest = range(len(batch)) if rows is None else rows
-        while rest:
-            own, rest = rest[: self.batch_size], rest[self.batch_size :]
+    def boxes_of(self, batches: Iterable[Batch], overlaps: bool) -> Iterator[tuple[Batch, int, np.ndarray]]:
+        """Yields each image's batch, its row there, and its boxes on the original.
+
+        If it `overlaps`, a batch's NMS waits until the model has the next batch to work on.
+        """
+        parts = (part for batch in batches for part in self._parts(batch, range(len(batch))))
+        for started in _one_behind(parts) if overlaps else parts:
+            for row, boxes in zip(started.rows, self._finish(started), strict=True):
+                yield started.batch, row, boxes
+
+    def _parts(self, batch: Batch, rows: range) -> Iterator[_Started]:
+        while rows:  # The batch size may shrink between two parts.
+            own, rows = rows[: self.batch_size], rows[self.batch_size :]
             yield self._start(batch, own)
 
-    def finish(self, started: Started) -> list[np.ndarray]:
-        """Each image's boxes, on its original."""
+    def _finish(self, started: _Started) -> list[np.ndarray]:
         if started.predictions is not None:
             with contextlib.suppress(torch.cuda.OutOfMemoryError):
                 return self._boxes(started)
         self._shrink(len(started.rows))
-        return [boxes for part in self.start(started.batch, started.rows) for boxes in self.finish(part)]
+        return [boxes for part in self._parts(started.batch, started.rows) for boxes in self._finish(part)]
 
     @torch.inference_mode()
-    def _start(self, batch: Batch, rows: range) -> Started:
+    def _start(self, batch: Batch, rows: range) -> _Started:
         with contextlib.suppress(torch.cuda.OutOfMemoryError), self._model.blamed():
             images = scaled(batch.images[rows.start : rows.stop], self._model.dtype)
             predictions = self._replay(images) if self._replay else self._model.predict(images)
             ready = torch.cuda.current_stream(predictions.device).record_event() if predictions.is_cuda else None
-            return Started(batch, rows, predictions, ready)
-        return Started(batch, rows)
+            return _Started(batch, rows, predictions, ready)
+        return _Started(batch, rows)
 
     @torch.inference_mode()
-    def _boxes(self, started: Started) -> list[np.ndarray]:
+    def _boxes(self, started: _Started) -> list[np.ndarray]:
         batch, rows, predictions, ready = started
         assert predictions is not None
         if ready:
@@ -76,14 +84,14 @@ class Inference:
             with self._model.blamed():
                 kept = self._model.suppression(predictions, self._thresholds)
             counts = list(map(len, kept))
-            # On the model's device, since a GPU rounds a division in its own way.
+            # The boxes are scaled on the model's device, since a GPU rounds a division in its own way.
             boxes = torch.from_numpy(np.concatenate(kept)).to(predictions.device)
             placed = self._model.on_originals(batch, boxes, np.repeat(rows, counts))
         return np.split(placed, np.cumsum(counts[:-1], dtype=int))
 
     @functools.cached_property
     def _stream(self) -> torch.cuda.Stream:
-        """NMS waits for the card, and must not wait for the model's next batch."""
+        """NMS has its own stream, because it waits for the GPU and must not wait for the model's next batch."""
         return torch.cuda.Stream(self._model.device, priority=-1)
 
     def _shrink(self, failed_size: int) -> None:
@@ -100,8 +108,22 @@ class Inference:
         return Replay(network, width=self._width) if network is not None and self._width else None
 
 
+def _one_behind(parts: Iterable[_Started]) -> Iterator[_Started]:
+    """Yields each part once the next has started. A failure is raised after the parts before it."""
+    held: deque[_Started] = deque()
+    try:
+        for part in parts:
+            held.append(part)
+            if len(held) > 1:
+                yield held.popleft()
+    except Exception:
+        yield from held
+        raise
+    yield from held
+
+
 def _sizes(model: Model) -> tuple[int, int]:
-    """How many frames make a batch, and how many of them run side by side."""
+    """Returns how many frames make a batch, and how many of them run side by side."""
     if model.device.type != "cuda":
         return CPU_BATCH, 0
     pixels, columns = math.prod(model.size_hw), len(model.names) + 5

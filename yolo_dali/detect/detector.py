@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import threading
-from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +13,8 @@ import torch
 
 from yolo_dali.decoders.jpeg_decoder import require_exact_jpeg
 from yolo_dali.detect import heads
-from yolo_dali.detect.batched import Inference, Started
-from yolo_dali.detect.feeds import AnySource, Files, open_feed
+from yolo_dali.detect.batched import Inference
+from yolo_dali.detect.feeds import AnyFeed, FileFeed, open_feed, states_of
 from yolo_dali.detect.found import Found, Painter
 from yolo_dali.detect.model import Model, ModelError, load_model
 from yolo_dali.device.card import card_of
@@ -28,7 +26,6 @@ from yolo_dali.loaders.frame import Frame
 from yolo_dali.render.crops import Crops
 from yolo_dali.render.draw import require_exact_resize
 from yolo_dali.runtime import arguments
-from yolo_dali.runtime.errors import NotExact
 
 USUAL_SIZE_HW = 640, 640
 
@@ -77,11 +74,10 @@ class Detector:
         weights = weights._model if isinstance(weights, Replay) else weights
         sole = weights[0] if isinstance(weights, list | tuple) and len(weights) == 1 else weights
         is_ultralytics = heads.is_ultralytics(sole)
-        keeps_its_place = (
-            isinstance(weights, torch.nn.Module) and arguments.leaves_device_open(device) and not is_ultralytics
-        )
-        place = None if keeps_its_place else arguments.device(device)
-        with _card_prepared(place):
+        is_loaded_yolov5 = isinstance(weights, torch.nn.Module) and not is_ultralytics
+        place = None if is_loaded_yolov5 and arguments.leaves_device_open(device) else arguments.device(device)
+        with ThreadPoolExecutor(1, "yolo_dali compiling") as thread:
+            thread.submit(_prepare_gpu, place)  # If this fails, a loader meets the failure again and reports it.
             if is_ultralytics:
                 self.model = _load_ultralytics(sole, place, size_hw, half, augment)
             else:
@@ -111,24 +107,24 @@ class Detector:
 class Detections:
     """One pass: an iterator of `Found`, in the order of the frames. Any thread may `close` it."""
 
-    def __init__(self, feed: AnySource, detector: Detector, originals: bool | None, crops: Crops | None = None) -> None:
-        self.feed, self.loader = feed, feed.loader
+    def __init__(self, feed: AnyFeed, detector: Detector, originals: bool | None, crops: Crops | None = None) -> None:
+        self._feed, self.loader = feed, feed.loader
         self._results = _in_order(_numbered(feed, detector, originals is not False, crops), bool(originals))
 
     @property
     def skipped(self) -> dict[str, str]:
-        """For each source so far that gave no frame, the cause."""
+        """Maps each source that has given no frame to the cause."""
         return self._causes(0)
 
     @property
     def damaged(self) -> dict[str, str]:
-        """For each source so far that lost some frames, the cause."""
+        """Maps each source that has lost some frames to the cause."""
         return self._causes(1)
 
     @property
     def dropped(self) -> dict[str, int]:
-        """For each camera whose frames came faster than they were taken, how many have had no result so far."""
-        return {camera.name: camera.dropped for camera in getattr(self.loader, "cameras", ()) if camera.dropped}
+        """Counts each camera's frames that got no result, because they came faster than they were taken."""
+        return {camera.name: camera.dropped for camera in states_of(self._feed) if camera.dropped}
 
     def __iter__(self) -> Detections:
         return self
@@ -146,7 +142,7 @@ class Detections:
         self.close()
 
     def _causes(self, kind: int) -> dict[str, str]:
-        return {self.feed.shown(name): cause for name in self.feed.names if (cause := self.feed.cause(name)[kind])}
+        return {name: cause for name in self._feed.names if (cause := self._feed.causes(name)[kind])}
 
 
 def _load_ultralytics(weights: Any, *settings: Any) -> Model:
@@ -161,42 +157,25 @@ def _load_ultralytics(weights: Any, *settings: Any) -> Model:
     return UltralyticsModel(weights, *settings)
 
 
-def _numbered(feed: AnySource, detector: Detector, originals: bool, crops: Crops | None) -> Iterator[tuple[int, Found]]:
-    """A camera's batch is finished at once. Any other waits until the card has the next to work on."""
-    running: deque[Started] = deque()
-    inference, ahead, count = detector.inference, int(isinstance(feed, Files)), itertools.count()
+def _numbered(feed: AnyFeed, detector: Detector, originals: bool, crops: Crops | None) -> Iterator[tuple[int, Found]]:
+    """Yields each frame's result with its place in the pass. Still images come out of order, grouped by shape."""
     by_crop: dict[tuple[str, int], list[np.ndarray]] = {}  # A frame's crops may lie in several batches.
-
-    def finished(keep: int) -> Iterator[tuple[int, Found]]:
-        while len(running) > keep:
-            batch, rows, *_ = started = running.popleft()
-            for row, boxes in zip(rows, inference.finish(started), strict=True):
-                path, number, geometry = batch.paths[row], batch.frame_numbers[row], batch.geometries[row]
-                if geometry.crop_count > 1:
-                    by_crop.setdefault((path, number), []).append(boxes)
-                    if len(by_crop[path, number]) < geometry.crop_count:
-                        continue
-                    boxes = across_crops(by_crop.pop((path, number)), detector.thresholds)
-                found = Found(
-                    feed.shown(path), number, batch.timestamps[row], boxes, geometry.whole_hw or geometry.source_hw,
-                    batch.fps[row], batch.originals[row] if originals else None, detector.names, detector.painter,
-                )  # fmt: skip
-                yield batch.indices[row] if batch.indices and crops is None else next(count), found
-
+    count = itertools.count()
     with feed.loader:
-        batches = feed.batches(inference.batch_size, originals, crops)
-        while True:
-            try:
-                batch = next(batches, None)
-            except Exception:
-                yield from finished(0)
-                raise
-            for started in inference.start(batch) if batch else ():
-                running.append(started)
-                yield from finished(ahead)
-            if not batch:
-                yield from finished(0)
-                return
+        batches = feed.batches(detector.inference.batch_size, originals, crops)
+        # A camera's results must not wait for its next frame.
+        for batch, row, boxes in detector.inference.boxes_of(batches, overlaps=isinstance(feed, FileFeed)):
+            path, number, geometry = batch.paths[row], batch.frame_numbers[row], batch.geometries[row]
+            if geometry.crop_count > 1:
+                by_crop.setdefault((path, number), []).append(boxes)
+                if len(by_crop[path, number]) < geometry.crop_count:
+                    continue
+                boxes = across_crops(by_crop.pop((path, number)), detector.thresholds)
+            found = Found(
+                path, number, batch.timestamps[row], boxes, geometry.whole_hw or geometry.source_hw,
+                batch.fps[row], batch.originals[row] if originals else None, detector.names, detector.painter,
+            )  # fmt: skip
+            yield batch.indices[row] if batch.indices and crops is None else next(count), found
 
 
 def _in_order(numbered: Iterator[tuple[int, Found]], keeps_originals: bool) -> Iterator[Found]:
@@ -211,18 +190,8 @@ def _in_order(numbered: Iterator[tuple[int, Found]], keeps_originals: bool) -> I
                 next_found._picture = None  # Kept results would fill the card.
 
 
-@contextlib.contextmanager
-def _card_prepared(device: torch.device | None) -> Iterator[None]:
-    """Starts CUDA and compiles the kernels while YOLOv5 is imported. A loader reports whatever fails here."""
-
-    def prepare() -> None:
-        with contextlib.suppress(NotExact, RuntimeError):
-            if device and (card := card_of(device)):
-                require_exact_resize(card)
-                require_exact_jpeg(card)
-
-    (thread := threading.Thread(target=prepare, name="yolo_dali compiling")).start()
-    try:
-        yield
-    finally:
-        thread.join()
+def _prepare_gpu(device: torch.device | None) -> None:
+    """Starts CUDA and compiles the kernels, which can be done while YOLOv5 is imported."""
+    if device and (card := card_of(device)):
+        require_exact_resize(card)
+        require_exact_jpeg(card)

@@ -1,7 +1,8 @@
-"""Any source, as batches from the loader that takes it."""
+"""Opens any source with the loader that takes it, and gives the three kinds of loader one shape."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 import time
@@ -11,83 +12,87 @@ from typing import Any
 import torch
 
 from yolo_dali.detect.web_files import Downloaded, download
+from yolo_dali.live.mailbox import CameraState
 from yolo_dali.loaders.batch import Batch
 from yolo_dali.loaders.images import LoadImages
 from yolo_dali.loaders.screenshots import LoadScreenshots
 from yolo_dali.loaders.streams import LoadStreams
 from yolo_dali.render.crops import Crops
 from yolo_dali.render.geometry import Fit
-from yolo_dali.sources.finding import Inputs, find_sources
+from yolo_dali.sources.finding import find_sources
 from yolo_dali.sources.memory import Source
 
-POLL_SECONDS = 0.05
+
+class ListedFiles(LoadImages):
+    """Reads just the given sources, in their order. It searches for none, and starts videos at `first_frame`."""
+
+    def __init__(
+        self,
+        sources: Sequence[tuple[Source, str]],
+        first_video: int | None = None,
+        first_frame: int = 0,
+        **settings: Any,
+    ) -> None:
+        """`first_video` is the index of the video that a stride treats as YOLOv5's first, or -1 for none."""
+        self._listed = sources
+        super().__init__([], **settings)
+        self._late_video = self._late_video if first_video is None else first_video
+        self._sampling = self._sampling.from_frame(first_frame)
+
+    def _find(self, path: object) -> Sequence[tuple[Source, str]]:
+        return self._listed
 
 
-class _InGivenOrder(LoadImages):
-    """YOLOv5's loader sorts a list, and then its results would not match the caller's paths."""
-
-    def _find(self, path: Inputs) -> Sequence[tuple[Source, str]]:
-        return find_sources(path, keeps_order=isinstance(path, (list, tuple)))
-
-
-class Files:
-    """A download goes by its address, without secrets, and not by the temporary file that holds it."""
+class FileFeed:
+    """A download is named by its address, without secrets, and not by the temporary file that holds it."""
 
     def __init__(self, loader: LoadImages, downloaded: Downloaded | None = None) -> None:
         self.loader, self._downloaded = loader, downloaded
+        self.names = [downloaded.shown] if downloaded else loader.files
 
-    def shown(self, file: str) -> str:
-        return self._downloaded.shown if self._downloaded else file
+    def file_of(self, name: str) -> str:
+        return self.loader.files[0] if self._downloaded else name
 
-    def cause(self, file: str) -> tuple[str, str]:
-        """Why it is skipped, and why it is damaged."""
-        return self.loader.skipped.get(file, ""), self.loader.damaged.get(file, "")
-
-    @property
-    def names(self) -> list[str]:
-        return self.loader.files
+    def causes(self, name: str) -> tuple[str, str]:
+        """Returns why a source is skipped, and why it is damaged. Each text is empty where that is not so."""
+        return self.loader.skipped.get(self.file_of(name), ""), self.loader.damaged.get(self.file_of(name), "")
 
     def batches(self, size: int, originals: bool, crops: Crops | None) -> Iterator[Batch]:
-        return self.loader.batches(size, originals=originals, crops=crops, in_order=False)
+        for batch in self.loader.batches(size, originals=originals, crops=crops, in_order=False):
+            yield dataclasses.replace(batch, paths=self.names * len(batch)) if self._downloaded else batch
 
 
-class Cameras:
+class CameraFeed:
     def __init__(self, source: Any, **settings: Any) -> None:
+        if spans := [name for name in ("start", "end") if name in settings]:
+            raise ValueError(f"{spans[0]} is for files; of cameras, interval and vid_stride take fewer frames")
         self.loader = LoadStreams(source, output="torch", **settings)
-
-    def shown(self, name: str) -> str:
-        return name
-
-    def cause(self, name: str) -> tuple[str, str]:
-        state = next(camera for camera in self.loader.cameras if camera.name == name)
-        if not state.decoded:
-            return state.error or "it gave no frames", ""
-        return "", state.error or (f"its connection broke {state.reconnects} times" if state.reconnects else "")
 
     @property
     def names(self) -> list[str]:
         return self.loader.sources
 
-    def require_one(self) -> None:
-        """Waits until some camera has a frame, and raises if each has failed."""
-        while (cameras := self.loader.cameras) and not any(camera.decoded for camera in cameras):
-            if all(camera.error for camera in cameras):
-                raise ConnectionError(f"Failed to open {cameras[0].name}: {cameras[0].error}")
-            time.sleep(POLL_SECONDS)
+    def causes(self, name: str) -> tuple[str, str]:
+        state = next(camera for camera in self.loader.cameras if camera.name == name)
+        if not state.decoded:
+            return state.error or "it gave no frames", ""
+        return "", state.error or (f"its connection broke {state.reconnects} times" if state.reconnects else "")
 
     def batches(self, size: int, originals: bool, crops: Crops | None) -> Iterator[Batch]:
         return self.loader.batches(include="fresh", crops=crops)
 
 
-class Screen:
+class ScreenFeed:
     def __init__(self, source: str, **settings: Any) -> None:
+        settings.pop("on_error", None)  # A screen has no bad frames to skip.
+        if settings.get("vid_stride") == 1:
+            del settings["vid_stride"]
+        if others := set(settings).difference(("img_size", "stride", "auto", "device")):
+            raise ValueError(f"`screen` does not take {min(others)}")
         self.loader = LoadScreenshots(source, output="torch", **settings)
         self.names = [str(self.loader.screen)]
 
-    def shown(self, name: str) -> str:
-        return name
-
-    def cause(self, name: str) -> tuple[str, str]:
+    def causes(self, name: str) -> tuple[str, str]:
         return "", ""
 
     def batches(self, size: int, originals: bool, crops: Crops | None) -> Iterator[Batch]:
@@ -98,29 +103,25 @@ class Screen:
             yield Batch(torch.as_tensor(image)[None], [name], [number], [time.time()], [geometry], [frame], [0.0])
 
 
-AnySource = Files | Cameras | Screen
+AnyFeed = FileFeed | CameraFeed | ScreenFeed
 
 
-def open_feed(source: Any, buffer: bool = False, **settings: Any) -> AnySource:
-    """Files lose no frame without a `buffer` either."""
+def open_feed(source: Any, buffer: bool = False, **settings: Any) -> AnyFeed:
+    """Only cameras need a `buffer`. A list keeps its order, so that the results match the caller's paths."""
+    is_list = isinstance(source, (list, tuple))
     if isinstance(source, str) and (downloaded := download(source)):
-        return Files(LoadImages(downloaded.path, **settings), downloaded)
-    if is_screen(source) or any(map(is_camera, source if isinstance(source, (list, tuple)) else [source])):
+        return FileFeed(LoadImages(downloaded.path, **settings), downloaded)
+    if is_screen(source) or any(map(is_camera, source if is_list else [source])):
         return open_live(source, buffer, **settings)
-    return Files(_InGivenOrder(source, **settings))
+    return FileFeed(ListedFiles(find_sources(source, keeps_order=is_list), **settings))
 
 
-def open_live(source: Any, buffer: bool, **settings: Any) -> Cameras | Screen:
-    if is_screen(source):
-        settings.pop("on_error", None)  # A screen has no bad frames to skip.
-        if settings.get("vid_stride") == 1:
-            del settings["vid_stride"]
-        if others := set(settings).difference(("img_size", "stride", "auto", "device")):
-            raise ValueError(f"`screen` does not take {min(others)}")
-        return Screen(source, **settings)
-    if spans := [name for name in ("start", "end") if name in settings]:
-        raise ValueError(f"{spans[0]} is for files; of cameras, interval and vid_stride take fewer frames")
-    return Cameras(source, buffer=buffer, **settings)
+def open_live(source: Any, buffer: bool, **settings: Any) -> CameraFeed | ScreenFeed:
+    return ScreenFeed(source, **settings) if is_screen(source) else CameraFeed(source, buffer=buffer, **settings)
+
+
+def states_of(feed: AnyFeed) -> list[CameraState]:
+    return feed.loader.cameras if isinstance(feed, CameraFeed) else []
 
 
 def is_screen(source: Any) -> bool:

@@ -16,11 +16,11 @@ ULTRALYTICS = "is an export of an Ultralytics model: give its .pt file, or use `
 ULTRALYTICS_FILE = re.compile(r"(yolov5[nsmlx]6?u|yolo(v8|v9|v10|11|12|26)[a-z](-\w+)?)\.pt")
 ULTRALYTICS_MODULES = ("ultralytics.nn.tasks", "ultralytics.engine")
 PYRAMIDS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32))
-END_TO_END_SHAPE = (300, 6)  # The finished boxes of YOLOv10 and YOLO26.
+END_TO_END_SHAPE = (300, 6)  # YOLOv10 and YOLO26 give their finished boxes in this shape.
 
 
 def is_ultralytics(weights: object) -> bool:
-    """For a loaded model, a file, or a name that Ultralytics would download."""
+    """Recognises a loaded model, a file, or a name that Ultralytics would download."""
     if isinstance(weights, torch.nn.Module):
         return any(kind.__module__.startswith(ULTRALYTICS_MODULES) for kind in type(weights).__mro__)
     if not isinstance(weights, str | os.PathLike):
@@ -31,10 +31,9 @@ def is_ultralytics(weights: object) -> bool:
 
 
 def objection_to_modules(model: torch.nn.Module) -> str | None:
-    """By name, since each YOLOv5 has classes of its own. A fork's unknown head gets the benefit of the doubt."""
+    """Knows heads by name, since each YOLOv5 has classes of its own. A fork's unknown head is let through."""
     modules = list(model.modules())
-    kinds = {kind for module in modules for kind in type(module).__mro__}
-    names = {kind.__name__ for kind in kinds}
+    names = {kind.__name__ for module in modules for kind in type(module).__mro__}
     if "Segment" in names:
         return SEGMENTATION
     # classify/train.py also saves torchvision's models.
@@ -44,7 +43,7 @@ def objection_to_modules(model: torch.nn.Module) -> str | None:
 def objection_to_outputs(shapes: Sequence[Sequence[int]], size_hw: tuple[int, int]) -> str | None:
     if any(len(shape) == 3 and _is_anchor_free(shape[1], shape[2], size_hw) for shape in shapes):
         return ULTRALYTICS
-    if len(shapes) == 2 and any(len(shape) == 4 for shape in shapes):  # The masks' prototypes.
+    if len(shapes) == 2 and any(len(shape) == 4 for shape in shapes):  # The output with four axes holds the masks.
         return SEGMENTATION
     if len(shapes[0]) == 2:
         return CLASSIFICATION

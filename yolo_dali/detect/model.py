@@ -43,7 +43,7 @@ class Network(torch.nn.Module):
 
 
 class Model:
-    """`auto` says that it takes any multiple of `stride` up to `size_hw`. `network` is what `Replay` can wrap."""
+    """With `auto`, the model takes any multiple of `stride` up to `size_hw`. `network` is what `Replay` can wrap."""
 
     suppression: Suppression
 
@@ -79,7 +79,7 @@ class Model:
 
     @torch.no_grad()
     def predict(self, images: torch.Tensor) -> torch.Tensor:
-        """(N, 3, H, W) to (N, anchors, 5 + classes). One image at a time if it can be, as batches round otherwise."""
+        """Turns (N, 3, H, W) into (N, anchors, 5 + classes). Images run alone if possible, to keep their bits."""
         with self.blamed():
             return torch.cat([self._padded_pass(part) for part in images.split(self._images_per_pass)])
 
@@ -179,12 +179,11 @@ def _adopted(
         raise ModelError(f"{label} is not in half precision: call its `half()`, or leave `half` out")
     if model.dtype not in (torch.float16, torch.float32):
         raise ModelError(f"{label} must be in float16 or float32, got {model.dtype}")
+    theirs = model.library.non_max_suppression
     if is_from_hub:
         model.thresholds = Thresholds.checked(loaded.conf, loaded.iou, loaded.classes, loaded.agnostic, loaded.max_det)
-    theirs = model.library.non_max_suppression
-    model.suppression = Suppression(
-        functools.partial(theirs, multi_label=True) if is_from_hub and loaded.multi_label else theirs
-    )
+        theirs = functools.partial(theirs, multi_label=True) if loaded.multi_label else theirs
+    model.suppression = Suppression(theirs)
     return model
 
 
@@ -197,7 +196,7 @@ def _names_of(weights: Any) -> list[str]:
 
 
 def _described(backend: Any) -> tuple[Sequence[Any], dict[str, Any]]:
-    """An export's input as (N, 3, H, W), with anything but a positive int for a free side; and its metadata."""
+    """Returns an export's input shape (N, 3, H, W) and its metadata. A free side is anything but a positive int."""
     if backend.jit:
         config = json.loads(backend.extra_files["config.txt"] or "{}")
         return (1, *config.get("shape", ())[1:]), config  # A trace fixes the grids, but not the batch.
@@ -243,10 +242,10 @@ def blamed(what: str) -> Iterator[None]:
         yield
     except (ModelError, torch.cuda.OutOfMemoryError):
         raise
-    except Exception as error:  # Each backend has its own kinds.
+    except Exception as error:  # Each backend raises its own kinds of exception.
         raise ModelError(f"{what}: {hidden(str(error)) or type(error).__name__}") from error
 
 
 def hidden(text: str) -> str:
-    """On one line, and without the secrets of any address in it."""
+    """Puts the text on one line, without the secrets of any address in it."""
     return " ".join(without_secrets(word) if ":/" in word else word for word in text.split())

@@ -34,7 +34,7 @@ LIBRARY = SimpleNamespace(
 
 
 class UltralyticsModel(Model):
-    """It works on a copy of a loaded model, as `predict` does."""
+    """Works on a copy of a loaded model, as `predict` does."""
 
     def __init__(
         self, weights: Any, device: torch.device, img_size: Sequence[int] | None, half: bool, augment: bool
@@ -48,12 +48,10 @@ class UltralyticsModel(Model):
             settings = {"device": str(device), "quantize": 16 if half else None}
             predictor = DetectionPredictor(overrides=settings | {"mode": "predict"})
             predictor.setup_model(network, verbose=False)
-        size = (
-            img_size or np.broadcast_to(getattr(loaded, "overrides", {}).get("imgsz", predictor.args.imgsz), 2).tolist()
-        )
+        trained_size = getattr(loaded, "overrides", {}).get("imgsz", predictor.args.imgsz)
         backend, args = Backend(predictor.model), predictor.args
         backend.names, backend.stride = predictor.model.names, predictor.model.stride
-        super().__init__(backend, label, LIBRARY, size, augment=False)
+        super().__init__(backend, label, LIBRARY, img_size or np.broadcast_to(trained_size, 2).tolist(), augment=False)
         if augment:
             self.network, self._backend = None, functools.partial(predictor.model, augment=True)
         self.thresholds = Thresholds(args.conf, args.iou, None, args.agnostic_nms, args.max_det)
@@ -62,7 +60,7 @@ class UltralyticsModel(Model):
         self.suppression = AnchorFreeSuppression(predictor.model.end2end, has_our_frames and is_proved(Part.NMS))
 
     def on_originals(self, batch: Batch, boxes: torch.Tensor, images: np.ndarray) -> np.ndarray:
-        """Unlike detect.py, Ultralytics does not round them."""
+        """Unlike detect.py, Ultralytics does not round the boxes."""
         geometries = [batch.geometries[image] for image in images]
         for geometry in set(geometries):
             own = torch.tensor([each == geometry for each in geometries]).nonzero()[:, 0].to(boxes.device)
@@ -72,7 +70,7 @@ class UltralyticsModel(Model):
 
 
 def _require_detector(network: Any, label: str) -> None:
-    """By the head's own class, since those of the other tasks derive from it."""
+    """Asks for the head's own class, since the heads of the other tasks derive from `Detect`."""
     head = network.model[-1] if hasattr(network, "yaml") else None  # An export is only a path.
     if type(head).__name__ not in ("Detect", "v10Detect") or network.yaml.get("channels", 3) != 3:
         raise ModelError(

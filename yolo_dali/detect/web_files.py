@@ -22,7 +22,7 @@ MAY_BE_LIVE = ("asf", "mpeg", "mpg", "ts")  # Cameras serve these too, without a
 
 
 class Downloaded:
-    """The file goes with it."""
+    """A temporary file, which is removed when this object is dropped."""
 
     def __init__(self, shown: str, name: str) -> None:
         folder = tempfile.mkdtemp(prefix="yolo_dali-")
@@ -31,7 +31,7 @@ class Downloaded:
 
 
 def download(url: str) -> Downloaded | None:
-    """Nothing for what is not a file on the web."""
+    """Returns None unless the URL names an image or a video file on the web."""
     name = ""
     with contextlib.suppress(ValueError):
         name = os.path.basename(unquote(urlsplit(url).path)) if is_web(url) else ""
@@ -54,7 +54,6 @@ def download(url: str) -> Downloaded | None:
 def _proxy_of_downloads(url: str) -> dict[str, str]:
     """YOLOv5 downloads a file through Python's proxies, such as HTTPS_PROXY, and not through FFmpeg's."""
     parts = urlsplit(url)
-    proxy = (
-        "" if urllib.request.proxy_bypass(parts.hostname or "") else urllib.request.getproxies().get(parts.scheme, "")
-    )
+    is_bypassed = urllib.request.proxy_bypass(parts.hostname or "")
+    proxy = "" if is_bypassed else urllib.request.getproxies().get(parts.scheme, "")
     return {"http_proxy": proxy if "://" in proxy or not proxy else f"http://{proxy}"}

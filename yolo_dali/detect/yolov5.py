@@ -25,11 +25,11 @@ def load(folder: Path | None) -> SimpleNamespace:
     sys.path[:] = [str(root), *others]
     try:
         names = runpy.run_path(str(root / "detect.py"))
-        importlib.import_module("models")  # Weights name their classes so, also for the package.
+        importlib.import_module("models")  # Weights name their classes by this module, also for the package.
     except ImportError as error:
         raise ValueError(f"the YOLOv5 in {root} cannot be imported: {error}; install its requirements") from None
     finally:
-        if is_package:  # It needs no more from there, and would hide the user's own `utils` or `train`.
+        if is_package:  # At the front of the path, the package's folder would hide the user's `utils` or `train`.
             sys.path.append(sys.path.pop(sys.path.index(str(root))))
     if missing := [part for part in PARTS if part not in names]:
         raise ValueError(f"{root / 'detect.py'} lacks {', '.join(missing)}; YOLOv5 6.2 or later has them")
@@ -39,7 +39,7 @@ def load(folder: Path | None) -> SimpleNamespace:
 
 
 def home_of(model: object) -> Path | None:
-    """The YOLOv5 that defines a model's class. Its methods know, even where torch.hub's modules were unloaded."""
+    """Finds the YOLOv5 that defines a model's class. It asks the methods, as torch.hub's modules may be unloaded."""
     methods = (method for kind in type(model).__mro__ for method in vars(kind).values() if inspect.isfunction(method))
     return next(filter(_holds_yolov5, (Path(method.__code__.co_filename).parent.parent for method in methods)), None)
 
@@ -64,13 +64,11 @@ def _package_folders() -> list[Path]:
 
 def _imported_from(name: str) -> Path | None:
     file = getattr(sys.modules.get(name), "__file__", None)
-    if file is None:
-        return None
-    return Path(file).parents[Path(file).stem == "__init__"].resolve()
+    return Path(file).parents[Path(file).stem == "__init__"].resolve() if file else None
 
 
 def _refuse_namesakes(root: Path) -> None:
-    """Python would hand this checkout the other's modules, in silence."""
+    """If another `models` or `utils` has been imported, Python would hand it to this checkout in silence."""
     for name in ("models", "utils"):
         if (other := _imported_from(name)) and (other / name).resolve() != (root / name).resolve():
             raise ValueError(f"the YOLOv5 in {root} cannot be imported: this process has the `{name}` of {other}")

@@ -21,18 +21,18 @@ DEFAULT_CODEC = "libx264"
 # too coarse, and neither a stride nor an outage changes the quality.
 NOMINAL_RATE = 30
 KEY_FRAME_INTERVAL = 64
-BITS_PER_PIXEL = 0.2  # For encoders with no constant quality, whose default rates suit only tiny pictures.
-PROBE_HW = (256, 256)  # Hardware encoders refuse much less.
+BITS_PER_PIXEL = 0.2  # Where an encoder has no constant quality, its default rate suits only tiny pictures.
+PROBE_HW = (256, 256)  # Hardware encoders refuse pictures that are much smaller.
 BT709, BT601, LIMITED = 1, 6, 1
 SQUARE = Fraction(1)
 BLACK = (0, 0, 0)
-# BT.601, limited range. The unused third row makes cv2.transform take its vectorised path.
+# This is BT.601 in limited range. The unused third row makes cv2.transform take its vectorised path.
 BGR_TO_UV = np.array([[0.4392, -0.2910, -0.1482, 128], [-0.0714, -0.3678, 0.4392, 128], [0, 0, 0, 0]], np.float32)
 OPTIONS = {
     # A constant quantiser needs no analysis of each frame, which saves a quarter of the time.
     "libx264": {"preset": "ultrafast", "qp": "23", "threads": "1", "x264-params": "stitchable=1:deblock=1"},
     "libx265": {"x265-params": "log-level=none"},
-    "mjpeg": {"strict": "unofficial"},  # Allows limited range.
+    "mjpeg": {"strict": "unofficial"},  # This allows limited range.
 }
 # Frames that an encoder holds back are lost in a kill.
 LIVE_OPTIONS = {
@@ -131,7 +131,7 @@ def _configure(context: av.VideoCodecContext) -> None:
         context.pix_fmt = formats[0].name
     context.color_primaries = context.color_trc = BT709
     if not (context.format and context.format.is_rgb):
-        context.colorspace, context.color_range = BT601, LIMITED  # What `_to_i420` makes.
+        context.colorspace, context.color_range = BT601, LIMITED  # `_to_i420` makes such planes.
     if context.name != DEFAULT_CODEC and all(option.name != "crf" for option in context.supported_options.private):
         context.bit_rate = round(BITS_PER_PIXEL * context.width * context.height * NOMINAL_RATE)
         context.bit_rate_tolerance = context.bit_rate

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -17,12 +18,11 @@ from yolo_dali.runtime.threads import start_daemon
 MIN_STRETCH_FRAMES, STRETCH_FRAMES = 4, 30
 MAX_WAITING_BYTES = 2**31
 
-
-Waiting = tuple[int, Callable[[], Pixels]]
+NumberedPicture = tuple[int, Callable[[], Pixels]]
 
 
 class Encoding:
-    """For one thread at a time. A failure is raised by a later call, and at the latest by `close`.
+    """One thread at a time may add frames. A failure is raised by a later call, and at the latest by `close`.
 
     Each stretch has a thread, which starts on its frames as they come, so that little is left to do at the end.
     """
@@ -35,39 +35,36 @@ class Encoding:
         frames = min(budget_bytes, MAX_WAITING_BYTES) // frame_bytes
         self._length = 1 if is_live else min(max(frames // 4, MIN_STRETCH_FRAMES), STRETCH_FRAMES)
         self._writing = InOrder(min(max(frames // self._length - 1, 1), usable_cores() + 1))
-        self._open: tuple[SimpleQueue[Waiting | None], Future[Encoded]] | None = None
+        self._frames = SimpleQueue[NumberedPicture | None]()
+        self._encoded: Future[Encoded] | None = None  # It is None between two stretches.
 
     def add(self, seconds: float, picture: Callable[[], Pixels]) -> None:
         """`picture` is called on another thread."""
-        self._open = self._open or self._new_stretch()
-        self._open[0].put((self._movie.number_for(seconds), picture))
+        self._encoded = self._encoded or self._new_stretch()
+        self._frames.put((self._movie.number_for(seconds), picture))
         self.count += 1
         if self.count % self._length == 0:
-            self._writing.call(self._write, self._end_stretch())
+            self._frames.put(None)
+            encoded, self._encoded = self._encoded, None
+            self._writing.call(self._write, encoded)
 
     def close(self) -> None:
-        """It starts no thread, since at exit it could not."""
-        last = self._end_stretch()
+        """Closing starts no thread, since that is not possible at exit."""
+        self._frames.put(None)
+        last, self._encoded = self._encoded, None
         with contextlib.closing(self._movie):
             try:
                 self._writing.close()
             finally:
-                wait([last])
-            self._write(last)
+                wait([last] if last else [])
+            if last:
+                self._write(last)
 
-    def _new_stretch(self) -> tuple[SimpleQueue[Waiting | None], Future[Encoded]]:
-        """A daemon thread, because Python waits for the others before it finishes the writers that are still open."""
-        waiting = SimpleQueue[Waiting | None]()
-        encode = self._movie.open_stretch((number, picture()) for number, picture in iter(waiting.get, None))
-        return waiting, start_daemon("encoding", encode)[1]
-
-    def _end_stretch(self) -> Future[Encoded]:
-        if self._open is None:
-            (nothing := Future[Encoded]()).set_result(None)
-            return nothing
-        (waiting, encoded), self._open = self._open, None
-        waiting.put(None)
-        return encoded
+    def _new_stretch(self) -> Future[Encoded]:
+        """Its thread is a daemon, because Python waits for the others before it closes the writers that are open."""
+        self._frames = SimpleQueue()
+        encode = self._movie.open_stretch((number, picture()) for number, picture in iter(self._frames.get, None))
+        return start_daemon("encoding", encode)[1]
 
     def _write(self, encoded: Future[Encoded]) -> None:
         self._movie.write(encoded.result())
@@ -76,21 +73,28 @@ class Encoding:
 
 
 class InOrder:
-    """Calls functions one after another on a thread, while up to so many wait. A later call raises their errors."""
+    """Calls functions one after another on a thread. A later call raises their errors.
 
-    def __init__(self, most_waiting: int) -> None:
-        self._thread, self._most_waiting = ThreadPoolExecutor(1, "yolo_dali writing"), most_waiting
-        self._pending: deque[Future[object]] = deque()
+    The caller is held up while more than `most_waiting` calls wait, or while they hold more than `most_bytes`.
+    """
 
-    def call(self, function: Callable[..., object], *arguments: object) -> None:
-        self._pending.append(self._thread.submit(function, *arguments))
-        while self._pending and (self._pending[0].done() or len(self._pending) > self._most_waiting):
-            self._pending.popleft().result()
+    def __init__(self, most_waiting: int, most_bytes: float = math.inf) -> None:
+        self._most_waiting, self._most_bytes = most_waiting, most_bytes
+        self._thread = ThreadPoolExecutor(1, "yolo_dali writing")
+        self._pending: deque[tuple[Future[object], int]] = deque()
+
+    def call(self, function: Callable[..., object], *arguments: object, held_bytes: int = 0) -> None:
+        self._pending.append((self._thread.submit(function, *arguments), held_bytes))
+        while self._pending and (self._pending[0][0].done() or self._is_full()):
+            self._pending.popleft()[0].result()
 
     def wait(self) -> None:
         while self._pending:
-            self._pending.popleft().result()
+            self._pending.popleft()[0].result()
 
     def close(self) -> None:
         with self._thread:
             self.wait()
+
+    def _is_full(self) -> bool:
+        return len(self._pending) > self._most_waiting or sum(held for _, held in self._pending) > self._most_bytes

@@ -22,11 +22,11 @@ from yolo_dali.video.capture import open_container
 from yolo_dali.video.demux import pixel_aspect_of
 from yolo_dali.video.tracks import video_tracks
 
-Encoded: TypeAlias = Encoder | None  # Holds the packets that await writing. None if there were no pictures.
+Encoded: TypeAlias = Encoder | None  # The encoder holds the packets to write. Without pictures there is none.
 
 # MP4 holds a frame's duration in 31 bits. That is 6.6 hours on the fine clock, and 24 days on the coarse one.
 FINE_TICKS_PER_SECOND, COARSE_TICKS_PER_SECOND, LONGEST_FRAME_TICKS = 90_000, 1_000, 2**31 - 2
-# Fragments of a second, which closing turns into an ordinary MP4. A delayed header suits any encoder.
+# The file grows by fragments of a second, and closing makes it an ordinary MP4. A delayed header suits any encoder.
 MUXER_OPTIONS = {"movflags": "hybrid_fragmented+delay_moov", "frag_duration": "1000000", "flush_packets": "1"}
 WRITE_BYTES = 2**20
 
@@ -42,10 +42,8 @@ class Form(NamedTuple):
         with contextlib.suppress(av.FFmpegError, IndexError), open_container(path) as container:
             stream, seconds = video_tracks(container)[0], (container.duration or math.inf) / av.time_base
             is_turned = bool(stream.codec_context) and stream.codec_context.width == shown_hw[0] != shown_hw[1]
-            return cls(
-                pixel_aspect_of(stream) ** (-1 if is_turned else 1),
-                seconds * FINE_TICKS_PER_SECOND > LONGEST_FRAME_TICKS,
-            )
+            pixel_aspect = pixel_aspect_of(stream) ** (-1 if is_turned else 1)
+            return cls(pixel_aspect, seconds * FINE_TICKS_PER_SECOND > LONGEST_FRAME_TICKS)
         return cls(may_pause_for_long=True)
 
 
@@ -59,12 +57,8 @@ class Movie:
         self, path: Path, codec: str, period_seconds: float, is_live: bool, form: Callable[[], Form] = Form
     ) -> None:
         self.path, self.refusal = path, ""
-        self._codec, self._period_seconds, self._is_live, self._form = (
-            codec,
-            period_seconds,
-            is_live,
-            functools.cache(form),
-        )
+        self._codec, self._period_seconds, self._is_live = codec, period_seconds, is_live
+        self._form = functools.cache(form)
         self._numbers, self._untimed = itertools.count(), deque[float]()
         self._is_stitched = codec == DEFAULT_CODEC and not is_live
         self._size_hw: tuple[int, ...] = ()
@@ -85,7 +79,7 @@ class Movie:
         return next(self._numbers)
 
     def open_stretch(self, frames: Iterator[tuple[int, Pixels]]) -> Callable[[], Encoded]:
-        """Like `stretch`, for frames that are still to come. Each has its number from `number_for`."""
+        """Does what `stretch` does, for frames that are still to come. Each has its number from `number_for`."""
         turn, self._next_turn = self._next_turn, threading.Event()
         return functools.partial(self._encode, frames, turn, self._next_turn)
 
@@ -102,7 +96,7 @@ class Movie:
         except BaseException:
             self._is_closed = True
             if self._file:
-                with contextlib.suppress(OSError, av.FFmpegError):  # The same failure again.
+                with contextlib.suppress(OSError, av.FFmpegError):  # Closing meets the same failure again.
                     self._file.close()
             raise
 
@@ -133,7 +127,7 @@ class Movie:
         with contextlib.ExitStack() as own_turn:
             own_turn.callback(next_turn.set)
             try:
-                first = next(frames, None)  # Drawn before the wait, as it is often a camera's whole stretch.
+                first = next(frames, None)  # This is often a camera's whole stretch, so it is drawn before the wait.
             finally:
                 turn.wait()
             if first is None or self._is_closed or self.refusal:
@@ -142,7 +136,7 @@ class Movie:
             try:
                 if self._is_stitched:
                     self._form()
-                    next_turn.set()  # The next one needs only the size and the form.
+                    next_turn.set()  # The next stretch needs only the size and the form.
                     encoder = self._new_encoder()
                 else:
                     own_turn.enter_context(self._sole_encoder_lock)
@@ -165,7 +159,7 @@ class Movie:
 
 
 class _Timeline:
-    """Each frame's time, from 0 and rising strictly."""
+    """Keeps each frame's time in the file. The times start at 0, and rise strictly."""
 
     def __init__(self, period_seconds: float, ticks_per_second: int) -> None:
         self.time_base = Fraction(1, ticks_per_second)

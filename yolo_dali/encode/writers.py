@@ -53,7 +53,7 @@ class _PassesForOpenCvs:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """For `isinstance`. A true subclass of OpenCV's type corrupts the heap."""
+        """This satisfies `isinstance`. A true subclass of OpenCV's type corrupts the heap."""
         return OPENCV_WRITER
 
 
@@ -100,7 +100,7 @@ class VideoWriter(_PassesForOpenCvs):
     def release(self) -> None:
         """Waits until the file is complete."""
         if self._release:
-            self._copy = _Copier()  # The old one's frames are freed.
+            self._copy = _Copier()  # This frees the old copier's frames.
             self._release()
 
     def isOpened(self) -> bool:  # noqa: N802  OpenCV's spelling.
@@ -136,20 +136,20 @@ class VideoWriter(_PassesForOpenCvs):
         pairs = isColor if isinstance(isColor, Sequence) else [cv2.VIDEOWRITER_PROP_IS_COLOR, isColor, *params]
         is_colour = dict(zip(pairs[::2], pairs[1::2], strict=True)).get(cv2.VIDEOWRITER_PROP_IS_COLOR, True)
         self._shapes = [(height, width, 3)] if is_colour else [(height, width), (height, width, 1)]
-        Encoder(self._codec, (height, width), is_live=False)  # It refuses a size now, and not some frames later.
+        Encoder(self._codec, (height, width), is_live=False)  # A bad size is refused now, not frames later.
         self._path.write_bytes(b"")
         self._encoding = Encoding(self._path, self._codec, 1 / self._fps, 3 * height * width, default_budget(None))
         self._release = weakref.finalize(self, self._encoding.close)
 
 
 def writer_of(codec: str) -> type[VideoWriter]:
-    """A class for `cv2.VideoWriter`'s place, where a script also asks `isinstance`."""
+    """Returns a stand-in for `cv2.VideoWriter` with this codec. It is a class, since scripts also ask `isinstance`."""
     require_encoder(codec)
     return type("VideoWriter", (VideoWriter,), {"__init__": functools.partialmethod(VideoWriter.__init__, codec=codec)})
 
 
 class WriterOnThread(_PassesForOpenCvs):
-    """OpenCV's own writer, so the same bytes. Every call but `write` first waits for the frames so far."""
+    """Runs OpenCV's own writer on a thread, so the file is the same. Every call but `write` waits for that thread."""
 
     def __init__(self, *positional: Any, **named: Any) -> None:
         self._real, self._in_order = OPENCV_WRITER(*positional, **named), InOrder(WAITING_FRAMES)

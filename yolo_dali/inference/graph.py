@@ -1,4 +1,4 @@
-"""A CUDA graph of single-frame passes that run side by side."""
+"""A CUDA graph of single-frame passes that run side by side, and the measures by which its width is chosen."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from yolo_dali.device.captures import no_decoder_starts_or_ends
 from yolo_dali.device.card import Card
-from yolo_dali.runtime.errors import NotExact
+from yolo_dali.runtime.limits import available_bytes
 
 WIDTH = 8
 
@@ -20,7 +20,7 @@ _capturing = threading.Lock()  # All graphs are captured on the same streams.
 
 
 class Streams:
-    """Our own, since torch hands the streams of its pool to others too, whose work would be captured."""
+    """Graphs get streams of their own. torch also hands its pool's streams to others, whose work would be captured."""
 
     def __init__(self, card: Card) -> None:
         self._streams = [card.new_stream() for _ in range(WIDTH)]
@@ -39,7 +39,7 @@ class Graph:
         self._graph = torch.cuda.CUDAGraph()
         first, *others = card.keep(Streams).all[:width]
         with _capturing, no_decoder_starts_or_ends(), torch.cuda.stream(first):
-            # Relaxed, so that other threads may go on allocating and freeing.
+            # The capture is relaxed, so that other threads may go on allocating and freeing.
             with torch.inference_mode(False):
                 self._graph.capture_begin(pool, capture_error_mode="relaxed")
             try:
@@ -52,10 +52,6 @@ class Graph:
                 raise
             finally:
                 self._graph.capture_end()
-
-    def check(self, images: torch.Tensor, expected: Any) -> None:
-        if not same_bits(self(images), expected):
-            raise NotExact("a CUDA graph of it gives other results")
 
     def __call__(self, images: torch.Tensor) -> Any:
         self._images[: len(images)] = images
@@ -77,19 +73,30 @@ class Graph:
 
 
 def joined(results: Sequence[Any]) -> Any:
-    """Results of one structure, with their tensors joined along the batch."""
+    """Joins the tensors of several results along the batch. The results must have one structure."""
     if len(results) == 1:
         return results[0]
     return tree_map(lambda *parts: torch.cat(parts) if torch.is_tensor(parts[0]) else parts[0], *results)
 
 
 def same_bits(results: Any, expected: Any) -> bool:
-    return all(map(_same_bits, _tensors(results), _tensors(expected)))
+    return all(
+        a.shape == b.shape and torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8))
+        for a, b in zip(_tensors(results), _tensors(expected), strict=False)
+    )
+
+
+def free_bytes(device: torch.device) -> int:
+    """What torch holds and does not use counts as free."""
+    if device.type != "cuda":
+        return available_bytes()
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def power_of_two(room: float, most: int) -> int:
+    """Returns the largest power of two that fits into the room, but at least 1 and at most `most`."""
+    return min(1 << max(int(room).bit_length() - 1, 0), most)
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape == b.shape and torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8))

@@ -18,7 +18,7 @@ static double shared(float low, float high, float other_low, float other_high) {
   return (double)(high < other_high ? high : other_high) - (low > other_low ? low : other_low);
 }
 
-// Returns how many it keeps, or -1 in doubt.
+// Returns how many boxes it keeps, or -1 if rounding could change that.
 static int64_t suppress_image(const Box* boxes, const int64_t* order, int64_t count, double limit, int64_t most,
                               int64_t* kept) {
   int64_t kept_count = 0;

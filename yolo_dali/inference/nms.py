@@ -1,4 +1,4 @@
-"""The boxes that a model's own NMS keeps of each image, for a whole batch with few waits for the card."""
+"""The boxes that a model's own NMS keeps of each image, for a whole batch with few waits for the GPU."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from yolo_dali.inference.thresholds import Thresholds
 from yolo_dali.runtime import core
 
 MAX_CANDIDATES = 30_000
-CLASS_SPACING = 7680  # Their NMS moves the classes this far apart, and the rounding of that decides close overlaps.
+CLASS_SPACING = 7680  # YOLOv5 moves the classes this far apart, and the rounding of that decides close overlaps.
 
 log = logging.getLogger("yolo_dali.fallback")
 
@@ -24,13 +24,13 @@ _suppress = core.function("suppress", None, *[c_void_p] * 3, c_int, c_double, c_
 class Suppression:
     """People edit their YOLOv5's NMS, so ours stands in only for a known one. `theirs` settles every close call."""
 
-    def __init__(self, theirs: Callable[..., list[torch.Tensor]]) -> None:
+    def __init__(self, theirs: Callable[..., list[torch.Tensor]], warns: bool = True) -> None:
         self._theirs, self.is_batched = theirs, is_stock_nms(theirs)
-        if not self.is_batched:
+        if warns and not self.is_batched:
             log.warning("NMS runs frame by frame, because this YOLOv5's is not one that we know")
 
     def __call__(self, predictions: torch.Tensor, limits: Thresholds) -> list[np.ndarray]:
-        """For each image, rows of x1, y1, x2, y2, score and class, the best first."""
+        """Returns each image's rows of x1, y1, x2, y2, score and class, the best first."""
         if not self.is_batched:
             return [self._by_theirs(one, limits) for one in predictions]
         rows, images = self._candidates(predictions, limits)
@@ -50,7 +50,7 @@ class Suppression:
         return self._theirs(predictions[None].clone(), *limits[:4], max_det=limits.max_boxes)[0].float().cpu().numpy()
 
     def _candidates(self, predictions: torch.Tensor, limits: Thresholds) -> tuple[np.ndarray, np.ndarray]:
-        """The rows that pass, in the anchors' order, and the image of each."""
+        """Returns the rows that pass, in the anchors' order, and the image of each."""
         images, boxes, class_scores = self._scored(predictions, limits.min_score)
         scores, classes = class_scores.max(dim=1)
         centres, reaches = boxes[:, :2], boxes[:, 2:4] / 2
@@ -60,7 +60,7 @@ class Suppression:
         return table[:, :6], table[:, 6].astype(np.int64)
 
     def _scored(self, predictions: torch.Tensor, min_score: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """For each anchor that may pass: its image, its centre and size, and its score for each class."""
+        """Returns the image, the centre and size, and the classes' scores of each anchor that may pass."""
         images, anchors = torch.nonzero(predictions[..., 4] > min_score, as_tuple=True)
         found = predictions[images, anchors]
         return images, found[:, :4], found[:, 5:] * found[:, 4:5]
@@ -79,7 +79,7 @@ class Suppression:
 
 
 def across_crops(crops: Sequence[np.ndarray], limits: Thresholds) -> np.ndarray:
-    """One more NMS, over the boxes of one frame's crops. Of boxes that tie, the earlier crop's comes first."""
+    """Runs one more NMS, over the boxes of one frame's crops. Of boxes that tie, the earlier crop's comes first."""
     from torchvision.ops import nms  # It comes with the model's library.
 
     rows = np.concatenate(crops)
@@ -90,5 +90,5 @@ def across_crops(crops: Sequence[np.ndarray], limits: Thresholds) -> np.ndarray:
 
 
 def uploaded(kept: Sequence[np.ndarray], device: torch.device) -> Sequence[torch.Tensor]:
-    """Each image's rows on the device, after one copy for all."""
+    """Moves all images' rows to the device with a single copy."""
     return torch.from_numpy(np.concatenate(kept)).to(device).split(list(map(len, kept)))

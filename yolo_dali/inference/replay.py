@@ -14,15 +14,15 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from yolo_dali.device.card import Card, card_of
-from yolo_dali.inference.graph import WIDTH, Graph, joined
+from yolo_dali.inference.graph import WIDTH, Graph, joined, same_bits
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.errors import NotExact
 
 MAX_GRAPHS = 32
-MISSES_TO_DISPLACE = 8  # Otherwise more shapes than graphs, in turn, would be slower than no graphs.
-LONE_FRAMES_TO_CAPTURE = 3  # A capture costs about as much as they do.
-MAX_FAILURES = 3  # In a row. Another thread that waits for the whole card breaks a capture too.
-MIN_WIDE_FRAMES = 3  # Fewer are faster one after another than padded.
+MISSES_TO_DISPLACE = 8  # If each miss displaced a graph, a cycle of many shapes would be slower than no graphs.
+LONE_FRAMES_TO_CAPTURE = 3  # A capture costs about as much as three plain passes.
+MAX_FAILURES = 3  # One failed capture proves nothing, as a thread that waits for the whole GPU also breaks it.
+MIN_WIDE_FRAMES = 3  # Fewer frames run faster one after another than padded to the graph's width.
 
 log = logging.getLogger("yolo_dali.fallback")
 
@@ -30,7 +30,6 @@ _calling = threading.local()
 
 
 def is_running() -> bool:
-    """Whether this thread is within `running`."""
     return getattr(_calling, "depth", 0) > 0
 
 
@@ -103,9 +102,8 @@ class Replay:
         results = self._singly(images)
         self._misses[key] += 1
         repays = len(images) > 1 or self._misses[key] >= LONE_FRAMES_TO_CAPTURE
-        if not self._refusal and (
-            (repays and len(self._graphs) < MAX_GRAPHS) or self._misses[key] >= MISSES_TO_DISPLACE
-        ):
+        has_room = len(self._graphs) < MAX_GRAPHS
+        if not self._refusal and ((repays and has_room) or self._misses[key] >= MISSES_TO_DISPLACE):
             del self._misses[key]
             self._capture(card, images, results, key)
         return results
@@ -115,7 +113,8 @@ class Replay:
             if not self._graphs:
                 self._pool = torch.cuda.graph_pool_handle()
             graph = Graph(self._model, images, self._width(images), card, self._pool)
-            graph.check(images, expected)
+            if not same_bits(graph(images), expected):
+                raise NotExact("a CUDA graph of it gives other results")
         except (NotExact, RuntimeError) as error:
             self._failures += 1
             if isinstance(error, NotExact):

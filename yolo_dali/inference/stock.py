@@ -18,7 +18,7 @@ DIGESTS = {
         "4594ed1711030917",  # The package 7.0.14, and YOLOv5 from 2023 on.
     },
     "xywh2xyxy": {
-        "5dd33cbbcd23d94a",  # The same.
+        "5dd33cbbcd23d94a",  # The package 7.0.14, and YOLOv5 from 2023 on.
         "2afeebe1f24a1d74",  # Ultralytics 8.4.110 and 8.4.150. YOLOv5 imports theirs since July 2026.
         "6754654ffd8271d7",  # Ultralytics 8.4.190.
     },
@@ -35,7 +35,7 @@ def is_stock_nms(function: Callable[..., Any]) -> bool:
 
 
 def digest(function: Callable[..., Any]) -> str | None:
-    """Of its syntax without comments, docstrings, messages or layout. None if its source is not at hand."""
+    """Hashes a function's syntax, without comments, docstrings, messages or layout. It needs the source file."""
     definition = _definition(function)
     return _digest(definition) if definition else None
 
@@ -53,7 +53,7 @@ def _is_stock(function: Any, name: str) -> bool:
 
 
 def _definition(function: Any) -> ast.FunctionDef | None:
-    """Not by `inspect.getsource`, which looks behind wrappers, and trusts a file that has changed since its import."""
+    """Parses the running code. `inspect.getsource` would look behind wrappers, and trust a file that has changed."""
     if type(function) is not FunctionType:
         return None
     running = function.__code__

@@ -29,15 +29,13 @@ class Thresholds(NamedTuple):
         )
 
     @classmethod
-    def if_plain(
-        cls, conf_thres: Any, iou_thres: Any, classes: Any, is_agnostic: Any, max_det: Any
-    ) -> Thresholds | None:
-        """For a call of somebody else's NMS. The result is hashable, and None where a setting is of an unusual kind."""
+    def if_plain(cls, conf_thres: Any, iou_thres: Any, classes: Any, agnostic: Any, max_det: Any) -> Thresholds | None:
+        """Reads the arguments of a call to the model's own NMS. The result is hashable, or None if any is unusual."""
         kinds = classes if isinstance(classes, list | tuple) else [] if classes is None else [classes]
         are_fractions = all(type(each) in (int, float) and 0 <= each <= 1 for each in (conf_thres, iou_thres))
         if not (are_fractions and all(type(each) is int and each >= 0 for each in (max_det, *kinds))):
             return None
-        return cls(conf_thres, iou_thres, None if classes is None else tuple(kinds), bool(is_agnostic), max_det)
+        return cls(conf_thres, iou_thres, None if classes is None else tuple(kinds), bool(agnostic), max_det)
 
     def completed_by(self, defaults: Thresholds) -> Thresholds:
         return Thresholds(*(default if own is None else own for own, default in zip(self, defaults, strict=True)))

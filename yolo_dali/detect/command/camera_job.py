@@ -8,68 +8,86 @@ import datetime
 import itertools
 import math
 import os
+import sys
 import threading
 import time
-from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from yolo_dali.detect.command.job import Job
-from yolo_dali.detect.detector import Detector
-from yolo_dali.detect.feeds import Cameras, Screen
+from yolo_dali.detect.command.job import DetectionJob, Invocation
+from yolo_dali.detect.feeds import AnyFeed, CameraFeed, open_live, states_of
 from yolo_dali.detect.found import Found
-from yolo_dali.detect.progress import Progress
+from yolo_dali.detect.progress import log_with_times
 from yolo_dali.detect.results import record
 from yolo_dali.detect.results.making import Shot
 from yolo_dali.detect.results.record import Entry
-from yolo_dali.detect.stopping import Stop
+from yolo_dali.encode.encoder import require_encoder
 from yolo_dali.encode.movie import Form, Movie
 from yolo_dali.encode.pace import Pace
 from yolo_dali.live.mailbox import CameraState
 
-POLL_SECONDS, REPORT_SECONDS = 0.25, 60.0
-GRACE_SECONDS = 5.0  # After a segment's end, for its last frames to pass the model.
+OPENING_POLL_SECONDS, POLL_SECONDS, REPORT_SECONDS = 0.05, 0.25, 60.0
+GRACE_SECONDS = 5.0  # A segment's video stays open for so long after its end, while its last frames pass the model.
 
 
-class CameraJob(Job):
+def detect_on_cameras(invocation: Invocation) -> int:
+    """The folder is locked first, so that a run that is refused takes no camera's connection."""
+    options = invocation.options
+    if invocation.rank.count > 1:
+        raise ValueError("torchrun is for files; for cameras, start one command for each GPU")
+    settings = invocation.loader_settings()
+    with log_with_times(), invocation.taken_folder() as folder:
+        feed = open_live(options.source, buffer=not options.view_img, **settings)  # A window wants the newest frame.
+        with feed.loader:
+            _require_a_frame(feed)
+            if not options.nosave:
+                require_encoder(options.video_codec, len(feed.names))
+            tasks = folder.prepare([Entry(name, is_video=True, is_camera=True) for name in feed.names])
+            status = CameraJob(invocation, feed, folder.path, [task.entry for task in tasks]).run()
+        folder.complete()
+    return status
+
+
+def _require_a_frame(feed: AnyFeed) -> None:
+    """Waits until some camera has a frame, and raises if every camera has failed."""
+    while (cameras := states_of(feed)) and not any(camera.decoded for camera in cameras):
+        if all(camera.error for camera in cameras):
+            raise ConnectionError(f"Failed to open {cameras[0].name}: {cameras[0].error}")
+        time.sleep(OPENING_POLL_SECONDS)
+
+
+class CameraJob(DetectionJob):
     """A second thread keeps the record and the videos up to date, also while every camera is down."""
 
-    _feed: Cameras | Screen
-
-    def __init__(
-        self, options: Namespace, detector: Detector, feed: Cameras | Screen, folder: Path, sources: list[Entry]
-    ) -> None:
-        super().__init__(options, detector, feed, folder, sources)
+    def __init__(self, invocation: Invocation, feed: AnyFeed, folder: Path, sources: list[Entry]) -> None:
+        super().__init__(invocation, feed, folder, sources)
         self._by_name = {source.path: source for source in sources}
         self._first_frames = {source: source.next_frame for source in sources}
         self._paces: dict[Entry, Pace] = {}
-        self._segment_ends: dict[Entry, float] = {}  # Of the videos that are open.
+        self._segment_ends: dict[Entry, float] = {}  # Only a camera whose video is open has one.
         self._movie_times: dict[Entry, int] = {}
         self._writing = threading.Lock()
 
-    def _write_all(self, progress: Progress, stop: Stop) -> None:
-        progress.show(None, needs_terminal=True)
+    def _write_all(self) -> None:
+        self._open_bar(None, is_hidden=not sys.stderr.isatty())  # A bar that runs for months would fill a log.
         with self._watched():
             for found in self._detections:
-                if stop.signal:
+                if self._stop.signal:
                     break
-                self._show(found)
+                self._show(source := self._by_name[found.path], found)
                 with self._writing:
-                    self._write(source := self._by_name[found.path], found)
-                progress.count(source)
+                    self._write(source, found)
         for source in self._sources:
-            skipped, damaged = self._feed.cause(source.path)
+            skipped, damaged = self._feed.causes(source.path)
             source.dropped = self._detections.dropped.get(source.path, 0)
             is_overloaded = source.dropped and not self._options.view_img  # A window takes only the newest frame.
             causes = [damaged, f"{source.dropped} frames were dropped" if is_overloaded else ""]
-            self._finish(source, skipped, "; ".join(filter(None, causes)))
+            self._writer.finish(source, skipped, "; ".join(filter(None, causes)))
 
     def _write(self, source: Entry, found: Found) -> None:
         """A frame's label and its rows get one number, which goes on from the earlier runs."""
-        seconds = found.timestamp
-        if isinstance(self._feed, Cameras):
-            seconds = self._pace_of(source).seconds_of(found.frame_number, seconds, found.fps)
+        seconds = self._seconds_in_video(source, found)
         self._end_segment(source, found.timestamp)
         segment_seconds = self._options.segment
         self._segment_ends.setdefault(source, (found.timestamp // segment_seconds + 1) * segment_seconds)
@@ -77,11 +95,12 @@ class CameraJob(Job):
         self._writer.add(Shot(source, found, found.frame_number, seconds))
         self._writer.flush()
 
-    def _pace_of(self, source: Entry) -> Pace:
+    def _seconds_in_video(self, source: Entry, found: Found) -> float:
+        if not isinstance(self._feed, CameraFeed):
+            return found.timestamp
         if source not in self._paces:
-            assert isinstance(self._feed, Cameras)
             self._paces[source] = Pace(math.isfinite(self._feed.loader.frames[self._feed.names.index(source.path)]))
-        return self._paces[source]
+        return self._paces[source].seconds_of(found.frame_number, found.timestamp, found.fps)
 
     def _end_segment(self, source: Entry, now: float) -> None:
         if now >= self._segment_ends.get(source, math.inf):
@@ -89,18 +108,15 @@ class CameraJob(Job):
             self._writer.end_movie(source)
 
     def _new_movie(self, first: Shot) -> Movie:
-        """It is named by its first frame's second, or by the next second that no other video has."""
+        """A video is named by its first frame's second, or by the next second that no other video has."""
         source, stem = first.source, f"{self._folder}/{first.source.folder}{first.source.stem}"
         for second in itertools.count(max(int(first.found.timestamp), self._movie_times.get(source, 0) + 1)):
             path = Path(f"{stem}_{datetime.datetime.fromtimestamp(second, datetime.UTC):%Y%m%dT%H%M%SZ}.mp4")
             if not os.path.lexists(path):
                 break
         self._movie_times[source] = second
-        form = next((Form(state.pixel_aspect) for state in self._states() if state.name == source.path), Form())
+        form = next((Form(state.pixel_aspect) for state in states_of(self._feed) if state.name == source.path), Form())
         return Movie(path, self._options.video_codec, self._period_of(first.found), True, lambda: form)
-
-    def _states(self) -> list[CameraState]:
-        return self._feed.loader.cameras if isinstance(self._feed, Cameras) else []
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
@@ -117,7 +133,7 @@ class CameraJob(Job):
     def _watch(self, is_over: threading.Event) -> None:
         events, report_at = _Events(self._sources), time.monotonic() + REPORT_SECONDS
         while not is_over.wait(POLL_SECONDS):
-            lines = list(events.changes(states := self._states()))
+            lines = list(events.changes(states := states_of(self._feed)))
             if time.monotonic() >= report_at:
                 report_at += REPORT_SECONDS
                 lines.append(events.report(states))
@@ -137,12 +153,10 @@ class _Events:
         self._totals = dict.fromkeys(self._reconnects, (0, 0))
 
     def changes(self, states: list[CameraState]) -> Iterator[record.Line]:
-        """An outage may also begin and end between two looks."""
+        """Yields each outage and return since the last call. An outage may begin and end between two calls."""
         for state in states:
-            has_reconnected, self._reconnects[state.name] = (
-                state.reconnects > self._reconnects[state.name],
-                state.reconnects,
-            )
+            has_reconnected = state.reconnects > self._reconnects[state.name]
+            self._reconnects[state.name] = state.reconnects
             if has_reconnected and state.name not in self._down:
                 yield self._outage(state.name, "its connection broke")
             if state.name in self._down and (has_reconnected or state.connected):
@@ -152,7 +166,7 @@ class _Events:
                 yield self._outage(state.name, state.error)
 
     def report(self, states: list[CameraState]) -> record.Line:
-        """Each camera's frames and drops since the last report."""
+        """Counts each camera's frames and drops since the last report."""
         dropped, cameras = {state.name: state.dropped for state in states}, {}
         for source in self._sources:
             earlier = self._totals[source.path]

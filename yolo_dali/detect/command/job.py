@@ -4,74 +4,130 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import time
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import cv2
+import psutil
 
+from yolo_dali.detect.command.ranks import Rank
 from yolo_dali.detect.detector import Detections, Detector
-from yolo_dali.detect.feeds import AnySource, Cameras, Screen
+from yolo_dali.detect.feeds import AnyFeed, CameraFeed, ScreenFeed
 from yolo_dali.detect.found import Found
-from yolo_dali.detect.progress import Progress
-from yolo_dali.detect.results.making import Maker, Shot
-from yolo_dali.detect.results.names import Saves
-from yolo_dali.detect.results.record import Entry, Status
+from yolo_dali.detect.progress import progress_bar
+from yolo_dali.detect.results.folder import Folder, settings_of
+from yolo_dali.detect.results.making import Shot
+from yolo_dali.detect.results.record import Entry
 from yolo_dali.detect.results.writer import Writer
 from yolo_dali.detect.stopping import Stop
-from yolo_dali.device.card import card_of
 from yolo_dali.encode.movie import Movie
-from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.runtime import switching
 from yolo_dali.runtime.printable import printable
 
 
-class Job:
-    """One rank's share of the plan."""
+@dataclass
+class Invocation:
+    """One rank's run of the command, once its model is loaded. The start-up ends at `ready_at`."""
 
-    def __init__(
-        self, options: Namespace, detector: Detector, feed: AnySource, folder: Path, sources: list[Entry]
-    ) -> None:
-        self._options, self._feed, self._folder, self._sources = options, feed, folder, sources
-        saves = Saves.of(vars(options))
-        self._detections = Detections(feed, detector, originals=saves.pictures or saves.crops or options.view_img)
-        self._maker = Maker(options, saves, detector)
-        budget_bytes = default_budget(card_of(detector.device)) // 2
-        self._writer = Writer(folder, saves, self._maker, self._new_movie, options.video_codec, budget_bytes)
+    options: Namespace
+    detector: Detector
+    rank: Rank
+    stop: Stop
+    ready_at: float = field(default_factory=time.time)
 
-    def run(self, progress: Progress, stop: Stop, earlier_statuses: Mapping[str, int]) -> int:
-        """Returns 1 if any source is skipped or damaged, and otherwise 0."""
-        writer, ending = self._writer, "It ended with an error. "
-        stop.wake = (lambda: None) if isinstance(self._feed, Screen) else self._detections.close
+    def loader_settings(self) -> dict[str, Any]:
+        options = self.options
+        picking = {"vid_stride": options.vid_stride, "interval": options.interval}
+        picking |= {"start": options.start or None, "end": options.end}
+        given = {name: value for name, value in picking.items() if value is not None}
+        return self.detector.model.loader_settings() | given | {"on_error": "skip"}
+
+    @contextlib.contextmanager
+    def taken_folder(self) -> Iterator[Folder]:
+        """Makes and locks the results folder. The folders that it has made are removed again if they stay empty."""
+        options, detector = self.options, self.detector
+        path = wished = Path(options.resume if isinstance(options.resume, str) else Path(options.project, options.name))
+        missing = [each for each in (path, *path.parents) if not each.exists()]
+        while not (options.exist_ok or options.resume):
+            path = detector.model.library.increment_path(wished)
+            with contextlib.suppress(FileExistsError):  # Another run may take exp2 at the same moment.
+                path.mkdir(parents=True)
+                break
+        folder = Folder(path, settings_of(options, detector.device.type), bool(options.resume), detector.names)
         try:
-            with self._detections, contextlib.closing(writer), switching.promptly():
-                self._write_all(progress, stop)
+            yield folder
+        finally:
+            folder.plan_file.close()
+            with contextlib.suppress(OSError):
+                for each in missing if path == wished else [path]:
+                    each.rmdir()
+
+
+class DetectionJob:
+    """Detects in one rank's share of the plan, and writes the results."""
+
+    def __init__(self, invocation: Invocation, feed: AnyFeed, folder: Path, sources: list[Entry]) -> None:
+        self._invocation, self._options, self._stop = invocation, invocation.options, invocation.stop
+        self._feed, self._folder, self._sources = feed, folder, sources
+        self._writer = Writer(folder, self._options, invocation.detector, self._new_movie)
+        self._detections = Detections(feed, invocation.detector, self._writer.needs_originals or self._options.view_img)
+        self._bar_closing = contextlib.ExitStack()
+
+    def run(self, earlier_statuses: Iterable[str] = ()) -> int:
+        """Returns 1 if any source is skipped or damaged, here or in the run that is resumed, and otherwise 0."""
+        stop, ending = self._stop, "It ended with an error. "
+        stop.wake = (lambda: None) if isinstance(self._feed, ScreenFeed) else self._detections.close
+        try:
+            with self._detections, contextlib.closing(self._writer), switching.promptly():
+                self._write_all()
             ending = f"It was stopped by {stop.signal.name}. " if stop.signal else ""
         finally:
-            statuses = writer.statuses + collections.Counter(earlier_statuses)
-            statuses["unfinished"] = len(self._sources) - writer.statuses.total()
-            if dropped := sum(self._detections.dropped.values()):
-                ending = f"Cameras dropped {dropped} frames. {ending}"
-            progress.summarise(writer.frames, writer.boxes, statuses, ending, self._folder)
+            statuses = self._writer.statuses + collections.Counter(earlier_statuses)
+            with contextlib.suppress(OSError):  # After a hang-up there is no terminal.
+                self._bar_closing.close()
+                print(self._summary(statuses, ending), flush=True)
         return int(bool(statuses["damaged"] or statuses["skipped"]))
 
-    def _write_all(self, progress: Progress, stop: Stop) -> None:
+    def _write_all(self) -> None:
         raise NotImplementedError
 
     def _new_movie(self, first: Shot) -> Movie:
         raise NotImplementedError
 
     def _period_of(self, found: Found) -> float:
-        """The usual time between two of a source's frames that are taken."""
+        """Returns the usual time between two of a source's frames that are taken."""
         return max(self._options.vid_stride / found.fps if found.fps else 0.0, self._options.interval or 0)
 
-    def _finish(self, source: Entry, skipped: str, damaged: str) -> None:
-        status: Status = "skipped" if skipped else "damaged" if damaged else "done"
-        self._writer.finish(source, status, skipped or damaged)
+    def _open_bar(self, total: int | None, is_hidden: bool) -> None:
+        self._bar = self._bar_closing.enter_context(progress_bar(total=total, unit=" frames", disable=is_hidden))
 
-    def _show(self, found: Found) -> None:
-        if self._options.view_img:
+    def _show(self, source: Entry, found: Found) -> None:
+        """Counts the frame on the progress bar, and shows it in a window if that was asked for."""
+        options = self._options
+        with contextlib.suppress(OSError):  # After a hang-up there is no terminal.
+            self._bar.postfix = source.name if source.name.isprintable() else printable(source.name)
+            self._bar.update()
+        if options.view_img:
             cv2.namedWindow(title := printable(found.path), cv2.WINDOW_NORMAL)
-            cv2.imshow(title, self._maker.drawn(found.original.copy(), found))
-            if not isinstance(self._feed, Cameras):  # Their loader reads the keys, and ends at `q`.
+            cv2.imshow(title, found.plot(options.line_thickness, options.hide_labels, options.hide_conf))
+            if not isinstance(self._feed, CameraFeed):  # The cameras' loader reads the keys itself, and ends at `q`.
                 cv2.waitKey(1)
+
+    def _summary(self, statuses: collections.Counter[str], ending: str) -> str:
+        writer, rank, ready_at = self._writer, self._invocation.rank, self._invocation.ready_at
+        seconds, start_up = time.time() - ready_at, ready_at - psutil.Process().create_time()
+        prefix = f"Rank {rank.index}: " if rank.count > 1 else ""
+        counts = ", ".join(f"{statuses[status]} {status}" for status in ("done", "damaged", "skipped"))
+        if unfinished := len(self._sources) - writer.statuses.total():
+            counts += f", {unfinished} unfinished"
+        if dropped := sum(self._detections.dropped.values()):
+            ending = f"Cameras dropped {dropped} frames. {ending}"
+        return (
+            f"{prefix}{writer.frames} frames and {writer.boxes} boxes in {seconds:.2f} s, "
+            f"at {writer.frames / seconds:.1f} frames/s, after a start-up of {start_up:.1f} s. "
+            f"Sources: {counts}. {ending}Results are in {printable(str(self._folder))}"
+        )

@@ -1,4 +1,4 @@
-"""Finds what earlier runs have left of some sources, so that it can be removed. It never names a source."""
+"""Finds what earlier runs have left of some sources, so that it can be removed. It never lists a source."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from yolo_dali.detect.results.record import Entry, Record
 
 CAMERA_VIDEO = re.compile(r"(.*)_\d{8}T\d{6}Z\.mp4", re.DOTALL)
 
-Stale = tuple[Entry, Saves]  # A source under some names, and the kinds of its results that have to go.
+Stale = tuple[Entry, Saves]  # This pairs a source with the kinds of its results that have to go.
 
 
 class Leftovers:
-    """The files in a folder. Those that belong to the `kept` sources are never stale."""
+    """Knows all the files in a results folder. A file that belongs to a `kept` source is never stale."""
 
     def __init__(self, folder: Path, kept: Sequence[Entry], classes: Collection[str]) -> None:
         self._folder, self._kept = folder, kept
         self._present: set[str] = set()
-        self._frame_labels: dict[str, list[str]] = defaultdict(list)  # By the label that a still image would have.
+        self._frame_labels: dict[str, list[str]] = defaultdict(list)  # The key is the label without a frame's number.
         for parent, _, names in os.walk(folder):
             prefix = "" if parent == str(folder) else f"{os.path.relpath(parent, folder)}/"
             self._present.update(prefix + name for name in names)
@@ -34,7 +34,7 @@ class Leftovers:
         self._kinds = [kind for kind in classes if (folder / "crops" / plain_folder(kind)).is_dir()]
 
     def of(self, stale: Iterable[Stale]) -> list[str]:
-        """Relative to the folder, in an order in which a removal that breaks off can be taken up again."""
+        """Returns the stale files' relative paths, in an order in which a removal that breaks off can be resumed."""
         names = dict.fromkeys(name for each in stale for name in self._names(*each) if name in self._present)
         if not names:
             return []
@@ -43,7 +43,7 @@ class Leftovers:
         return [name for name in reversed(names) if name not in owned and cameras.isdisjoint(without_digits(name[:-4]))]
 
     def remove(self, names: Iterable[str], stale: Iterable[Stale]) -> None:
-        """Also the folders that these sources leave empty."""
+        """Removes the files, and the folders that the stale sources leave empty."""
         for name in names:
             (self._folder / name).unlink()
         for subfolder in {source.folder for source, _ in stale}:
@@ -74,14 +74,14 @@ class Leftovers:
 
 
 def under_old_names(source: NamedSource) -> Iterator[Entry]:
-    """Version 1 recorded only complete sources. These are the names that it may have given to one that it had begun."""
+    """Version 1 recorded only complete sources. This yields each name that it may have given to an unfinished one."""
     parts = source.parent.split("/")
     for first, stem in itertools.product(range(len(parts)), (source.stem, source.own_stem, source.name)):
         yield Entry(source.path, source.is_video, "/".join(parts[first:]), stem)
 
 
 def own_outputs(folder: Path, files: Sequence[str], record: Record) -> set[str]:
-    """Those of the files that earlier runs in this folder have written."""
+    """Picks out the files that earlier runs in this folder have written."""
     prefix = os.path.join(os.path.realpath(folder), "")
     inside = {file[len(prefix) :]: file for file in files if file.startswith(prefix) and file not in record.entries}
     if not inside or record.settings is None:
@@ -102,7 +102,7 @@ def own_outputs(folder: Path, files: Sequence[str], record: Record) -> set[str]:
 
 
 def refuse_sources(folder: Path, doomed: Sequence[str], files: Collection[str], ours: Collection[str]) -> None:
-    """Also what lies beside a source and is not among `ours`: a.mkv's video would replace an unread a.mp4."""
+    """Raises if a doomed file is a source, or lies beside one and is not `ours`, as an unread a.mp4 beside a.mkv."""
     if not doomed:
         return
     originals = set(map(_identity, files)) - {None}

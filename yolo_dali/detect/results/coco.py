@@ -16,11 +16,11 @@ from yolo_dali.detect.results.tables import DETECTIONS
 
 NAME = "detections.json"
 
-Item = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 def write(folder: Path, record: Record, classes: Mapping[int, str]) -> None:
-    """It has the complete files and the cameras. The record of version 1 has no sizes, so its sources are left out."""
+    """Lists the complete files and the cameras. A record of version 1 has no sizes, so its sources are left out."""
     sources = [entry for entry in record.entries.values() if entry.width and (entry.status or entry.is_camera)]
     parents = {os.path.dirname(entry.path) for entry in sources if os.path.isabs(entry.path)}
     root, by_cell = os.path.commonpath(parents) if parents else "", {DETECTIONS.cell_of(each): each for each in sources}
@@ -31,7 +31,7 @@ def write(folder: Path, record: Record, classes: Mapping[int, str]) -> None:
             if cell in by_cell:
                 yield by_cell[cell], list(rows)
 
-    def images() -> Iterator[Item]:
+    def images() -> Iterator[JsonObject]:
         yield from (_image(entry, root, record, int(rows[0][1]), float(rows[0][2])) for entry, rows in frames())
         yield from (_image(entry, root, record) for entry in empty)
 
@@ -44,7 +44,7 @@ def write(folder: Path, record: Record, classes: Mapping[int, str]) -> None:
         file.write(b"}\n")
 
 
-def _write_list(file: BinaryIO, name: str, items: Iterable[Item]) -> None:
+def _write_list(file: BinaryIO, name: str, items: Iterable[JsonObject]) -> None:
     """Each item gets its place, from 1, as its id."""
     file.write(f',\n"{name}": ['.encode())
     for number, item in enumerate(items, 1):
@@ -52,24 +52,16 @@ def _write_list(file: BinaryIO, name: str, items: Iterable[Item]) -> None:
     file.write(b"\n]")
 
 
-def _image(entry: Entry, root: str, record: Record, frame: int = 0, seconds: float = 0.0) -> Item:
+def _image(entry: Entry, root: str, record: Record, frame: int = 0, seconds: float = 0.0) -> JsonObject:
     name = entry.path.removeprefix(os.path.join(root, "")) if root else entry.path
     width, height = entry.width, entry.height
     if sizes := record.sizes.get(entry.path):
         _, width, height = sizes[max(bisect.bisect(sizes, frame, key=lambda size: size[0]) - 1, 0)]
-    if not entry.is_video:
-        return {"file_name": name, "width": width, "height": height}
-    return {
-        "file_name": f"{name}#{frame}",
-        "width": width,
-        "height": height,
-        "video": name,
-        "frame": frame,
-        "time": seconds,
-    }
+    image = {"file_name": f"{name}#{frame}" if entry.is_video else name, "width": width, "height": height}
+    return image | {"video": name, "frame": frame, "time": seconds} if entry.is_video else image
 
 
-def _annotation(image: int, row: list[str]) -> Item:
+def _annotation(image: int, row: list[str]) -> JsonObject:
     left, top, right, bottom = (float(side) if "." in side or "e" in side else int(side) for side in row[6:])
     box = [left, top, round(right - left, 4), round(bottom - top, 4)]
     found = {"category_id": int(row[3]), "bbox": box, "area": box[2] * box[3], "score": float(row[5])}

@@ -21,7 +21,7 @@ static int write_file(const char* path, const char* data, int64_t size) {
   return error;
 }
 
-// Returns how many it has written. One that fails is removed, and sets `error`.
+// Returns how many files it has written. A file that fails is removed, and sets `error`.
 EXPORT int write_files(const char* const* paths, const char* const* contents, const int64_t* sizes, int count,
                        int* error) {
   int index = 0;

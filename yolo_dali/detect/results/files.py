@@ -1,4 +1,4 @@
-"""Writes that leave a file whole, or as it was."""
+"""Writes files so that each is left either whole or as it was."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _write_files = core.function("write_files", c_int, c_void_p, c_void_p, c_void_p,
 
 
 def write(files: Sequence[File]) -> None:
-    """Makes their folders too."""
+    """Writes the files, and makes the folders that they need."""
     for folder in {path.rpartition("/")[0] for path, _ in files}:
         os.makedirs(folder, exist_ok=True)
     strings, error = c_char_p * len(files), c_int()
@@ -43,7 +43,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def append_lines(path: Path, lines: bytes, headings: bytes = b"") -> None:
-    """For a file that several ranks add to. It drops the half of a line that a killed one has left."""
+    """Appends to a file that several ranks share. Half a line that a killed rank has left is dropped first."""
     with open(path, "a+b", buffering=0) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         size = file.seek(0, os.SEEK_END)

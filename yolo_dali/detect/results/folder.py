@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import itertools
 import os
 import zlib
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ SETTINGS = """imgsz conf_thres iou_thres max_det classes agnostic_nms augment ha
 
 
 def settings_of(options: Namespace, device_type: str) -> dict[str, Any]:
-    """All that decides the results."""
+    """Returns all the settings that decide the results. A resumed run must have the same."""
     source = str(options.source)
     return {
         "source": without_secrets(source) if "://" in source else os.path.abspath(source),
@@ -38,21 +37,6 @@ def settings_of(options: Namespace, device_type: str) -> dict[str, Any]:
     }
 
 
-def stamp_of(file: str) -> list[int]:
-    with contextlib.suppress(OSError):
-        status = os.stat(file)
-        return [status.st_size, status.st_mtime_ns]
-    return []
-
-
-def new_folder(numbered: Callable[[], Path]) -> Path:
-    """Makes the first free one of exp, exp2 and so on, also if another run is looking for one."""
-    while True:
-        with contextlib.suppress(FileExistsError):
-            (folder := numbered()).mkdir(parents=True)
-            return folder
-
-
 class Folder:
     """The first rank's hold on the folder. If `prepare` refuses, nothing has changed.
 
@@ -61,13 +45,13 @@ class Folder:
 
     def __init__(self, path: Path, settings: dict[str, Any], resumes: bool, classes: Mapping[int, str]) -> None:
         self.path, self.saves, self._settings, self._classes = path, Saves.of(settings), settings, classes
-        self.earlier_statuses = collections.Counter[str]()  # Of the sources that a resumed run passes over.
+        self.earlier_statuses: list[str] = []  # These belong to the sources that a resumed run passes over.
         self._resumes, self._order, self._needs_sorting = resumes, list[Entry](), False
         path.mkdir(parents=True, exist_ok=True)
         self.plan_file = PlanFile(path)
 
     def prepare(self, sources: Sequence[Entry], ranks: int = 1) -> list[Task]:
-        """Plans the files or cameras, and clears the way for them. A file has its `stamp`."""
+        """Plans the files or cameras, and clears the way for them. A file's entry must have its `stamp`."""
         past = self._past()
         if own := clearing.own_outputs(self.path, [source.path for source in sources], past):
             sources = [source for source in sources if source.path not in own]
@@ -83,7 +67,7 @@ class Folder:
         run_line = record.run_line(self._settings, root, first_video, self._resumes)
 
         self._order = [source if source.path in listed else past.finished[source.path] for source in sources]
-        self.earlier_statuses.update(entry.status for entry in self._order if entry.status)
+        self.earlier_statuses = [entry.status for entry in self._order if entry.status]
         self._needs_sorting = ranks > 1 or bool(self._resumes and pending and not pending[0].is_camera)
         self._clear([source for source in pending if not source.is_camera], gone, past, run_line)
         self._carry_over(pending, past)
@@ -97,7 +81,7 @@ class Folder:
         return tasks
 
     def complete(self) -> None:
-        """Once all ranks have ended: puts the tables in an unbroken run's order, and writes detections.json."""
+        """Puts the tables in an unbroken run's order, and writes detections.json. All ranks must have ended."""
         for table in tables_of(self.saves) if self._needs_sorting else ():
             table.tidy(self.path, self._order)
         if self._settings["save_json"]:
@@ -108,15 +92,13 @@ class Folder:
         if self._resumes and past.settings is not None:
             past.require(self._settings)
         elif self._resumes and set(os.listdir(self.path)) - {record.NAME, plan.NAME}:
-            raise ValueError(
-                f"{self.path} has no {record.NAME}, so there is no run to resume in it; --exist-ok writes into it"
-            )
+            raise ValueError(f"{self.path} has no {record.NAME}, and so no run to resume; --exist-ok writes into it")
         else:
             self._resumes = False
         return past
 
     def _is_pending(self, source: Entry, past: Record) -> bool:
-        """One that was skipped, or has changed since, is done again."""
+        """A resumed run also redoes a source that was skipped, or that has changed since."""
         if (known := past.entries.get(source.path)) and (known.stamp if source.is_camera else known.is_camera):
             raise ValueError(
                 f"{self.path} has results of {source.path} from another kind of source; give another --name"
@@ -141,9 +123,7 @@ class Folder:
         clearing.refuse_sources(self.path, doomed, [entry.path for entry in self._order], ours)
 
         # A resumed run of version 1 stays one until its unrecorded leftovers are gone.
-        is_changed = (past.version, past.root, past.first_video) != tuple(
-            map(run_line.get, ("version", "root", "first_video"))
-        )
+        is_changed = any(getattr(past, name) != run_line[name] for name in ("version", "root", "first_video"))
         begun = (dataclasses.replace(entry, status=None).line() for entry in redone if entry.status)
         record.add(self.path, itertools.chain([run_line] * (not self._resumes), begun))
         if self._settings["save_json"]:
@@ -154,9 +134,9 @@ class Folder:
                 dropped = {table.key_of(source) for source, saves in stale if table in tables_of(saves)}
                 if dropped := dropped.difference(map(table.key_of, kept)):
                     table.tidy(self.path, dropped=dropped)
-        record.add(
-            self.path, [*({"cleared": entry.path} for entry in gone), *[run_line] * (self._resumes and is_changed)]
-        )
+        record.add(self.path, ({"cleared": entry.path} for entry in gone))
+        if self._resumes and is_changed:
+            record.add(self.path, [run_line])
 
     def _carry_over(self, pending: Sequence[Entry], past: Record) -> None:
         """A camera goes on with its numbers, and a file keeps the crops that this run does not replace."""
@@ -165,16 +145,14 @@ class Folder:
                 source.crops, source.next_frame = known.crops, known.next_frame
                 source.width, source.height = (known.width, known.height) if source.is_camera else (0, 0)
         if unrecorded := [source for source in pending if source.is_camera and not source.next_frame]:
-            by_label = {source.label(None)[:-4]: source for source in unrecorded}
-            by_key = {DETECTIONS.cell_of(source): source for source in unrecorded}
-            for source, number in _frames_on_disk(self.path, by_label, by_key):
+            for source, number in _frames_on_disk(self.path, unrecorded):
                 source.next_frame = max(source.next_frame, number + 1)
 
 
-def _frames_on_disk(
-    folder: Path, by_label: Mapping[str, Entry], by_key: Mapping[str, Entry]
-) -> Iterator[tuple[Entry, int]]:
-    """The frames' numbers that detect.py, or version 1 of the record, may have used for these cameras."""
+def _frames_on_disk(folder: Path, cameras: Sequence[Entry]) -> Iterator[tuple[Entry, int]]:
+    """Yields the frame numbers that detect.py, or version 1 of the record, may have used for these cameras."""
+    by_label = {camera.label(None)[:-4]: camera for camera in cameras}
+    by_key = {DETECTIONS.cell_of(camera): camera for camera in cameras}
     for parent in {os.path.dirname(label) for label in by_label}:
         with contextlib.suppress(FileNotFoundError), os.scandir(folder / parent) as labels:
             for label in labels:

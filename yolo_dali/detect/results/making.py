@@ -1,4 +1,4 @@
-"""Makes the bytes of detect.py's labels, pictures and crops. Any thread may."""
+"""Makes the bytes of labels, pictures, crops and rows. Several threads may do so at once."""
 
 from __future__ import annotations
 
@@ -18,11 +18,13 @@ from yolo_dali.detect.found import Found
 from yolo_dali.detect.results.files import File
 from yolo_dali.detect.results.names import Saves
 from yolo_dali.detect.results.record import Entry
+from yolo_dali.detect.results.tables import Table, tables_of
+from yolo_dali.encode.movie import Movie
 from yolo_dali.render.pictures import Pixels
 
 
 class Shot(NamedTuple):
-    """`number` is that of its label, and None for a still image. `seconds` is its time in a saved video."""
+    """A frame to save. `number` names its label, and is None for a still. `seconds` is its time in a saved video."""
 
     source: Entry
     found: Found
@@ -31,35 +33,45 @@ class Shot(NamedTuple):
 
 
 @dataclass
-class Made:
-    """The files' paths are relative. A crop gets its name when it is written."""
+class Stretch:
+    """Frames of one video, or some still images, and all that is written with them.
 
+    The `files` have relative paths, and a crop gets its name only when it is written. The `ended` videos and the
+    `finished` sources are complete once this stretch is written.
+    """
+
+    shots: list[Shot] = field(default_factory=list)
     files: list[File] = field(default_factory=list)
     crops: list[tuple[Entry, str, bytes]] = field(default_factory=list)
+    rows: dict[Table, bytes] = field(default_factory=dict)
+    movie: Movie | None = None
+    ended: list[tuple[Entry, Movie]] = field(default_factory=list)
+    finished: list[tuple[Entry, str, str]] = field(default_factory=list)
 
 
 class Maker:
     def __init__(self, options: Namespace, saves: Saves, detector: Detector) -> None:
-        self._options, self._saves, self.names = options, saves, detector.names
-        self._library, self._painter = detector.model.library, detector.painter
+        self._options, self._saves, self._detector = options, saves, detector
 
-    def make(self, shots: Sequence[Shot], made: Made) -> Iterator[Pixels]:
-        """Fills `made` as it goes, and yields the drawn frames of a video."""
-        if self._saves.labels:
-            made.files += self._labels(shots)
-        for source, found, *_ in shots:
+    def make(self, stretch: Stretch) -> Iterator[Pixels]:
+        """Fills in the stretch's files, crops and rows as it goes, and yields the drawn frames of a video."""
+        frames = [(shot.source, shot.found) for shot in stretch.shots]
+        stretch.rows = {table: table.lines(frames) for table in tables_of(self._saves)}
+        if self._saves.labels and frames:
+            stretch.files += self._labels(stretch.shots)
+        for source, found in frames:
             if self._saves.crops and len(found.boxes):
-                made.crops += self._crops(source, found)
+                stretch.crops += self._crops(source, found)
             if self._saves.pictures and source.is_video:
-                yield self.drawn(found.original, found)
+                yield self._drawn(found)
             elif self._saves.pictures:
-                made.files.append(_encoded(source.picture, self.drawn(found.original, found)))
+                stretch.files.append(_encoded(source.picture, self._drawn(found)))
             found._picture = None
 
-    def drawn(self, picture: Pixels, found: Found) -> Pixels:
-        """It draws on the picture that it is given."""
-        options = self._options
-        return self._painter.draw(picture, found.boxes, options.line_thickness, options.hide_labels, options.hide_conf)
+    def _drawn(self, found: Found) -> Pixels:
+        """Draws on the original itself, which saves a copy."""
+        options, draw = self._options, self._detector.painter.draw
+        return draw(found.original, found.boxes, options.line_thickness, options.hide_labels, options.hide_conf)
 
     def _labels(self, shots: Sequence[Shot]) -> Iterator[File]:
         counts = [len(shot.found.boxes) for shot in shots]
@@ -68,22 +80,18 @@ class Maker:
         low, high = boxes[:, :2], boxes[:, 2:4]
         place = boxes[:, :4] if self._options.save_format else np.hstack([(low + high) / 2, high - low])
         table = np.hstack([boxes[:, 5:], place / sides, boxes[:, 4 : 4 + self._options.save_conf]])
-        line, numbers, start = b" ".join([b"%g"] * table.shape[1]) + b"\n", table.ravel().tolist(), 0
-        for shot, count in zip(shots, counts, strict=True):
-            if count:
-                yield (
-                    shot.source.label(shot.number),
-                    line * count % tuple(numbers[start : start + count * table.shape[1]]),
-                )
-                start += count * table.shape[1]
+        line = b" ".join([b"%g"] * table.shape[1]) + b"\n"
+        for shot, rows in zip(shots, np.split(table, np.cumsum(counts[:-1], dtype=int)), strict=True):
+            if len(rows):
+                yield shot.source.label(shot.number), line * len(rows) % tuple(rows.ravel().tolist())
 
     def _crops(self, source: Entry, found: Found) -> Iterator[tuple[Entry, str, bytes]]:
         from PIL import Image  # It comes with YOLOv5.
 
         for *corners, _, kind in torch.from_numpy(found.boxes[::-1].copy()):
-            crop = self._library.save_one_box(corners, found.original, BGR=True, save=False)
+            crop = self._detector.model.library.save_one_box(corners, found.original, BGR=True, save=False)
             Image.fromarray(crop[..., ::-1]).save(data := io.BytesIO(), "JPEG", quality=95, subsampling=0)
-            yield source, self.names[int(kind)], data.getvalue()
+            yield source, found.names[int(kind)], data.getvalue()
 
 
 def _encoded(name: str, picture: Pixels) -> File:

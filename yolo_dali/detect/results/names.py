@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 MAX_NAME_BYTES = 255
-# The room that a stem has to leave: for ".txt", for "_1234567.txt", and for the time of a camera's video.
+# A stem has to leave room for ".txt", for "_1234567.txt", and for the time of a camera's video.
 PLAIN_BYTES, NUMBER_BYTES, TIME_BYTES = 4, 12, 21
 NUMBERED = re.compile(r"(.*)_(0|[1-9]\d*)", re.DOTALL)
 
@@ -33,7 +33,7 @@ class Saves(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class NamedSource:
-    """`path` is how it is shown. `folder` is empty or ends with a slash, and lies below that of each kind of result."""
+    """`path` is the source as it is shown. `folder` is empty or ends with a slash, and recurs in labels/ and crops/."""
 
     path: str
     is_video: bool
@@ -55,12 +55,12 @@ class NamedSource:
 
     @property
     def parent(self) -> str:
-        """The folder that it lies in, spelt as `folder` is."""
+        """This is the folder that the source lies in, spelt as `folder` is."""
         return plain_folder(self.path.rstrip("/").rpartition("/")[0])
 
     @property
     def title(self) -> str:
-        """Its name in predictions.csv."""
+        """This is the source's name in predictions.csv."""
         return self.folder + self.name
 
     @property
@@ -76,7 +76,7 @@ class NamedSource:
 
 @functools.lru_cache(maxsize=1024)
 def plain_folder(path: str) -> str:
-    """A relative path that ends with a slash, or nothing. No part of it leads upwards."""
+    """Makes the path relative, with a slash after each part, and with no part that leads upwards."""
     return "".join("__/" if part == ".." else f"{part}/" for part in path.split("/") if part not in ("", "."))
 
 
@@ -116,7 +116,7 @@ def give_names(
 
 
 def ranks_of(sources: Sequence[NamedSource], count: int, saves: Saves) -> list[int]:
-    """The rank that does each. The crops of a.jpg and a2.jpg are numbered around each other, so one rank has both."""
+    """Gives each source a rank. The crops of a.jpg and a2.jpg can have the same names, so one rank gets both."""
     if count == 1 or not saves.crops:
         return [index % count for index in range(len(sources))]
     families: dict[str, int] = {}
@@ -127,7 +127,7 @@ def ranks_of(sources: Sequence[NamedSource], count: int, saves: Saves) -> list[i
 
 
 def without_digits(stem: str) -> Iterator[str]:
-    """The stems whose crops can have this name, the shortest first."""
+    """Yields the stems whose crops can have this name, the shortest first."""
     return (stem[:end] for end in range(len(stem.rstrip("0123456789")), len(stem) + 1))
 
 
@@ -147,7 +147,7 @@ def _in_clashes(sources: Sequence[NamedSource], saves: Saves) -> set[NamedSource
 
 
 def _clashes(sources: Sequence[NamedSource], saves: Saves) -> Iterator[tuple[NamedSource, NamedSource]]:
-    """Pairs of sources that would write to one name. Each source that does so is in some pair."""
+    """Yields pairs of sources that would write to one name. Each source that clashes is in some pair."""
     if saves.pictures:
         yield from _claims(sources, (source.picture for source in sources), {})
     if saves.predictions:

@@ -6,7 +6,7 @@ import contextlib
 import fcntl
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,12 +23,8 @@ class Task(NamedTuple):
     is_first_video: bool = False
 
 
-class Busy(ValueError):
-    """Another run is at work in the folder."""
-
-
 class PlanFile:
-    """The first rank makes it, and the others join. The system frees the lock of a process that is killed."""
+    """The first rank makes and locks the file, and the others join it. The system frees a killed process's lock."""
 
     def __init__(self, folder: Path, joins: bool = False) -> None:
         self._path = folder / NAME
@@ -36,28 +32,26 @@ class PlanFile:
             self._file = open(self._path, "r+" if joins else "a+", encoding="ascii")  # noqa: SIM115
             if not self._lock(fcntl.LOCK_SH if joins else fcntl.LOCK_EX):
                 self._file.close()
-                raise Busy(f"another run is at work in {folder}; wait for it to end, or give another --name")
+                raise ValueError(f"another run is at work in {folder}; wait for it to end, or give another --name")
             with contextlib.suppress(FileNotFoundError):  # A run that has just ended may have removed the file.
                 if os.path.samestat(os.fstat(self._file.fileno()), os.stat(self._path)):
                     return
             self._file.close()
 
     def write(self, tasks: Iterable[Task]) -> None:
-        """Then the other ranks may join."""
+        """Writes the plan, and then shares the lock so that the other ranks may join."""
         self._file.truncate(0)
         self._file.writelines(json.dumps([rank, is_first, entry.line()]) + "\n" for entry, rank, is_first in tasks)
         self._file.flush()
         fcntl.flock(self._file, fcntl.LOCK_SH)
 
-    def tasks_of(self, rank: int) -> Iterator[Task]:
+    def tasks_of(self, rank: int) -> list[Task]:
         self._file.seek(0)
-        for line in self._file:
-            if line.startswith(f"[{rank},"):
-                _, is_first_video, fields = json.loads(line)
-                yield Task(Entry.of(fields), rank, is_first_video)
+        own = (json.loads(line) for line in self._file if line.startswith(f"[{rank},"))
+        return [Task(Entry.of(fields), rank, is_first_video) for _, is_first_video, fields in own]
 
     def close(self) -> None:
-        """The last rank to leave removes it."""
+        """The last rank to leave removes the file."""
         if not self._file.closed:
             with contextlib.suppress(OSError), self._file:  # On a full disk, closing fails as the write did.
                 if self._lock(fcntl.LOCK_EX):

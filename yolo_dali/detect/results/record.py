@@ -15,8 +15,7 @@ from yolo_dali.detect.results.names import NamedSource, Saves
 NAME, VERSION = "record.jsonl", 2
 OPTIONAL_FIELDS = ("cause", "stamp", "folder", "crops", "is_camera", "next_frame", "dropped", "width", "height")
 
-Status = Literal["done", "damaged", "skipped"]
-Spans = list[list[int]]  # Pairs of a first and a last number.
+Spans = list[list[int]]  # Each span is a first and a last number.
 Line = dict[str, Any]
 
 
@@ -28,7 +27,7 @@ class Entry(NamedSource):
     below `next_frame`.
     """
 
-    status: Status | None = None
+    status: Literal["done", "damaged", "skipped"] | None = None
     frames: int = 0
     boxes: int = 0
     width: int = 0
@@ -55,12 +54,12 @@ class Entry(NamedSource):
 
 
 class Record:
-    """What the folder's record says, and the way to add to it.
+    """Reads a folder's record.
 
     Attributes:
-        version, settings, root, first_video: Of the latest run. `settings` is None if there has been none.
-        entries: Each source's latest, from any run.
-        finished: Those that the latest run has completed.
+        version, settings, root, first_video: Those of the latest run. `settings` is None if there has been no run.
+        entries: Each source's latest entry, from any run.
+        finished: The entries that the latest run has completed.
         halves: For each file that was begun and not completed, the kinds of result that it may have left.
         sizes: For each camera, the first frame, the width and the height of each size that it has had.
     """
@@ -126,7 +125,7 @@ class Record:
 
 
 def add(folder: Path, lines: Iterable[Line]) -> None:
-    """Any thread of any rank may."""
+    """Appends lines to the folder's record. Any thread of any rank may call this."""
     if text := "".join(json.dumps(line) + "\n" for line in lines):
         append_lines(folder / NAME, text.encode())
 

@@ -7,7 +7,7 @@ import csv
 import io
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,21 +25,21 @@ class Table(NamedTuple):
     name: str
     headings: bytes
     key_of: Callable[[NamedSource], str]
-    rows_of: Callable[[Found, Mapping[int, str]], Rows]
+    rows_of: Callable[[Found], Rows]
 
     def cell_of(self, source: NamedSource) -> str:
         return as_text(self.key_of(source))
 
     def rows(self, folder: Path) -> Iterator[list[str]]:
-        """Those on the disk, without the headings."""
+        """Yields the rows that are on the disk, without the headings."""
         with contextlib.suppress(FileNotFoundError), open(folder / self.name, "rb") as file:
             yield from filter(None, itertools.islice(_whole_rows(file), 1, None))
 
-    def lines(self, frames: Iterable[tuple[NamedSource, Found]], names: Mapping[int, str]) -> bytes:
+    def lines(self, frames: Iterable[tuple[NamedSource, Found]]) -> bytes:
         writer = csv.writer(text := io.StringIO())
         for source, found in frames:
             key = self.cell_of(source)
-            writer.writerows((key, *row) for row in self.rows_of(found, names))
+            writer.writerows((key, *row) for row in self.rows_of(found))
         return os.fsencode(text.getvalue())
 
     def append(self, folder: Path, lines: bytes) -> None:
@@ -63,7 +63,7 @@ class Table(NamedTuple):
 
 
 def as_text(cell: str) -> str:
-    """A spreadsheet would run it as a formula."""
+    """Quotes a cell that a spreadsheet would run as a formula."""
     return f"'{cell}" if cell.startswith(FORMULA_STARTS) else cell
 
 
@@ -72,7 +72,7 @@ def _whole_rows(file: io.BufferedReader) -> Iterator[list[str]]:
 
 
 def _spans(file: io.BufferedReader) -> list[tuple[str, int, int]]:
-    """For each run of rows of one source: its key, and where it starts and stops. A last half of a row is in none."""
+    """Returns the key, start and stop of each run of one source's rows. Half a row at the end is left out."""
     spans, start = [], 0
     for key, alike in itertools.groupby(((row[:1], file.tell()) for row in _whole_rows(file)), lambda pair: pair[0]):
         stop = max(end for _, end in alike)
@@ -81,22 +81,14 @@ def _spans(file: io.BufferedReader) -> list[tuple[str, int, int]]:
     return spans
 
 
-def _predictions(found: Found, names: Mapping[int, str]) -> Rows:
-    return ((as_text(names[int(kind)]), f"{score:.2f}") for score, kind in found.boxes[::-1, 4:].tolist())
+def _predictions(found: Found) -> Rows:
+    return ((as_text(found.names[int(kind)]), f"{score:.2f}") for score, kind in found.boxes[::-1, 4:].tolist())
 
 
-def _detections(found: Found, names: Mapping[int, str]) -> Rows:
-    return (
-        (
-            found.frame_number,
-            f"{found.timestamp:.6f}",
-            int(kind),
-            as_text(names[int(kind)]),
-            f"{score:g}",
-            *(f"{side:g}" for side in box),
-        )
-        for *box, score, kind in found.boxes.tolist()
-    )
+def _detections(found: Found) -> Rows:
+    frame = found.frame_number, f"{found.timestamp:.6f}"
+    for *box, score, kind in found.boxes.tolist():
+        yield *frame, int(kind), as_text(found.names[int(kind)]), f"{score:g}", *(f"{side:g}" for side in box)
 
 
 PREDICTIONS = Table("predictions.csv", b"Image Name,Prediction,Confidence\r\n", lambda s: s.title, _predictions)
