@@ -16,7 +16,7 @@ from tests.live.servers import FileServer, HttpCamera, QuietHandler, WebServer
 from tests.live.watching import BY_OPENCV, numbers
 from tests.support import eventually, our_threads, run_cleanly
 from yolo_dali import LoadStreams
-from yolo_dali.live import fetching, hls
+from yolo_dali.live import hls
 from yolo_dali.video.capture_options import VARIABLE
 
 EVERY_FRAME = [*range(90)]
@@ -211,8 +211,8 @@ def test_a_dripping_reply_obeys_the_timeout(site, play, no_threads_left, path, f
 
 @pytest.mark.parametrize(("path", "limit"), [("/v.m3u8", 1), ("/v0.ts", 2)])
 def test_an_endless_reply_has_a_limit(site, play, monkeypatch, path, limit):
-    monkeypatch.setattr(fetching, "MAX_PLAYLIST_BYTES", 1 << 20)
-    monkeypatch.setattr(fetching, "MAX_SEGMENT_BYTES", 2 << 20)
+    monkeypatch.setattr(hls, "MAX_PLAYLIST_BYTES", 1 << 20)
+    monkeypatch.setattr(hls, "MAX_SEGMENT_BYTES", 2 << 20)
     (server := site()).faults[path] = repeat(endless)
     with pytest.raises(AssertionError, match=f"a reply is longer than {limit} MiB"):
         play(server.url)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import math
 import time
 from collections import defaultdict
@@ -25,7 +26,7 @@ from yolo_dali.video.tracks import video_tracks
 
 MAX_PROBE_SECONDS = 5.0
 MAX_PACKET_GAP_SECONDS = 10.0  # A longer step is a jump of the clock.
-# FFmpeg would fetch what these refer to without our checks.
+# FFmpeg would fetch what a playlist refers to without our checks.
 ALL_BUT_PLAYLISTS = ",".join(sorted(av.formats_available - {"hls", "dash"}))
 BARE_JPEG_FORMATS = ("image2", "jpeg_pipe")
 
@@ -52,15 +53,12 @@ class Connection:
         # A live stream may declare a duration too, but it has no size, and does not start over when it is reopened.
         self.is_recording = is_file or bool(self.seconds and (self.is_hls or (self.container.size or 0) > 0))
         self._demuxed = self.container.demux()
-        video = across_joins(self._video(), self.container.format.name)
+        video = across_joins(iter(self._next_video_packet, None), self.container.format.name)
         self.packets = self._paced(video if is_file else self._vouched_for(video))
 
     def from_key_frame(self) -> Iterator[av.Packet]:
-        """The packets from the next key frame on. A file starts where it starts."""
-        has_started = self._is_file
-        for packet in self.packets:
-            if has_started := has_started or packet.is_keyframe:
-                yield packet
+        """Returns the packets from the next key frame on. A file may start without one."""
+        return itertools.dropwhile(lambda packet: not (self._is_file or packet.is_keyframe), self.packets)
 
     def close(self) -> None:
         self.packets.close()
@@ -104,11 +102,9 @@ class Connection:
             login.refused()
         if is_web(url):
             return self._open_by_gateway(url, options)
-        if rtsp_relay.has_rtsp_login(url):
-            address = self._resources.enter_context(rtsp_relay.logged_in(self._feed, url, options))
-            url, options = address, options if address == url else options | {"rtsp_transport": "tcp"}
+        address = self._resources.enter_context(rtsp_relay.logged_in(self._feed, url, options))
         try:
-            return self._open_with_ffmpeg(url, options)
+            return self._open_with_ffmpeg(address, options if address == url else options | {"rtsp_transport": "tcp"})
         except (av.error.HTTPUnauthorizedError, av.error.HTTPForbiddenError):
             raise login.refused() from None
 
@@ -120,7 +116,7 @@ class Connection:
         return open_with_pyav(served.url, container_options=settings, timeout=self._feed.timeout_seconds)
 
     def _open_on_web(self, url: str, options: dict[str, str]) -> av.container.InputContainer:
-        """A name is only a hint at whether it is a playlist."""
+        """Opens a playlist through our fetcher, and the rest with FFmpeg. A URL's suffix is only a hint."""
         refusal = None
         if not is_hls(url):
             try:
@@ -154,13 +150,8 @@ class Connection:
         microseconds = int(1e6 * min(self._feed.timeout_seconds / 2, MAX_PROBE_SECONDS))
         return {"analyzeduration": str(microseconds), "allowed_media_types": "video"}
 
-    def _video(self) -> Iterator[av.Packet]:
-        while packet := self._next_video_packet():
-            self._feed.expect_pictures()
-            yield packet
-
     def _next_video_packet(self) -> av.Packet | None:
-        """Sound and data do not count as a sign of life."""
+        """Returns None at the source's end. Packets of sound or data do not put off the timeout."""
         timeout = self._feed.timeout_seconds
         self._give_up_at = math.inf if self._is_file else time.monotonic() + timeout
         try:
@@ -169,8 +160,9 @@ class Connection:
                     if self._wants_out():
                         break
                     if packet.size:
-                        self._clock(packet)
+                        self._count_played_seconds(packet)
                         if packet.stream_index == self.stream.index:
+                            self._feed.expect_pictures()
                             return packet
                 else:
                     if not self._outage:
@@ -181,7 +173,7 @@ class Connection:
         self._feed.group.check()
         raise ConnectionError(self._outage or f"no video for {timeout:g} s")
 
-    def _clock(self, packet: av.Packet) -> None:
+    def _count_played_seconds(self, packet: av.Packet) -> None:
         if not self.seconds or (seconds := _seconds_of(packet)) is None:
             return
         index, length = packet.stream_index, float((packet.duration or 0) * packet.time_base)
@@ -208,7 +200,7 @@ class Connection:
         if missing_seconds > duration_slack(self.seconds):
             self.shortfall = f"it stopped short of its {self.seconds:.0f} s"
         if not self.is_recording and (held.is_corrupt or abs(missing_seconds) > duration_slack(self.seconds)):
-            raise ConnectionError(self.shortfall or "its frames stopped")  # One that outlasts its duration is live.
+            raise ConnectionError(self.shortfall or "its frames stopped")  # A stream longer than it says is live.
         yield held
 
     def _paced(self, packets: Iterator[av.Packet]) -> Generator[av.Packet]:

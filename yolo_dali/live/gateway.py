@@ -18,16 +18,15 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
 
-from yolo_dali.live import fetching, rtsp_relay, tls
+from yolo_dali.live import rtsp_relay, tls
 from yolo_dali.live.feed import Feed
-from yolo_dali.live.hls import Fetcher
+from yolo_dali.live.hls import Body, Fetcher
 from yolo_dali.live.playlist import Playlist
-from yolo_dali.live.web import WebClient, is_web, proxy_for
+from yolo_dali.live.web import LOOPBACK, POLL_SECONDS, WebClient, is_web, proxy_for
 from yolo_dali.sources.finding import suffix_of
 from yolo_dali.sources.signatures import JPEG_START, MAX_MJPEG_FRAME_BYTES, is_animated
 from yolo_dali.video.capture_options import capture_options
 
-HOST = "127.0.0.1"
 SNAPSHOTS_PER_SECOND = 5  # A camera encodes each one on demand, and more would slow its other work.
 PASSED_HEADERS = ("Accept-Ranges", "Content-Length", "Content-Range", "Content-Type")
 # FFmpeg wants a segment's suffix to fit its format, and takes "ts" for MP4 too.
@@ -36,13 +35,12 @@ KEPT_SUFFIXES = ("aac", "ac3", "eac3", "ec3", "m3u8", "m4s", "mp3", "mp4", "vtt"
 
 @contextlib.contextmanager
 def address_for_opencv(feed: Feed, target: str) -> Iterator[str]:
-    """What OpenCV may open in the target's place. Raises if that would be an unchecked server."""
+    """Gives the address that OpenCV may open for the target. Raises if its certificate would go unchecked."""
     options = capture_options()
     if obstacle := _why_opencv_cannot_reach_us(options) if is_web(target) else "only OpenCV can read this stream":
         if tls.is_checked(target, options):
             raise ConnectionError(f"its certificate cannot be checked: {obstacle}; tls_verify;0 skips the check")
-        has_login = rtsp_relay.has_rtsp_login(target)  # OpenCV would not tell that it was refused.
-        with rtsp_relay.logged_in(feed, target, options) if has_login else contextlib.nullcontext(target) as address:
+        with rtsp_relay.logged_in(feed, target, options) as address:  # OpenCV would not tell of a refused login.
             yield address
         return
     with served(feed, target, options) as gateway:
@@ -71,27 +69,27 @@ def served(feed: Feed, target: str, options: dict[str, str]) -> Iterator[Gateway
 def _why_opencv_cannot_reach_us(options: dict[str, str]) -> str:
     if "http" not in options.get("protocol_whitelist", "http").split(","):
         return "protocol_whitelist has to include http"
-    return f"no_proxy has to include {HOST}" if proxy_for(f"http://{HOST}", options) else ""
+    return f"no_proxy has to include {LOOPBACK}" if proxy_for(f"http://{LOOPBACK}", options) else ""
 
 
 class Gateway(ThreadingTCPServer):
-    """It answers only to names that it gave out, which other users of the machine cannot guess."""
+    """An HTTP server that answers only to names that it gave out, which other users of the machine cannot guess."""
 
-    daemon_threads, timeout = True, fetching.POLL_SECONDS
+    daemon_threads, timeout = True, POLL_SECONDS
 
     def __init__(self, feed: Feed, client: WebClient, target: str) -> None:
-        super().__init__((HOST, 0), _Handler)
+        super().__init__((LOOPBACK, 0), _Handler)
         self._client, self._target, self.is_done = client, target, False
         self.fetcher = Fetcher(feed, client, self._wants_out)
         self._group, self._key = feed.group, secrets.token_bytes()
         self._references: dict[str, dict[str, str]] = {}  # By playlist, the URL behind each of our paths.
         self.source_path = self._path_of(target, re.sub(r"\W", "", _suffix(target)))
-        self.url = f"http://{HOST}:{self.server_address[1]}{self.source_path}"
+        self.url = f"http://{LOOPBACK}:{self.server_address[1]}{self.source_path}"
 
     def serve(self) -> None:
         while not self._wants_out():
             self.handle_request()
-        self.socket.close()  # With the next, this ends a read that OpenCV is waiting in.
+        self.socket.close()  # Closing the socket and the client ends a read that OpenCV is waiting in.
         self._client.close()
 
     def snapshots(self, url: str) -> Iterator[bytes]:
@@ -146,27 +144,25 @@ class _Handler(BaseHTTPRequestHandler):
             elif self.server.is_a_stream(url):
                 self._pass_on_source(url)
             else:
-                self._send_part(url)
+                self._send_whole(url, self.server.fetcher.fetch(url))
 
     def log_message(self, format: str, *arguments: Any) -> None:
         pass
 
     def _pass_on_source(self, url: str) -> None:
         try:
-            reply = self.server.fetcher.begin(url, self.headers["Range"])
+            body = self.server.fetcher.begin(url, self.headers["Range"])
         except ConnectionError as error:
             self.server.fetcher.last_failure = str(error)
             return self.send_error(502)
-        if isinstance(reply, Playlist):
-            return self._send_playlist(url, reply)
-        with contextlib.closing(reply.response) as response:
-            if reply.head.startswith(JPEG_START) and self.headers["Range"] in (None, "bytes=0-"):
-                reply, is_lone = _read_first_picture(reply)
-                if is_lone:
-                    return self._send_snapshots(url, reply.head)
+        if isinstance(body, Playlist):
+            return self._send_whole(url, body)
+        with contextlib.closing(body.response) as response:
+            if self.headers["Range"] in (None, "bytes=0-") and _is_lone_jpeg(body):
+                return self._send_snapshots(url, body.head)
             passed = ("Content-Type",) if "Content-Encoding" in response.headers else PASSED_HEADERS
             self._begin(response.status_code, {key: response.headers[key] for key in passed if key in response.headers})
-            self.wfile.writelines(reply.chunks())
+            self.wfile.writelines(body.chunks())
 
     def _send_snapshots(self, url: str, first: bytes) -> None:
         """Makes an MJPEG camera of a URL that answers with one JPEG."""
@@ -175,20 +171,13 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % len(picture))
             self.wfile.write(picture + b"\r\n")
 
-    def _send_part(self, url: str) -> None:
-        fetched = self.server.fetcher.fetch(url)
-        if isinstance(fetched, Playlist):
-            self._send_playlist(url, fetched)
-        elif fetched:
-            self._begin(200, {"Content-Length": str(len(fetched))})
-            self.wfile.write(fetched)
-        else:
-            self.send_error(404)
-
-    def _send_playlist(self, url: str, playlist: Playlist) -> None:
-        text = self.server.rewritten(url, playlist)
-        self._begin(200, {"Content-Length": str(len(text)), "Content-Type": "application/vnd.apple.mpegurl"})
-        self.wfile.write(text)
+    def _send_whole(self, url: str, fetched: bytes | Playlist) -> None:
+        if not fetched:
+            return self.send_error(404)
+        headers = {"Content-Type": "application/vnd.apple.mpegurl"} if isinstance(fetched, Playlist) else {}
+        data = self.server.rewritten(url, fetched) if isinstance(fetched, Playlist) else fetched
+        self._begin(200, {"Content-Length": str(len(data))} | headers)
+        self.wfile.write(data)
 
     def _begin(self, status: int, headers: dict[str, str]) -> None:
         self.send_response(status)
@@ -197,14 +186,13 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
 
-def _read_first_picture(reply: fetching.Reply) -> tuple[fetching.Reply, bool]:
-    """Moves the first JPEG into the reply's head, and tells whether it is the only one."""
-    head = reply.head
-    while not is_animated(head) and len(head) < MAX_MJPEG_FRAME_BYTES:
-        if not (chunk := next(reply.rest, b"")):
-            return reply._replace(head=head), True
-        head += chunk
-    return reply._replace(head=head), False
+def _is_lone_jpeg(body: Body) -> bool:
+    """Reads the first JPEG into the body's head, to see whether another follows."""
+    while body.head.startswith(JPEG_START) and not is_animated(body.head) and len(body.head) < MAX_MJPEG_FRAME_BYTES:
+        if not (chunk := next(body.rest, b"")):
+            return True
+        body.head += chunk
+    return False
 
 
 def _suffix(url: str) -> str:

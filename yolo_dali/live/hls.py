@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import itertools
 import logging
+import re
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
 
 import av
+import requests
 
-from yolo_dali.live import fetching
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.login import LoginRefused
 from yolo_dali.live.playlist import Playlist, span_of
-from yolo_dali.live.web import ErrorStatus, Hopeless, WebClient
+from yolo_dali.live.web import POLL_SECONDS, ErrorStatus, Hopeless, WebClient, body_of, in_time
 from yolo_dali.video.capture import open_with_pyav
 
+MAX_PLAYLIST_BYTES, MAX_SEGMENT_BYTES = 16 << 20, 256 << 20
+PLAYLIST_MARK = re.compile(rb"(\xef\xbb\xbf)?#EXTM3U")
+TS_MARK, TS_PACKET_BYTES = b"\x47", 188
 RETRY_PAUSES_SECONDS = (0.0, 0.2, 0.8)
 GONE_STATUSES = (404, 410)
 DEMUXER_OPTIONS = {
@@ -28,9 +33,42 @@ DEMUXER_OPTIONS = {
     "allowed_extensions": "ALL",
 }
 
-T = TypeVar("T")
-
 log = logging.getLogger("yolo_dali")
+
+
+class Body:
+    """The body of a reply. Enough of it has been read into `head` to tell whether it is a playlist."""
+
+    def __init__(self, response: requests.Response) -> None:
+        self.response, self.head, self.rest = response, b"", body_of(response)
+        while len(self.head) < 10 and (chunk := next(self.rest, b"")):
+            self.head += chunk
+        self.is_playlist = bool(PLAYLIST_MARK.match(self.head))
+
+    def chunks(self) -> Iterator[bytes]:
+        return itertools.chain([self.head], self.rest)
+
+    def read(self, span: range | None = None) -> bytes:
+        """Reads all of it, within a limit. It cuts the span out itself, as a server may send more than was asked."""
+        headers, data = self.response.headers, bytearray()
+        limit = MAX_PLAYLIST_BYTES if self.is_playlist else MAX_SEGMENT_BYTES
+        sent_from = re.match(r"bytes (\d+)", headers.get("Content-Range", ""))
+        unwanted = span.start - (int(sent_from[1]) if sent_from else 0) if span else 0
+        if unwanted < 0:
+            raise ConnectionError("the server sent other bytes than were asked for")
+        with contextlib.closing(self.response):
+            for chunk in self.chunks():
+                data += chunk[unwanted:]
+                unwanted = max(unwanted - len(chunk), 0)
+                if len(data) > limit:
+                    raise Hopeless(f"a reply is longer than {limit >> 20} MiB")
+                if span and len(data) >= len(span):
+                    return bytes(data[: len(span)])
+        has_marked_end = "Content-Length" in headers or "Transfer-Encoding" in headers
+        is_cut_ts = data[:1] == data[TS_PACKET_BYTES : TS_PACKET_BYTES + 1] == TS_MARK and len(data) % TS_PACKET_BYTES
+        if not data or (not has_marked_end and (span or is_cut_ts)):
+            raise ConnectionError("a download stopped short")
+        return bytes(data)
 
 
 class Fetcher:
@@ -40,17 +78,17 @@ class Fetcher:
         self.outage = self.last_failure = ""
         self._feed, self._client, self._wants_out = feed, client, wants_out
         self._playlists: dict[str, Playlist] = {}
-        self._next_numbers: dict[str, int] = {}  # By playlist.
+        self._next_numbers: dict[str, int] = {}  # The segment that each playlist should be asked for next.
         self._unread: Playlist | None = None
 
-    def begin(self, url: str, byte_range: str | None = None) -> Playlist | fetching.Reply:
+    def begin(self, url: str, byte_range: str | None = None) -> Playlist | Body:
         """Asks for the source, which may turn out not to be a playlist."""
 
-        def work() -> Playlist | fetching.Reply:
-            reply = fetching.begin(self._client, url, byte_range)
-            return Playlist(fetching.finish(reply), reply.response.url) if reply.is_playlist else reply
+        def work() -> Playlist | Body:
+            body = Body(self._client.get(url, byte_range))
+            return Playlist(body.read(), body.response.url) if body.is_playlist else body
 
-        found = self._in_time(work)
+        found = in_time(self._client.hang_up, work, self._feed.timeout_seconds, self._wants_out)
         return self._note(url, found) if isinstance(found, Playlist) else found
 
     def open(self, url: str, playlist: Playlist) -> av.container.InputContainer:
@@ -59,8 +97,8 @@ class Fetcher:
         return open_with_pyav(url, format="hls", io_open=self._open_for_pyav, **settings)
 
     def fetch(self, url: str) -> bytes | Playlist:
-        """Returns no bytes for what is lost."""
-        self._count(url)
+        """Fetches a playlist, key or segment, with retries. Returns no bytes if it is lost."""
+        self._warn_of_missed_segments(url)
         if self.outage or self._feed.failed_segments.get(url):
             return b""
         try:
@@ -74,7 +112,7 @@ class Fetcher:
         self._playlists = self._playlists | {url: playlist}
         return playlist
 
-    def _count(self, url: str) -> None:
+    def _warn_of_missed_segments(self, url: str) -> None:
         for name, playlist in self._playlists.items():
             if not playlist.is_finished and (number := playlist.numbers.get(url)) is not None:
                 if (missed := number - self._next_numbers.get(name, number)) > 0:
@@ -90,7 +128,7 @@ class Fetcher:
             except ConnectionError:
                 retry_at = time.monotonic() + pause_seconds
                 while time.monotonic() < retry_at and not self._wants_out():
-                    time.sleep(fetching.POLL_SECONDS)
+                    time.sleep(POLL_SECONDS)
                 if self._wants_out():
                     raise
         return self.fetch_once(url)
@@ -101,14 +139,11 @@ class Fetcher:
 
         def work() -> bytes | Playlist:
             span = span_of(url)
-            reply = fetching.begin(self._client, url, f"bytes={span.start}-{span.stop - 1}" if span else None)
-            data = fetching.finish(reply, span)
-            return Playlist(data, reply.response.url) if reply.is_playlist else data
+            body = Body(self._client.get(url, f"bytes={span.start}-{span.stop - 1}" if span else None))
+            data = body.read(span)
+            return Playlist(data, body.response.url) if body.is_playlist else data
 
-        return self._in_time(work)
-
-    def _in_time(self, work: Callable[[], T]) -> T:
-        return fetching.in_time(self._client.hang_up, work, self._feed.timeout_seconds, self._wants_out)
+        return in_time(self._client.hang_up, work, self._feed.timeout_seconds, self._wants_out)
 
     def _give_up(self, url: str, error: ConnectionError) -> None:
         """A recording can be resumed, so its segment gets another connection's chance, unless it is plainly gone."""
@@ -131,7 +166,7 @@ class Fetcher:
         log.warning("%s lost segments, and goes on without their frames (%s)", self._feed.slot.shown_address, cause)
 
     def _open_for_pyav(self, url: str, flags: int, request: dict[str, str]) -> io.BytesIO:
-        """It must not raise: PyAV would print the exception, and FFmpeg would go on."""
+        """This callback must not raise: PyAV would print the exception, and FFmpeg would go on."""
         fetched, self._unread = self._unread or self.fetch(url.removeprefix("crypto+")), None
         if isinstance(fetched, Playlist):
             return io.BytesIO(fetched.rewritten())

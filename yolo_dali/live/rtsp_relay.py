@@ -12,51 +12,50 @@ from collections.abc import Iterator
 from concurrent.futures import wait
 from urllib.parse import urlsplit
 
-from yolo_dali.live import fetching
 from yolo_dali.live.feed import Feed
-from yolo_dali.live.login import credentials_of, without_login
+from yolo_dali.live.login import Credentials, credentials_of, without_login
 from yolo_dali.live.tls import Trust
+from yolo_dali.live.web import LOOPBACK, in_time, plain_errors, shut_down
 
-HOST, DEFAULT_PORTS = "127.0.0.1", {"rtsp": 554, "rtsps": 322}
+DEFAULT_PORTS = {"rtsp": 554, "rtsps": 322}
 MAX_MESSAGE_BYTES = 2**20
-
-
-def has_rtsp_login(url: str) -> bool:
-    return url.partition(":")[0].lower() in DEFAULT_PORTS and credentials_of(url) is not None
 
 
 @contextlib.contextmanager
 def logged_in(feed: Feed, url: str, options: dict[str, str]) -> Iterator[str]:
-    """Tries the login, and gives what FFmpeg can open: the URL itself, or a relay on the loopback address."""
-    with contextlib.closing(camera := _Camera(feed, url, options)):
-        fetching.in_time(camera.close, camera.try_login, feed.timeout_seconds, lambda: feed.group.stopped)
-        if feed.login.needs_sha:
-            with socket.create_server((HOST, 0)) as listener:
-                # Other users of the machine cannot guess this name.
-                name = f"rtsp://{HOST}:{listener.getsockname()[1]}/{secrets.token_hex()}"
-                relaying = feed.group.spawn("RTSP relay", _relay, feed, listener, name, camera)
-                try:
-                    yield name
-                finally:
-                    _hang_up(listener)
-                    camera.close()
-                    wait([relaying])
+    """Tries an RTSP URL's login, if it has one. Gives what FFmpeg can open: the URL, or a relay on the loopback."""
+    if url.partition(":")[0].lower() not in DEFAULT_PORTS or not (credentials := credentials_of(url)):
+        yield url
+        return
+    with contextlib.closing(camera := _Camera(feed, without_login(url), credentials, Trust.of(options))):
+        in_time(camera.close, camera.try_login, feed.timeout_seconds, lambda: feed.group.stopped)
+        if not feed.login.needs_sha:
+            camera.close()  # FFmpeg makes a connection of its own.
+            yield url
             return
-    yield url
+        with socket.create_server((LOOPBACK, 0)) as listener:
+            # Other users of the machine cannot guess this name.
+            name = f"rtsp://{LOOPBACK}:{listener.getsockname()[1]}/{secrets.token_hex()}"
+            relaying = feed.group.spawn("RTSP relay", _relay, feed, listener, name, camera)
+            try:
+                yield name
+            finally:
+                shut_down(listener)
+                camera.close()
+                wait([relaying])
 
 
 class _Camera:
     """One connection, on which each request gets the login. One thread may send while another receives."""
 
-    def __init__(self, feed: Feed, url: str, options: dict[str, str]) -> None:
-        self.url, self._credentials = without_login(url), credentials_of(url) or ("", "")
-        self._feed, self._trust = feed, Trust.of(options)
+    def __init__(self, feed: Feed, url: str, credentials: Credentials, trust: Trust) -> None:
+        self._feed, self.url, self._credentials, self._trust = feed, url, credentials, trust
         self._socket: socket.socket | None = None
         self._offers: list[str] = []
         self._counts, self._request, self._may_repeat = itertools.count(1), b"", False
 
     def try_login(self) -> None:
-        try:
+        with plain_errors():
             parts = urlsplit(self.url)
             address = parts.hostname, parts.port or DEFAULT_PORTS[parts.scheme]
             self._socket = socket.create_connection(address, self._feed.timeout_seconds)
@@ -66,11 +65,6 @@ class _Camera:
             self.send(f"DESCRIBE {self.url} RTSP/1.0\r\nCSeq: 0\r\nAccept: application/sdp\r\n\r\n".encode())
             next(self.replies(), None)
             self._socket.settimeout(None)
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or type(error).__name__  # Other texts may quote the address.
-            raise (
-                error if isinstance(error, ConnectionError) and not error.errno else ConnectionError(cause)
-            ) from None
 
     def send(self, message: bytes, is_repeat: bool = False) -> None:
         assert self._socket
@@ -82,7 +76,7 @@ class _Camera:
         self._socket.sendall(message)
 
     def replies(self) -> Iterator[bytes]:
-        """A challenge has the last request sent again, once."""
+        """Yields the camera's messages. At a challenge, it sends the last request again with the login, once."""
         for message in self._replies:
             if not re.match(rb"RTSP/1.0 401" if self._may_repeat else rb"RTSP/1.0 40[13]", message):
                 yield message
@@ -95,7 +89,7 @@ class _Camera:
 
     def close(self) -> None:
         if self._socket:
-            _hang_up(self._socket)
+            shut_down(self._socket)
             self._socket.close()
 
 
@@ -120,12 +114,12 @@ def _relay(feed: Feed, listener: socket.socket, name: str, camera: _Camera) -> N
                         client.sendall(reply)
                     return
                 finally:
-                    _hang_up(client)
+                    shut_down(client)
                     wait([sending])
 
 
 def _messages(reader: io.BufferedReader) -> Iterator[bytes]:
-    """Requests or replies, and the packets that travel between them."""
+    """Yields the requests or replies, and the packets that travel between them."""
     while message := reader.read(4):
         if message.startswith(b"$"):
             yield message + reader.read(int.from_bytes(message[2:]))
@@ -136,8 +130,3 @@ def _messages(reader: io.BufferedReader) -> Iterator[bytes]:
             message += line
         length = re.search(rb"(?im)^content-length: *(\d{1,6})", message)
         yield message + reader.read(int(length[1]) if length else 0)
-
-
-def _hang_up(connection: socket.socket) -> None:
-    with contextlib.suppress(OSError, TypeError):
-        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # The TLS socket's own method is not thread-safe.

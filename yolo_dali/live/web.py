@@ -10,9 +10,11 @@ import re
 import socket
 import string
 import threading
+import time
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from typing import Any, TypeVar
 from urllib.parse import quote, urljoin, urlsplit
 
 import av
@@ -23,7 +25,12 @@ from requests.structures import CaseInsensitiveDict
 
 from yolo_dali.live.login import Credentials, Login, LoginRefused, credentials_of, without_login
 from yolo_dali.live.tls import Trust
+from yolo_dali.runtime.threads import start_daemon
 
+T = TypeVar("T")
+
+LOOPBACK = "127.0.0.1"
+POLL_SECONDS = 0.05
 CHUNK_BYTES = 1 << 16
 MAX_REDIRECTIONS = 8  # As in FFmpeg.
 HEADER_OPTIONS = {"user_agent": "User-Agent", "user-agent": "User-Agent", "referer": "Referer"}
@@ -51,13 +58,13 @@ def is_web(url: str) -> bool:
 
 
 def joined(base: str, reference: str) -> str:
-    """As `urljoin`, but it keeps a double slash within a path."""
+    """Joins as `urljoin` does, but keeps a double slash within a path."""
     base, reference = (re.sub("(?<=[^:]/)(?=/)", EMPTY_PART, url) for url in (base, reference))
     return urljoin(base, reference).replace(EMPTY_PART, "")
 
 
 def proxy_for(url: str, options: dict[str, str]) -> str:
-    """By FFmpeg's rules: it reads only `http_proxy` and `no_proxy`, in lower case, also for https."""
+    """Chooses the proxy as FFmpeg does, which reads only `http_proxy` and `no_proxy`, in lower case, also for https."""
     proxy, host = options.get("http_proxy", os.environ.get("http_proxy", "")), urlsplit(url).hostname or ""
     exempt = re.findall("[^, ]+", os.environ.get("no_proxy", ""))
     is_exempt = any(name == "*" or f".{host}".endswith("." + name.lstrip("*.")) for name in exempt)
@@ -70,7 +77,7 @@ class WebClient:
     def __init__(self, source: str, options: dict[str, str], timeout_seconds: float, login: Login) -> None:
         self._source, self._options, self._timeout_seconds = without_login(source), options, timeout_seconds
         self._login = login
-        self._logins: dict[str, Credentials] = {}  # By a URL of the server that they are for.
+        self._logins: dict[str, Credentials] = {}  # Each key is the root URL of a server.
         self._basic_servers: set[str] = set()
         self._adapter, self._session = _Adapter(trust := Trust.of(options)), requests.Session()
         self._session.mount("http://", self._adapter)
@@ -81,14 +88,14 @@ class WebClient:
         self._headers = CaseInsensitiveDict({"User-Agent": "Lavf{}.{}.{}".format(*av.library_versions["libavformat"])})
         self._headers.update({header: options[key] for key, header in HEADER_OPTIONS.items() if key in options})
         self._headers.update(re.findall(r"([^:\s]+):[ \t]*([^\r\n]*)", options.get("headers", "")))
-        with _plain_errors():
+        with plain_errors():
             self._remember_login(source)
             for cookie in (*options.get("cookies", "").splitlines(), *self._headers.pop("Cookie", "").split(";")):
                 self._add_cookie(cookie)
 
     def get(self, url: str, byte_range: str | None = None) -> requests.Response:
         """Returns a successful reply, with its body still to be read. It may block until `hang_up`."""
-        with _plain_errors(), _unlogged():
+        with plain_errors(), _unlogged():
             # Requests would take our headers, and a digest login, along to another host.
             for _ in range(MAX_REDIRECTIONS + 1):
                 if not is_web(url):
@@ -105,7 +112,7 @@ class WebClient:
             raise Hopeless("it redirects without end")
 
     def for_ffmpeg(self, url: str) -> tuple[str, dict[str, str]]:
-        """The URL and options with which FFmpeg sends there what this client would."""
+        """Returns the URL and the options that make FFmpeg send the same login, headers and cookies as this client."""
         request = self._session.prepare_request(requests.Request("GET", url))
         headers = self._headers_for(url) | (
             {"Cookie": str(cookie)} if (cookie := request.headers.get("Cookie")) else {}
@@ -163,25 +170,43 @@ class WebClient:
         return next((login for server, login in self._logins.items() if self._is_same_server(server, url)), None)
 
     def _add_cookie(self, line: str) -> None:
-        """One that names no domain is for the source's host."""
+        """A cookie that names no domain is for the source's host."""
         (name, _, value), *rest = (field.strip().partition("=") for field in line.split(";"))
         attributes = {key.lower(): setting for key, _, setting in rest}
         domain = re.sub(r":\d+$", "", attributes.get("domain", "")) or urlsplit(self._source).hostname or ""
         domain = f"[{domain}]" if ":" in domain else domain
-        domain += "" if "." in domain else ".local"  # As Python's cookie jar spells such hosts.
+        domain += "" if "." in domain else ".local"  # Python's cookie jar spells a host without a dot so.
         if name:
             self._session.cookies.set(name, value, domain=domain, path=attributes.get("path", "/"))
 
 
 def body_of(reply: requests.Response) -> Iterator[bytes]:
-    """Unpacks it, and yields each piece as it arrives."""
-    with _plain_errors():
+    """Decompresses the reply's body, and yields each piece as it arrives."""
+    with plain_errors():
         while chunk := reply.raw.read1(CHUNK_BYTES, decode_content=True):
             yield chunk
 
 
+def in_time(hang_up: Callable[[], None], work: Callable[[], T], seconds: float, wants_out: Callable[[], bool]) -> T:
+    """Does the work on a thread that nobody has to wait for, not even the exit. `hang_up` makes the work end."""
+    deadline = time.monotonic() + seconds
+    thread, outcome = start_daemon("web request", work)
+    while not wait([outcome], POLL_SECONDS).done:
+        if wants_out() or time.monotonic() > deadline:
+            hang_up()
+            thread.join(POLL_SECONDS)
+            raise Hopeless(f"no answer within {seconds:g} s")
+    thread.join()
+    return outcome.result()
+
+
+def shut_down(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError, TypeError):
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # The TLS socket's own method is not thread-safe.
+
+
 class _Adapter(HTTPAdapter):
-    """Keeps hold of its sockets, as a timeout starts anew with each byte."""
+    """Keeps hold of its sockets to cut them off, because their own timeout starts anew with each byte."""
 
     def __init__(self, trust: Trust) -> None:
         super().__init__()
@@ -193,8 +218,7 @@ class _Adapter(HTTPAdapter):
         with self._lock:
             sockets, self._sockets = [each() for each in self._sockets], []
         for each in filter(None, sockets):
-            with contextlib.suppress(OSError, TypeError):
-                socket.socket.shutdown(each, socket.SHUT_RDWR)  # The TLS socket's own method is not thread-safe.
+            shut_down(each)
 
     def get_connection_with_tls_context(self, *arguments: Any, **settings: Any) -> Any:
         pool: Any = super().get_connection_with_tls_context(*arguments, **settings)
@@ -221,7 +245,7 @@ def _reporting(connection_class: Any, adapter: _Adapter) -> type:
     class Reporting(connection_class):  # type: ignore[misc]
         def connect(self) -> None:
             super().connect()
-            self.is_verified = True  # Or else the user has opted out, and needs no warning at each request.
+            self.is_verified = True  # A user who has turned the check off needs no warning at each request.
             adapter.keep(self.sock)
 
         def request(self, method: str, url: str, body: Any = None, headers: Any = None, **settings: Any) -> None:
@@ -233,7 +257,7 @@ def _reporting(connection_class: Any, adapter: _Adapter) -> type:
 
 
 def _target_of(url: str) -> str:
-    """The path and the query as they are written, but for the characters that no request can hold."""
+    """Returns the path and the query as written, and quotes only the characters that no request can hold."""
     target = re.sub(r"^\w+://[^/?#]*/?|#.*", "", url, flags=re.DOTALL)
     return "/" + quote(target, safe=string.punctuation)
 
@@ -255,7 +279,8 @@ def _is_from_elsewhere(record: logging.LogRecord) -> bool:
 
 
 @contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
+    """Turns each failure into a `ConnectionError` with only its cause, as the libraries' texts quote the address."""
     try:
         yield
     except (ErrorStatus, Hopeless, LoginRefused):
