@@ -11,7 +11,7 @@ from harness import corpus
 from tests.support import run_cleanly
 from yolo_dali import LoadImages, LoadStreams
 from yolo_dali.live.address import parse_sources
-from yolo_dali.sources.finding import find_files
+from yolo_dali.sources.finding import find_sources
 
 
 @pytest.fixture
@@ -23,7 +23,8 @@ def tree(tmp_path):
 
 
 def names(source, root):
-    return [[os.path.relpath(path, root) for path in kind] for kind in find_files(source)]
+    found = find_sources(source)
+    return [[os.path.relpath(path, root) for path, kind in found if kind == wanted] for wanted in ("image", "video")]
 
 
 def test_a_folder_gives_images_then_videos_by_code_point(tree):
@@ -79,7 +80,7 @@ def test_other_files_beside_the_media_get_one_warning_and_no_number(tree, caplog
     (warning,) = caplog.messages
     assert warning.endswith(f"README, {tree}/labels.txt, {tree}/model.bin and 2 more: neither an image nor a video")
     with pytest.raises(AssertionError, match="No images or videos found"):
-        find_files(tree / "README")
+        find_sources(tree / "README")
 
 
 def test_lists_are_sorted_and_keep_duplicates(tree):
@@ -114,23 +115,23 @@ def test_a_list_file_as_people_save_it(tree, monkeypatch, text):
 def test_a_list_in_another_encoding(tree, encoding):
     (tree / "list.txt").write_bytes("é.jpg\n".encode(encoding))
     with pytest.raises(ValueError, match=r"list\.txt is not UTF-8"):
-        find_files(tree / "list.txt")
+        find_sources(tree / "list.txt")
 
 
 def test_a_list_under_an_ascii_locale(tree):
     (tree / "é.jpg").touch()
     (tree / "list.txt").write_bytes("é.jpg\n".encode())
-    code = "import os, yolo_dali.sources.finding as s; print(os.fsencode(s.find_files('list.txt')[0][0])[-6:])"
+    code = "import os, yolo_dali.sources.finding as s; print(os.fsencode(s.find_sources('list.txt')[0][0])[-6:])"
     assert run_cleanly(code, cwd=tree, LC_ALL="C", PYTHONUTF8="0") == f"{'é.jpg'.encode()}\n"
 
 
 def test_errors_have_yolov5s_types(tree):
     with pytest.raises(FileNotFoundError, match=r"gone\.mp4 does not exist"):
-        find_files(tree / "gone.mp4")
+        find_sources(tree / "gone.mp4")
     with pytest.raises(AssertionError, match="No images or videos found"):
-        find_files(tree / "sub")
+        find_sources(tree / "sub")
     with pytest.raises(TypeError, match="got 0"):
-        find_files(0)
+        find_sources(0)
 
 
 @pytest.mark.parametrize("collect", [iter, set])
@@ -152,7 +153,7 @@ def test_other_iterables(tree):
 
 def test_a_folder_of_folders_points_to_a_pattern_that_works(tree):
     with pytest.raises(AssertionError) as raised:
-        find_files(tree / "sub")
+        find_sources(tree / "sub")
     (pattern,) = re.findall(r"give '(.*\*\*)'", str(raised.value))
     assert names(pattern, tree) == [[], ["sub/x/d.mkv"]]
 

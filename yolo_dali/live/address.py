@@ -10,22 +10,14 @@ from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
 from yolo_dali.sources.content import why_photo_is_unreadable
-from yolo_dali.sources.finding import (
-    VID_FORMATS,
-    VID_FORMATS_WHEN_NAMED,
-    PathLike,
-    is_collection,
-    kind_of,
-    read_list,
-    suffix_of,
-)
+from yolo_dali.sources.finding import VIDEO_SUFFIXES, PathLike, is_collection, kind_of, read_list, suffix_of
 from yolo_dali.sources.memory import is_content
 from yolo_dali.sources.redaction import SCHEME, without_secrets
 from yolo_dali.sources.signatures import boxed_photo_format
 
 YOUTUBE_HOSTS = ("youtube.com", "www.youtube.com", "m.youtube.com", "youtu.be")
 BOXED_PHOTO_SUFFIXES = ("avif", "heic", "heif", "hif")
-MAX_LIST_BYTES = 2**22  # Tens of thousands of cameras.
+MAX_LIST_BYTES = 2**22  # This is room for tens of thousands of cameras.
 
 StreamSources = PathLike | int | Iterable[PathLike | int] | Mapping[str, PathLike | int]
 
@@ -42,10 +34,10 @@ class Address:
     kind: Kind
     shown: str
     target: str = field(repr=False)
-    name: str = ""  # The user's own.
+    name: str = ""  # It is empty unless the user has named the camera.
 
     def resolve(self) -> str:
-        """What to open now. A YouTube page's media address expires, so it is looked up each time."""
+        """Returns what to open now. A YouTube page's media address expires, so it is looked up each time."""
         return _youtube_media(self.target) if self.kind is Kind.YOUTUBE else self.target
 
 
@@ -66,7 +58,7 @@ def parse_sources(sources: StreamSources) -> list[Address]:
 
 def parse_source(source: PathLike | int) -> Address:
     if isinstance(source, bool) or not isinstance(source, (str, os.PathLike, numbers.Integral)):
-        # Only its type, as it may hold passwords.
+        # The message shows only the type, as the value may hold passwords.
         raise TypeError(f"source must be one URL, path or camera number, got a {type(source).__name__}")
     if isinstance(source, (str, os.PathLike)) and _is_list(source):
         raise ValueError(f"{source} is not a video; if it lists sources, add them one by one")
@@ -88,25 +80,21 @@ def is_hls(target: str) -> bool:
 
 
 def _entries(line: str) -> list[str]:
-    """YOLOv5 splits a list at any space. Here a path or a password may hold one."""
+    """Splits a line at spaces as YOLOv5 does, unless they are part of a path or a password."""
     words = line.split()
     are_sources = all(SCHEME.match(word) or word.isdecimal() or os.path.exists(word) for word in words)
     return words if are_sources and not os.path.exists(line) else [line]
 
 
 def _is_list(path: PathLike) -> bool:
-    return os.path.isfile(path) and suffix_of(path) != "sdp" and not _is_video(os.fspath(path))
-
-
-def _is_video(path: str) -> bool:
-    """Raises for a photo, which is no list either."""
-    if suffix_of(path) in VID_FORMATS + VID_FORMATS_WHEN_NAMED:
-        return True
+    """Raises for a photo, which is neither a list nor a video."""
+    if not os.path.isfile(path := os.fspath(path)) or suffix_of(path) in (*VIDEO_SUFFIXES, "sdp"):
+        return False
     with open(path, "rb") as file:
         is_text = b"\0" not in file.read(4096)  # FFmpeg would follow a list that looks like a playlist.
     if (kind := None if is_text else kind_of(path)) == "image":
         raise _photo_error(path, why_photo_is_unreadable(path))
-    return kind == "video"
+    return kind != "video"
 
 
 def _photo_error(shown: str, problem: str = "") -> ValueError:

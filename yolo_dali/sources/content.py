@@ -48,7 +48,7 @@ def why_photo_is_unreadable(path: str) -> str:
 
 
 def examine(source: InMemory) -> Kind:
-    """What cannot be read gets a `problem`, and counts as an unreadable image."""
+    """Returns the source's kind. Content that cannot be read gets a `problem`, and counts as an image."""
     content = source.content
     if not isinstance(content, bytes) or (content.startswith(JPEG_START) and not is_animated(content)):
         return "image"
@@ -61,29 +61,16 @@ def examine(source: InMemory) -> Kind:
 
 
 def examine_file(path: str) -> tuple[Kind, str]:
-    """Its kind by its content alone, and why it is not worth opening."""
+    """Returns the file's kind by its content alone, and why the file is not worth opening, if it is not."""
     if kind := kind_by_content(path, format_whitelist=SELF_CONTAINED):
         return kind, why_photo_is_unreadable(path)
     with open(path, "rb") as file:
         head = file.read(12)
     if name := next((name for name, start in CONTAINER_STARTS.items() if re.match(start, head, re.DOTALL)), ""):
-        if _opens(path):
+        if _holds_video(path, {"format_whitelist": SELF_CONTAINED}) is not None:
             return "image", f"it is {name} file with no video in it"
         return "image", f"it is {name} file that is cut off, damaged or still being written"
     return "image", "it is neither an image nor a self-contained video" if head else "it is empty"
-
-
-def _container(path: str, limits: dict[str, str]) -> av.container.InputContainer:
-    """Opened with no decoder."""
-    return av.open(path, "r", container_options={"codec_whitelist": "none", **limits})
-
-
-def _opens(path: str) -> bool:
-    try:
-        _container(path, {"format_whitelist": SELF_CONTAINED}).close()
-    except av.FFmpegError:
-        return False
-    return True
 
 
 def _is_animated(path: str) -> bool:
@@ -99,13 +86,14 @@ def _has_image_reader(path: str) -> bool:
         return cv2.haveImageReader(f"/dev/fd/{file.fileno()}")
 
 
-def _holds_video(path: str, limits: dict[str, str]) -> bool:
+def _holds_video(path: str, limits: dict[str, str]) -> bool | None:
+    """Returns None if FFmpeg cannot open the file. No decoder is started."""
     try:
-        with _container(path, limits) as container:
+        with av.open(path, "r", container_options={"codec_whitelist": "none", **limits}) as container:
             cover_art = av.stream.Disposition.attached_pic
             streams = [stream for stream in container.streams.video if not stream.disposition & cover_art]
             return bool(streams) and container.format.name not in TEXT_ART
     except UnicodeDecodeError:  # PyAV 18 found metadata, in another encoding.
         return True
     except av.FFmpegError:
-        return False
+        return None

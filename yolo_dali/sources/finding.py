@@ -7,7 +7,6 @@ import glob
 import logging
 import os
 import re
-import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
@@ -24,6 +23,7 @@ VID_FORMATS_WHEN_NAMED = (
     "264", "265", "3gp", "apng", "dav", "flv", "h264", "h265", "hevc", "m2ts", "mjpeg", "mjpg", "mts", "mxf", "ogv",
     "vob", "webm", "y4m",
 )  # fmt: skip
+VIDEO_SUFFIXES = VID_FORMATS + VID_FORMATS_WHEN_NAMED
 IMG_FORMATS_WHEN_NAMED = ("avif", "hdr", "j2k", "jfif", "jp2", "jpe", "pam", "pbm", "pgm", "pnm", "ppm")
 IMG_FORMATS_TO_CONVERT = (
     "arw", "cr2", "cr3", "exr", "heic", "heif", "hif", "jxl", "nef", "orf", "psd", "qoi", "raf", "rw2", "tga",
@@ -52,14 +52,14 @@ def suffix_of(path: PathLike) -> str:
 
 
 def kind_of(path: str) -> Kind | None:
-    """What a file that is named outright is read as. The content decides where the suffix does not."""
+    """Returns what a file that is named outright is read as. The content decides where the suffix does not."""
     if suffix_of(path) in IMG_FORMATS:
         return "image"
-    return "video" if suffix_of(path) in VID_FORMATS + VID_FORMATS_WHEN_NAMED else kind_by_content(path)
+    return "video" if suffix_of(path) in VIDEO_SUFFIXES else kind_by_content(path)
 
 
 def read_list(path: PathLike) -> Iterator[str]:
-    """The lines of a list file, without blank ones, or surrounding spaces and quotes.
+    """Yields the lines of a list file, without blank ones, or surrounding spaces and quotes.
 
     They are read one by one, so that a huge file of another kind is refused at its start.
     """
@@ -79,35 +79,29 @@ def read_list(path: PathLike) -> Iterator[str]:
 
 
 def is_collection(value: object) -> TypeGuard[Iterable[Any]]:
-    """Whether it holds sources. A text, a file object and an array can be iterated too, but are one source."""
+    """A text, a file object and an array can be iterated too, but each of them is one source."""
     return isinstance(value, Iterable) and not isinstance(value, (str, os.PathLike, Mapping)) and not is_content(value)
 
 
 def find_sources(inputs: Inputs, keeps_order: bool = False) -> list[tuple[Source, Kind]]:
-    """In YOLOv5's order. The list's own holds with `keeps_order`, or if an item is in memory and so has no name."""
-    # Each is copied at once, since a generator may reuse its array or close its file.
+    """Returns the sources in YOLOv5's order, or in the caller's with `keeps_order` or if any is held in memory."""
+    # Content is copied at once, since a generator may reuse its array or close its file.
     items = [
         snapshot(f"memory-{place}", item) if is_content(item) else item
         for place, item in enumerate(inputs if is_collection(inputs) else [inputs])
     ]
-    if not (keeps_order or any(isinstance(item, InMemory) for item in items)):
-        # A walk names folders and also their files. A list keeps such repeats, as in YOLOv5.
-        may_be_walk = not isinstance(inputs, (list, tuple))
-        return _with_kinds(*(find_files(items, may_be_walk) if is_collection(inputs) else find_files(inputs)))
+    given = items if is_collection(inputs) else inputs
     sources: list[tuple[Source, Kind]] = []
-    for item in items:
-        sources += [(item, examine(item))] if isinstance(item, InMemory) else _with_kinds(*_files_of(_entries([item])))
+    if keeps_order or any(isinstance(item, InMemory) for item in items):
+        for item in items:
+            sources += [(item, examine(item))] if isinstance(item, InMemory) else _files_of(_entries([item]))
+    else:
+        # A walk names folders and also their files. A list keeps such repeats, as in YOLOv5.
+        may_be_walk = is_collection(inputs) and not isinstance(inputs, (list, tuple))
+        sources = _files_of(_entries(given), may_be_walk)
     if not sources:
-        raise _nothing_found(inputs)
+        raise _nothing_found(given)
     return sources
-
-
-def find_files(source: Any, may_be_walk: bool = False) -> tuple[list[str], list[str]]:
-    """Returns the images and the videos, as absolute paths in YOLOv5's order."""
-    images, videos = _files_of(_entries(source), may_be_walk)
-    if not images and not videos:
-        raise _nothing_found(source)
-    return images, videos
 
 
 def _nothing_found(source: Any) -> Unreadable:
@@ -121,18 +115,14 @@ def _nothing_found(source: Any) -> Unreadable:
     )
 
 
-def _with_kinds(images: list[str], videos: list[str]) -> list[tuple[Source, Kind]]:
-    return [*((image_source(path), "image") for path in images), *((path, "video") for path in videos)]
-
-
 def image_source(path: str) -> Source:
     """A photo that OpenCV cannot read is never opened, and is refused at its place with the cause."""
     problem = suffix_of(path) not in IMG_FORMATS and why_photo_is_unreadable(path)
     return InMemory(path, b"", problem) if problem else path
 
 
-def _files_of(entries: Sequence[PathLike], may_be_walk: bool = False) -> tuple[list[str], list[str]]:
-    """Those that YOLOv5 does not read come last in their kind, since a video's place decides a stride's frames."""
+def _files_of(entries: Sequence[PathLike], may_be_walk: bool = False) -> list[tuple[Source, Kind]]:
+    """Lists images, then videos. Files that YOLOv5 skips come last, as a video's place decides a stride's frames."""
     found: dict[Kind, list[str]] = {"image": [], "video": []}
     named, unnamed = [], []
     real_folder = functools.cache(os.path.realpath)  # Resolving each file from the root would slow a long list.
@@ -155,15 +145,17 @@ def _files_of(entries: Sequence[PathLike], may_be_walk: bool = False) -> tuple[l
             (found[kind] if kind else passed_over["neither an image nor a video"]).append(path)
         except OSError as error:
             passed_over[str(error.strerror).lower()].append(path)
-    images, videos = found["image"], list[str]()
+    sources: list[tuple[Source, Kind]] = [(image_source(path), "image") for path in found["image"]]
     for path in found["video"]:
-        # FFmpeg would wait on a pipe for ever, and nothing could interrupt it.
-        (passed_over["not a regular file"] if _is_pipe_or_device(path) else videos).append(path)
+        if _is_pipe_or_device(path):  # FFmpeg would wait on a pipe for ever, and nothing could interrupt it.
+            passed_over["not a regular file"].append(path)
+        else:
+            sources.append((path, "video"))
     for path in sorted(set(unnamed).difference(named)):
         passed_over[WHY_UNNAMED_ARE_PASSED_OVER[suffix_of(path)]].append(path)
     for reason, paths in passed_over.items():
         log.warning("Passing over %s: %s", _some_of(paths), reason)
-    return images, videos
+    return sources
 
 
 def _some_of(paths: Sequence[str]) -> str:
@@ -206,7 +198,7 @@ def _refuse_address(entry: str) -> None:
 
 def _expand(entry: PathLike, real_folder: Callable[[str], str]) -> Iterator[tuple[str, bool]]:
     """Yields each file, and whether the entry asked for its kind by name."""
-    if _is_plain_file(entry):
+    if os.path.isfile(entry) and not os.path.islink(entry):
         yield _in_real_folder(entry, real_folder), True
         return
     path = os.path.realpath(entry)
@@ -236,10 +228,3 @@ def _holds_folders(path: PathLike) -> bool:
 
 def _is_pipe_or_device(path: str) -> bool:
     return not os.path.isfile(path) and not os.path.isdir(path) and os.path.exists(path)
-
-
-def _is_plain_file(path: PathLike) -> bool:
-    try:
-        return stat.S_ISREG(os.lstat(path).st_mode)
-    except OSError:
-        return False

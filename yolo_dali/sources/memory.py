@@ -41,11 +41,11 @@ def is_content(value: object) -> bool:
 
 
 def snapshot(name: str, value: Any) -> InMemory:
-    """The caller may reuse or close what it gave."""
+    """Copies the content, so that the caller may reuse or close what it gave."""
     if _is_pil_image(value):
         value = _as_bgr(name, value)
     if isinstance(value, np.ndarray):
-        if value.dtype == np.uint8 and value.ndim == 1:  # As from cv2.imencode.
+        if value.dtype == np.uint8 and value.ndim == 1:  # cv2.imencode gives a file's bytes in this form.
             return InMemory(name, value.tobytes())
         if value.dtype != np.uint8 or value.shape[2:] != (3,) or not value.size:
             raise ValueError(f"{name} must be BGR uint8 of shape (H, W, 3), got {value.dtype} of shape {value.shape}")
@@ -62,7 +62,7 @@ def _is_pil_image(value: object) -> bool:
 
 
 def _as_bgr(name: str, image: Any) -> np.ndarray:
-    """Turned by its EXIF, as a torch.hub model turns it."""
+    """Converts a PIL image, and turns it by its EXIF as a torch.hub model turns it."""
     from PIL import ImageOps
 
     if image.mode.startswith(("I", "F")):  # PIL would clip these at 255.
@@ -71,7 +71,7 @@ def _as_bgr(name: str, image: Any) -> np.ndarray:
 
 
 class AsFile:
-    """Its `path` opens the source for as long as it lives. Those who hold one at the same time share one copy."""
+    """Gives a source a `path`, which is valid while this object lives. Those of one source share one copy."""
 
     def __init__(self, source: Source) -> None:
         if isinstance(source, str):

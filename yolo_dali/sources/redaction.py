@@ -13,9 +13,9 @@ LOGIN_KEYS = frozenset(("user", "username", "usr", "password", "passwd", "pass",
 SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 NUMERIC_HOST = re.compile(r"(\d+(\.\d+){3}|\[[\da-fA-F:]+\]):\d+[/?]")  # Any other `name:123/` may begin a login.
 HOST_AND_PORT = r"(\[[^/]*\]|[^/:]*)(:\d+)?/"
-# As in a list's line "gate rtsp://..." or "#rtsp://...".
+# A label precedes the URL in a list's line such as "gate rtsp://..." or "#rtsp://...".
 LABEL = re.compile(r"[^:/=?@]*[^\w:/=?@+.-](?=[A-Za-z]+:/)")
-HALVED_SCHEME = re.compile(r"^(https?|rt[ms]p[est]*|srt):/(?!/)", re.IGNORECASE)  # `Path` does that to a URL.
+HALVED_SCHEME = re.compile(r"^(https?|rt[ms]p[est]*|srt):/(?!/)", re.IGNORECASE)  # `Path` turns "//" into "/".
 RTMP = re.compile(r"rtmp[est]*://", re.IGNORECASE)
 HOST_FIRST = re.compile(r"[\w\[][^/]*[.:]")  # Without a scheme, anything else is a local path.
 

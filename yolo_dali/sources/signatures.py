@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 import struct
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,13 +23,8 @@ PHOTO_BRANDS = {
 MAX_BRANDS_BYTES = 256
 
 
-class _JpegHeader(NamedTuple):
-    end: int
-    packed_size: bytes
-
-
 def boxed_photo_format(path: str) -> str:
-    """Such as "HEIC", or nothing. FFmpeg takes these for videos, with a stream for each tile and thumbnail."""
+    """Names the format of a photo in MP4's boxes, such as "HEIC". FFmpeg would take its tiles for video streams."""
     with open(path, "rb") as file:
         head = file.read(MAX_BRANDS_BYTES)
     box = head[: int.from_bytes(head[:4])] if head[4:8] == b"ftyp" else b""
@@ -39,26 +33,25 @@ def boxed_photo_format(path: str) -> str:
 
 
 def is_animated(data: Data) -> bool:
-    """Whether this is a video that OpenCV's image reader would take for its first frame."""
+    """Returns whether this is a video that OpenCV's image reader would take for its first frame."""
     if data[:3] == JPEG_START:
         return _is_mjpeg(data)
     return _is_apng(data) if data[:8] == PNG_START else data[:4] == b"GIF8"
 
 
 def _is_mjpeg(data: Data) -> bool:
-    """A picture of the same size follows at once. A thumbnail lies within the header, and a preview is smaller."""
-    if not (first := _jpeg_header(data, 0)):
+    """In MJPEG a picture of the same size follows at once. A thumbnail is in the header, and a preview is smaller."""
+    scan_start, packed_size = _jpeg_header(data, 0)
+    if scan_start < 0 or (second := _next_jpeg(data, scan_start)) < 0:
         return False
-    start = _next_jpeg(data, first.end)
-    if start < 0 or any(data.find(tag, 0, first.end) >= 0 for tag in COMPANION_TAGS):
+    if any(data.find(tag, 0, scan_start) >= 0 for tag in COMPANION_TAGS):
         return False
-    second = _jpeg_header(data, start)
-    follows_at_once = data[first.end : start].rstrip(PADDING).endswith(JPEG_END)
-    return follows_at_once and second is not None and second.packed_size == first.packed_size
+    follows_at_once = data[scan_start:second].rstrip(PADDING).endswith(JPEG_END)
+    return follows_at_once and _jpeg_header(data, second)[1] == packed_size
 
 
 def _next_jpeg(data: Data, start: int) -> int:
-    """As `find`, which alone would take many times longer over every lone JPEG."""
+    """Finds the next JPEG's start, or returns -1. `find` alone would take many times longer over every lone JPEG."""
     marker = int.from_bytes(JPEG_START[:2], "little")
     for offset in range(start, min(len(data) - 2, MAX_MJPEG_FRAME_BYTES), SEARCH_STEP_BYTES):
         pairs = min(SEARCH_STEP_BYTES, len(data) - offset - 1) // 2
@@ -67,16 +60,17 @@ def _next_jpeg(data: Data, start: int) -> int:
     return -1
 
 
-def _jpeg_header(data: Data, start: int) -> _JpegHeader | None:
+def _jpeg_header(data: Data, start: int) -> tuple[int, bytes | None]:
+    """Returns where the scan starts and the bytes that give the picture's size, or -1 and None."""
     position, packed_size = start + 2, b""
     while position + 4 <= len(data) and data[position] == 0xFF:
         marker, length = struct.unpack_from(">xBH", data, position)
         if marker == START_OF_SCAN:
-            return _JpegHeader(position, packed_size)
+            return position, packed_size
         if marker in START_OF_FRAME:
             packed_size = data[position + 5 : position + 9]
         position += 1 if marker == 0xFF else 2 + length  # Fill bytes may precede a marker.
-    return None
+    return -1, None
 
 
 def _is_apng(data: Data) -> bool:
