@@ -16,13 +16,13 @@ from collections.abc import Generator, Iterator
 from yolo_dali.video.packet import Packet
 
 JITTER_SECONDS, BLOCKED_SECONDS = 0.05, 0.02
-PATIENCE_SECONDS = 0.03  # The connection of the one whose turn it is may have stalled.
+PATIENCE_SECONDS = 0.03  # A camera waits no longer for its turn, since the one before it may have stalled.
 LOOK_AHEAD_EVERY_SECONDS = 1.0
 MAX_RUN_PACKETS = 12
 
 
 class Turn:
-    """Shared by the cameras of a loader."""
+    """Lets one of a loader's cameras at a time read its backlog."""
 
     def __init__(self) -> None:
         self._line, self._held = threading.Lock(), threading.Lock()
@@ -77,7 +77,7 @@ class _Reader:
         now, seconds = time.monotonic(), (packet.dts or 0) * self._tick_seconds
         if self._seconds is not None and seconds > self._seconds:  # A clock that starts over keeps its pace.
             self._step = seconds - self._seconds
-        # One that had to wait for this packet is not behind, whatever its clock says.
+        # A camera that had to wait for this packet is not behind, whatever its clock says.
         has_waited = is_expected and now - asked_at > min(BLOCKED_SECONDS, self._step / 2)
         due_at = now if has_waited else self._next_due_at
         self._seconds, self._due_at = seconds, min(due_at, now)
@@ -87,7 +87,7 @@ class _Reader:
 def in_runs(
     packets: Iterator[Packet], tick_seconds: float, connected_at: float, turn: Turn
 ) -> Generator[list[Packet], None, None]:
-    """A run has one format, and a packet that is on time makes one of its own. None before an error is lost."""
+    """Yields a backlog in runs of one format, and a punctual packet alone. No packet before an error is lost."""
     reader = _Reader(packets, tick_seconds, connected_at)
     while True:
         run: list[Packet] = []

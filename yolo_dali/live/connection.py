@@ -41,6 +41,8 @@ class Connection:
         self._played_seconds: defaultdict[int, float] = defaultdict(float)
         self._last_seconds: dict[int, float] = {}
         self._fetcher: hls.Fetcher | None = None
+        probe_microseconds = int(1e6 * min(feed.timeout_seconds / 2, MAX_PROBE_SECONDS))
+        self._probing = {"analyzeduration": str(probe_microseconds), "allowed_media_types": "video"}
         with contextlib.ExitStack() as self._resources:
             self.container = open_container(target) if is_file else self._open(target)
             if not video_tracks(self.container):
@@ -112,7 +114,7 @@ class Connection:
         served = self._resources.enter_context(gateway.served(self._feed, url, options))
         self._fetcher = served.fetcher
         # An HLS playlist from the gateway names nothing but the gateway.
-        settings = self._probing() | {"http_proxy": "none", "format_whitelist": f"{ALL_BUT_PLAYLISTS},hls"}
+        settings = self._probing | {"http_proxy": "none", "format_whitelist": f"{ALL_BUT_PLAYLISTS},hls"}
         return open_with_pyav(served.url, container_options=settings, timeout=self._feed.timeout_seconds)
 
     def _open_on_web(self, url: str, options: dict[str, str]) -> av.container.InputContainer:
@@ -143,12 +145,8 @@ class Connection:
     def _open_with_ffmpeg(self, url: str, options: dict[str, str]) -> av.container.InputContainer:
         rules = tls.Trust.of(options).for_ffmpeg() | ({"format_whitelist": ALL_BUT_PLAYLISTS} if is_web(url) else {})
         return open_with_pyav(
-            url, container_options=self._probing() | options | rules, timeout=self._feed.timeout_seconds
+            url, container_options=self._probing | options | rules, timeout=self._feed.timeout_seconds
         )
-
-    def _probing(self) -> dict[str, str]:
-        microseconds = int(1e6 * min(self._feed.timeout_seconds / 2, MAX_PROBE_SECONDS))
-        return {"analyzeduration": str(microseconds), "allowed_media_types": "video"}
 
     def _next_video_packet(self) -> av.Packet | None:
         """Returns None at the source's end. Packets of sound or data do not put off the timeout."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import dataclass, field
 
@@ -16,7 +17,7 @@ MAX_FPS = 1000  # A stream that knows no rate reports its clock's, such as 90,00
 
 
 def duration_slack(seconds: float) -> float:
-    """How far a source that is whole may end from the duration that it declares."""
+    """Returns how many seconds a source that is whole may end from the duration that it declares."""
     return max(1.0, seconds / 50)
 
 
@@ -36,11 +37,11 @@ class Feed:
     played: int = 0
     connected_at: float = field(default_factory=time.monotonic)
     heard_at: float = 0.0  # When its last packet came. A run that waits for more in a stall is decoded much later.
-    _clock_offset: float = float("-inf")
+    _clock_offset: float = -math.inf
     _last_frame_at: float = field(default_factory=time.monotonic)
 
     def next_was_played(self) -> bool:
-        """If so, counts the frame."""
+        """Returns whether the next frame was already played before a reconnection, and counts it if it was."""
         was_played = self.frames < self.played
         self.frames += was_played
         return was_played
@@ -62,7 +63,7 @@ class Feed:
     def expect_pictures(self) -> None:
         """Call while video arrives. Raises if it has gone on for too long without giving a frame."""
         limit = max(MAX_KEY_FRAME_SECONDS, self.timeout_seconds)
-        may_be_held_up = self.slot.is_finite and self.frames  # By a full buffer.
+        may_be_held_up = self.slot.is_finite and self.frames  # A full buffer makes a finite source wait.
         if not may_be_held_up and time.monotonic() - self._last_frame_at > limit:
             raise ConnectionError(f"no key frame within {limit:g} s")
 
@@ -79,11 +80,10 @@ class Feed:
     def describe(self, reported_fps: float, frame_count: float | None) -> None:
         """Records the rate as YOLOv5 does. `frame_count` is None for a live source."""
         slot = self.slot
-        slot.fps = max(reported_fps % 100, 0) if abs(reported_fps) < float("inf") else 0
-        slot.fps = slot.fps or 30
+        slot.fps = reported_fps % 100 if math.isfinite(reported_fps) and reported_fps % 100 else 30
         slot.source_fps = reported_fps if 0 < reported_fps < MAX_FPS else slot.fps
         # A source that was live stays live, whatever is served in its place during an outage.
         if frame_count is None or (slot.has_started and not slot.is_finite):
-            slot.frames = float("inf")
+            slot.frames = math.inf
         else:
             slot.frames, self.paced = max(int(frame_count), 1), not slot.is_buffered

@@ -25,7 +25,7 @@ log = logging.getLogger("yolo_dali")
 
 
 class Fleet:
-    """Any thread may add and remove. One at a time collects."""
+    """Any thread may add and remove cameras. Only one thread at a time may collect their frames."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Fleet:
         self._settings, self._on_error = (placement, vid_stride, timeout), on_error
         self.group = ThreadGroup()
         self.mailbox = Mailbox(self.group, buffered, outlasts=on_error == "skip", interval_seconds=interval)
-        self._named: set[Slot] = set()  # Also those that are still opening.
+        self._named: set[Slot] = set()  # This includes the cameras that are still opening.
         self._was_empty = False
 
     @property
@@ -47,7 +47,7 @@ class Fleet:
         return self.mailbox.slots
 
     def add(self, addresses: Sequence[Address], vet: Vet, patience_seconds: float = 0) -> list[str]:
-        """Adds all or none, and returns their names. The patience is for those that may start late."""
+        """Adds all the cameras or none, and returns their names. A camera that may start late gets the patience."""
         cameras = [self._camera(address) for address in addresses]
         slots = [camera.slot for camera in cameras]
         try:
@@ -76,12 +76,12 @@ class Fleet:
             self._dismiss(slot)
 
     def collect(self, patience_seconds: float, vet: Vet) -> list[View]:
-        """Returns nothing if nothing new came in time. Raises `Stopped` at the end."""
+        """Returns each camera's frame, or nothing if no new one came in time. Raises `Stopped` at the end."""
         if (is_empty := not self.slots) and not self._was_empty and not self.group.stopped:
             log.warning("LoadStreams has no cameras; waiting for another thread to add() one, or to close()")
         self._was_empty = is_empty
         views = self.mailbox.collect(patience_seconds)
-        is_over = not views and self.mailbox.is_over()  # Before the check, so that no failure passes for an end.
+        is_over = not views and self.mailbox.is_over()  # Asked first, so that no failure passes for an end.
         _check(self.slots, vet)
         if is_over:
             raise Stopped

@@ -32,7 +32,7 @@ _clock, _pyav = _Clock(), vars(av.container.core)
 
 @WhileNeeded
 def clock_lent() -> Iterator[None]:
-    """`interrupted_when` works within this."""
+    """Gives PyAV the clock that `interrupted_when` needs."""
     _pyav["time"] = _clock
     yield
     _pyav["time"] = time
@@ -40,7 +40,7 @@ def clock_lent() -> Iterator[None]:
 
 @contextlib.contextmanager
 def interrupted_when(wants_out: Callable[[], bool]) -> Iterator[None]:
-    """Once `wants_out` is true, it must stay so. The container must have a `timeout`."""
+    """Ends this thread's PyAV call once `wants_out` is true, which it must stay. The container needs a `timeout`."""
     leaps = itertools.count(1)
     _clock.monotonic = lambda: time.monotonic() + (LEAP_SECONDS * next(leaps) if wants_out() else 0)
     try:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 from urllib.request import parse_http_list, parse_keqv_list
 
-MAX_REFUSALS, LOCKOUT_SECONDS = 3, 900.0  # Cameras lock an address out after a handful.
+MAX_REFUSALS, LOCKOUT_SECONDS = 3, 900.0  # Cameras lock an address out after a handful of wrong passwords.
 HASHES = {"MD5": "md5", "SHA-256": "sha256", "SHA-512-256": "sha512_256"}
 CHALLENGE = re.compile(r'(?:^|,)\s*(basic|digest)\b((?:"[^"]*"|(?!,\s*[\w-]+ +[\w-]+=).)*)', re.IGNORECASE)
 
@@ -27,7 +27,7 @@ class LoginRefused(ConnectionError):
 class Login:
     """What one camera has made of its login, over all connections."""
 
-    refusals: int = 0  # Since it last gave a frame.
+    refusals: int = 0  # They are counted from the camera's last frame.
     needs_sha: bool = False  # The FFmpeg of OpenCV, and of PyAV 18, knows only MD5.
 
     @property
@@ -40,7 +40,7 @@ class Login:
         return LoginRefused()
 
     def answer(self, offers: Iterable[str], credentials: Credentials, method: str, target: str, count: int = 1) -> str:
-        """The Authorization header for these WWW-Authenticate headers, or nothing if no scheme is known.
+        """Returns the Authorization header for these WWW-Authenticate headers, or nothing if no scheme is known.
 
         `count` is how often this challenge has been answered, from 1.
         """
@@ -76,7 +76,7 @@ def _hash_name(fields: dict[str, str]) -> str:
 
 
 def _digest(fields: dict[str, str], user: str, password: str, method: str, target: str, count: int) -> str:
-    """By RFC 7616. Requests has this only for HTTP, and mixes up the fields of several challenges."""
+    """Answers a Digest challenge by RFC 7616. Requests does that only for HTTP, and mixes up several challenges."""
 
     def hashed(*parts: str) -> str:
         return hashlib.new(_hash_name(fields), ":".join(parts).encode()).hexdigest()

@@ -19,8 +19,8 @@ from yolo_dali.runtime.threads import ThreadGroup
 
 BUFFERED_FRAMES = 64
 CATCH_UP_FRAMES = 5
-ALIKE_SHARE = 0.9  # Of another camera's rate.
-WARNING_SECONDS = 60.0  # Between two warnings of one camera's dropped frames.
+ALIKE_SHARE = 0.9  # A camera with this share of another's frame rate counts as equally fast.
+WARNING_SECONDS = 60.0  # A camera warns of dropped frames at most this often.
 
 log = logging.getLogger("yolo_dali")
 
@@ -65,19 +65,20 @@ class Slot:
     def __init__(self, mailbox: Mailbox, name: str = "", shown_address: str = "") -> None:
         self.name, self.shown_address, self.group = name, shown_address, ThreadGroup(within=mailbox.group)
         self._mailbox, self.catch_up_turn = mailbox, mailbox.catch_up_turn
+        self.is_buffered = mailbox.buffered
         self._lock = threading.RLock()
         self.unread: deque[Arrival] = deque()
         self._current: Arrival | None = None
-        self._spent: list[Arrival | None] = []  # Freeing a tensor hands the interpreter lock over, so its camera does.
+        self._spent: list[Arrival | None] = []  # The camera frees these, since that hands the interpreter lock over.
         self.decoder = Decoder("opencv")
-        self.fps = self.source_fps = 30.0  # The first is YOLOv5's, modulo 100.
+        self.fps = self.source_fps = 30.0  # `fps` is the rate as YOLOv5 reports it, modulo 100.
         self.frames = float("inf")
         self.has_started = self.connected = self.fresh = self.behind = self.ended = self.is_awaited = False
         self.decoded = self.dropped = self.reconnects = 0
         self.is_interlaced: bool | None = None  # Found out only where the installed OpenCV cannot convert that.
         self.error = ""  # Why it is down.
         self.failure: Exception | None = None
-        self.interval_seconds, self.last_span = mailbox.interval_seconds, -math.inf  # The last that has had its frame.
+        self.interval_seconds, self.last_span = mailbox.interval_seconds, -math.inf  # The last span that gave a frame.
         self.pixel_aspect, self._warned_at = Fraction(1), -math.inf
 
     @property
@@ -85,17 +86,13 @@ class Slot:
         return self.frames != float("inf")
 
     @property
-    def is_buffered(self) -> bool:
-        return self._mailbox.buffered
-
-    @property
     def shown(self) -> Arrival | None:
         with self._lock:
             return self._current or next(iter(self.unread), None)
 
     def will_be_seen(self) -> bool:
-        """Whether the frame that has just arrived is worth converting."""
-        return self._mailbox.buffered or not self.connected or self._mailbox.expects_consumer(1 / self.fps)
+        """Returns whether the frame that has just arrived is worth converting."""
+        return self.is_buffered or not self.connected or self._mailbox.expects_consumer(1 / self.fps)
 
     def put(self, picture: Pictures | None, at: float, is_due: bool = True) -> None:
         """Counts a frame. It has no picture if the stride skips it, or if nobody would have seen it."""
@@ -107,13 +104,14 @@ class Slot:
         if picture is None:
             self.behind, self.dropped = True, self.dropped + 1
             return
-        if mailbox.buffered and self.is_finite:
-            mailbox.wait_for_collection(self.group, lambda: len(self.unread) < BUFFERED_FRAMES)
+        if self.is_buffered and self.is_finite and len(self.unread) >= BUFFERED_FRAMES:
+            with self.group.lock:
+                self.group.wait(mailbox.collected, lambda: len(self.unread) < BUFFERED_FRAMES)
         with self._lock:
             self.group.check()
             self.unread.append(Arrival(picture, at, self.decoded - 1))
             is_back = bool(self.error)
-            if is_overflowing := len(self.unread) > (BUFFERED_FRAMES if mailbox.buffered else 1):
+            if is_overflowing := len(self.unread) > (BUFFERED_FRAMES if self.is_buffered else 1):
                 self._spent.append(self.unread.popleft())
                 self.dropped += 1
             self.reconnects += self.has_started and not self.connected
@@ -123,7 +121,7 @@ class Slot:
         spent.clear()
         if is_back:
             log.warning("%s is back", self.shown_address)
-        if is_overflowing and mailbox.buffered and at > self._warned_at + WARNING_SECONDS:
+        if is_overflowing and self.is_buffered and at > self._warned_at + WARNING_SECONDS:
             self._warned_at = at
             log.warning(
                 "%s drops frames, which come faster than they are taken (%d so far)", self.shown_address, self.dropped
@@ -132,7 +130,7 @@ class Slot:
     def disconnect(self, error: str = "", ended: bool = False, failure: Exception | None = None) -> None:
         with self._lock:
             self.connected = self.behind = False
-            self.failure = failure  # First, so that nobody takes a failure for an end.
+            self.failure = failure  # This is set first, so that nobody takes a failure for an end.
             self.error, self.ended = error, ended
         self._mailbox.announce(self)
 
@@ -162,11 +160,11 @@ class Mailbox:
     def __init__(
         self, group: ThreadGroup, buffered: bool, outlasts: bool = False, interval_seconds: float | None = None
     ) -> None:
-        """One that `outlasts` the first source to end goes on for as long as any that has started does."""
+        """With `outlasts`, the first source to end does not end the rest: every source that has started must end."""
         self.group, self.buffered, self._outlasts = group, buffered, outlasts
-        self._news, self._collected, self._tried = group.condition(), group.condition(), group.condition()
+        self._news, self.collected, self._tried = group.condition(), group.condition(), group.condition()
         self.catch_up_turn, self.interval_seconds = Turn(), interval_seconds
-        self.slots: list[Slot] = []  # Replaced and never changed, so it is read without the lock.
+        self.slots: list[Slot] = []  # The list is replaced and never changed, so reading it needs no lock.
         self.patience_frames = 0.0  # How long after a batch the next may wait for more cameras to have a new frame.
         self._consumer_waits = self._consumer_listens = False
         self._left_at, self._absence_seconds = time.monotonic(), 0.0
@@ -178,7 +176,7 @@ class Mailbox:
             self._news.notify_all()
 
     def dismiss(self, slot: Slot) -> None:
-        """Stops its camera, without waiting for it."""
+        """Stops the slot's camera, without waiting for it."""
         with self.group.lock:
             self.slots = [other for other in self.slots if other is not slot]
             slot.group.stop()
@@ -191,7 +189,7 @@ class Mailbox:
         return self._consumer_waits or abs(lateness) < CATCH_UP_FRAMES * frame_seconds
 
     def announce(self, slot: Slot) -> None:
-        """For a camera, after a change to its slot."""
+        """Wakes the threads that wait for a change to this slot."""
         if slot.is_awaited:
             slot.is_awaited = False
             self._wake(self._tried)
@@ -199,13 +197,8 @@ class Mailbox:
             self._consumer_listens = False
             self._wake(self._news)
 
-    def wait_for_collection(self, group: ThreadGroup, has_room: Callable[[], bool]) -> None:
-        if not has_room():
-            with group.lock:
-                group.wait(self._collected, has_room)
-
     def wait_for_first_try(self, slots: Sequence[Slot], seconds: float | None = None) -> None:
-        """Returns when each has a picture or is down, or one has failed."""
+        """Returns when each camera has a picture or is down, or one has failed."""
         for slot in slots:
             slot.is_awaited = True
         with self.group.lock:
@@ -228,27 +221,25 @@ class Mailbox:
             # The guess was wrong, and the newest frames were not converted: wait for the next ones.
             grace_seconds = CATCH_UP_FRAMES / min(slot.fps for slot in behind)
             self._listen(lambda: not any(slot.behind for slot in behind), grace_seconds)
-            for slot in behind:  # One that has stalled must not hold up every batch until its timeout.
+            for slot in behind:  # A camera that has stalled must not hold up every batch until its timeout.
                 slot.behind = False
         views = [view for slot in self.slots if (view := slot.advance())]
         self._consumer_waits, self._left_at = False, time.monotonic()
-        self._wake(self._collected)
+        self._wake(self.collected)
         return views if any(view.fresh for view in views) else []  # The one with news may have been dismissed.
 
     def is_over(self) -> bool:
-        spent = [slot.ended and not slot.unread for slot in self.slots]
-        if not (self._outlasts and any(spent)):
-            return any(spent)
-        return all(
-            is_spent or (slot.error and not slot.has_started) for is_spent, slot in zip(spent, self.slots, strict=False)
-        )
+        spent = {slot for slot in self.slots if slot.ended and not slot.unread}
+        if not (self._outlasts and spent):
+            return bool(spent)
+        return all(slot in spent or (slot.error and not slot.has_started) for slot in self.slots)
 
     def discard(self) -> None:
         for slot in self.slots:
             slot.discard()
 
     def _wait_for_the_others(self) -> None:
-        """Not for a slower camera, nor twice for one that has stalled."""
+        """Waits for new frames from the fastest cameras, but not twice in a row for a camera that has stalled."""
         fastest = max(slot.source_fps for slot in self.slots)
         due = [slot for slot in self.slots if slot.fresh and slot.source_fps > ALIKE_SHARE * fastest]
         seconds = self._left_at + self.patience_frames / fastest - time.monotonic()
@@ -260,7 +251,7 @@ class Mailbox:
 
     def _listen(self, ready: Callable[[], bool], seconds: float) -> None:
         def look() -> bool:
-            self._consumer_listens = True  # Before the look, so that no change falls between the two.
+            self._consumer_listens = True  # This is set before the look, so that no change falls between the two.
             return ready()
 
         with self.group.lock:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
 from fractions import Fraction
 from typing import cast
 
@@ -19,27 +17,29 @@ from yolo_dali.decoders.mended import MendedCapture
 from yolo_dali.live.address import Kind
 from yolo_dali.live.feed import Feed, duration_slack
 from yolo_dali.render.pictures import Pictures, Pixels
-from yolo_dali.runtime.threads import ThreadGroup
 
 DECODER_THREADS = 2  # Each further thread delays every frame by one more.
-OPENCV_TIMEOUT_SECONDS = 30.0  # Its default. One read may have to last until the next key frame.
+OPENCV_TIMEOUT_SECONDS = 30.0  # This is OpenCV's default. One read may have to last until the next key frame.
 MAX_REORDERED_FRAMES = 2
-MAX_PAUSED_READS = 1000  # A day of sound.
+MAX_PAUSED_READS = 1000  # They pass over about a day of sound without a picture.
 
 # OpenCV opens one stream at a time. Queueing here instead lets a thread give up when it is stopped.
 _opening = threading.Lock()
 
 log = logging.getLogger("yolo_dali")
 
-Capture = cv2.VideoCapture | MendedCapture
+AnyCapture = cv2.VideoCapture | MendedCapture
 
 
 class MayBeGarbled(Exception):
     """The first two pictures are the same: a still scene, or interlaced frames that OpenCV has failed to convert."""
 
 
-def open_stream(group: ThreadGroup, url: str, timeout_seconds: float) -> contextlib.AbstractContextManager[Capture]:
-    """A timeout of zero is none."""
+def _open(feed: Feed, kind: Kind, target: str, timeout_seconds: float) -> AnyCapture:
+    if kind is Kind.DEVICE:
+        return cv2.VideoCapture(int(target) if target.isdecimal() else target)
+    if kind is Kind.FILE:
+        return MendedCapture(target)
     milliseconds = int(1000 * timeout_seconds)
     settings = {
         cv2.CAP_PROP_OPEN_TIMEOUT_MSEC: milliseconds,
@@ -47,10 +47,10 @@ def open_stream(group: ThreadGroup, url: str, timeout_seconds: float) -> context
         cv2.CAP_PROP_N_THREADS: DECODER_THREADS,
     }
     while not _opening.acquire(timeout=0.05):
-        group.check()
+        feed.group.check()
     try:
-        group.check()
-        return _released(cv2.VideoCapture(url, cv2.CAP_FFMPEG, [item for pair in settings.items() for item in pair]))
+        feed.group.check()
+        return cv2.VideoCapture(target, cv2.CAP_FFMPEG, [item for pair in settings.items() for item in pair])
     finally:
         _opening.release()
 
@@ -58,14 +58,8 @@ def open_stream(group: ThreadGroup, url: str, timeout_seconds: float) -> context
 def play_directly(feed: Feed, kind: Kind, target: str) -> bool:
     """Has OpenCV open the source itself. Returns whether it stopped short of a duration that it declares."""
     timeout_seconds = max(feed.timeout_seconds, OPENCV_TIMEOUT_SECONDS)
-    opened: contextlib.AbstractContextManager[Capture]
-    if kind is Kind.DEVICE:
-        opened = _released(cv2.VideoCapture(int(target) if target.isdecimal() else target))
-    elif kind is Kind.FILE:
-        opened = _released(MendedCapture(target))
-    else:
-        opened = open_stream(feed.group, target, timeout_seconds)
-    with opened as capture:
+    capture = _open(feed, kind, target, timeout_seconds)
+    try:
         if not capture.isOpened():
             raise ConnectionError("no such camera, or it is busy" if kind is Kind.DEVICE else "OpenCV cannot open it")
         fps, count = capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT)
@@ -80,23 +74,25 @@ def play_directly(feed: Feed, kind: Kind, target: str) -> bool:
             feed.group.check()
             feed.pace(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
             if not feed.next_was_played():
-                feed.put(*retrieved(feed, capture))
+                feed.put(*_retrieved(feed, capture))
+    finally:
+        capture.release()
     return False
 
 
-def _goes_past_damage(feed: Feed, capture: Capture) -> bool:
+def _goes_past_damage(feed: Feed, capture: AnyCapture) -> bool:
     if lost := isinstance(capture, MendedCapture) and capture.grab_past_damage():
         log.warning("%s is damaged at frame %d, and goes on", feed.slot.shown_address, feed.frames)
     return bool(lost)
 
 
 def _play_remote(feed: Feed, real: cv2.VideoCapture, url: str, timeout_seconds: float, duration: float | None) -> bool:
-    """When a connection breaks, OpenCV flushes out a half-received frame as if it were whole.
+    """Plays a URL, and holds the last frames back until later ones or a proper end vouch for them.
 
-    So the last frames are held back, until later ones or a proper end vouch for them.
+    When a connection breaks, OpenCV flushes out a half-received frame as if it were whole.
     """
     held: deque[tuple[Pictures | None, float, bool]] = deque()
-    capture: Capture = MendedCapture(url, real) if duration else real
+    capture: AnyCapture = MendedCapture(url, real) if duration else real
     first_pictures: list[Pixels] | None = (
         [] if feed.slot.is_interlaced is None and probes.may_garble_interlaced() else None
     )
@@ -122,7 +118,7 @@ def _play_remote(feed: Feed, real: cv2.VideoCapture, url: str, timeout_seconds: 
                 if len(first_pictures) == 2 and np.array_equal(first_pictures[0], first_pictures[1]):
                     raise MayBeGarbled
             feed.pace(now)
-            held.append(retrieved(feed, capture))
+            held.append(_retrieved(feed, capture))
             if len(held) > held_frames:
                 feed.put(*held.popleft())
         grabbed_at = time.monotonic()
@@ -133,8 +129,8 @@ def _play_remote(feed: Feed, real: cv2.VideoCapture, url: str, timeout_seconds: 
     return False
 
 
-def _reads_on(feed: Feed, capture: Capture, deadline: float) -> bool:
-    """A read also fails where a recording's picture pauses and its sound goes on. At the end, each fails at once."""
+def _reads_on(feed: Feed, capture: AnyCapture, deadline: float) -> bool:
+    """Grabs again, as a read also fails where the picture pauses and the sound goes on. At the end all fail at once."""
     for _ in range(MAX_PAUSED_READS):
         if feed.group.stopped or time.monotonic() > deadline:
             break
@@ -143,18 +139,10 @@ def _reads_on(feed: Feed, capture: Capture, deadline: float) -> bool:
     return False
 
 
-def retrieved(feed: Feed, capture: Capture) -> tuple[Pictures | None, float, bool]:
+def _retrieved(feed: Feed, capture: AnyCapture) -> tuple[Pictures | None, float, bool]:
     """Counts the frame that was grabbed, and converts it if anyone will see it."""
     at, is_seen, picture = time.monotonic(), feed.slot.will_be_seen(), None
     if (is_due := feed.next_is_due(at, is_seen)) and is_seen:
         was_retrieved, image = capture.retrieve()
         picture = Pictures.from_bgr(image) if was_retrieved else None
     return picture, at, is_due
-
-
-@contextlib.contextmanager
-def _released(capture: Capture) -> Iterator[Capture]:
-    try:
-        yield capture
-    finally:
-        capture.release()

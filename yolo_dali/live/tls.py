@@ -9,7 +9,7 @@ from typing import NamedTuple
 SCHEMES = ("https:", "rtsps:", "rtmps:", "rtmpts:", "tls:")
 DEBIAN_AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
 LEGACY_SERVER_CONNECT = 4  # OpenSSL's option, which Python names only from 3.12 on.
-NO = ("0", "false", "n", "no", "off", "disable", "disabled")  # As FFmpeg spells it.
+NO = ("0", "false", "n", "no", "off", "disable", "disabled")  # These are FFmpeg's spellings of false.
 
 
 class Trust(NamedTuple):
@@ -26,7 +26,7 @@ class Trust(NamedTuple):
         return cls(verify, ca_file, *client)
 
     def context(self) -> ssl.SSLContext:
-        """Without the check, it also takes the old versions and ciphers that FFmpeg does, for old cameras."""
+        """With `verify` off, the context also accepts the old TLS versions and ciphers that FFmpeg accepts."""
         context = ssl.create_default_context(cafile=self.ca_file if self.verify else None)
         if not self.verify:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
@@ -38,7 +38,7 @@ class Trust(NamedTuple):
         return context
 
     def for_ffmpeg(self) -> dict[str, str]:
-        """PyAV's FFmpeg has a default of its own, and knows only where Red Hat keeps its authorities."""
+        """Spells both settings out: PyAV's FFmpeg has its own default, and finds only Red Hat's authorities."""
         return {"tls_verify": str(int(self.verify))} | ({"ca_file": self.ca_file} if self.ca_file else {})
 
 

@@ -80,6 +80,7 @@ class WebClient:
         self._logins: dict[str, Credentials] = {}  # Each key is the root URL of a server.
         self._basic_servers: set[str] = set()
         self._adapter, self._session = _Adapter(trust := Trust.of(options)), requests.Session()
+        self.hang_up = self._adapter.hang_up
         self._session.mount("http://", self._adapter)
         self._session.mount("https://", self._adapter)
         self._session.trust_env = False  # It would send logins from .netrc, and bring authorities of its own.
@@ -121,10 +122,6 @@ class WebClient:
         options["headers"] = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         login = self._login_for(url)
         return url.replace("://", "://{}:{}@".format(*login), 1) if login else url, options
-
-    def hang_up(self) -> None:
-        """Ends the requests that other threads are waiting in."""
-        self._adapter.hang_up()
 
     def close(self) -> None:
         self._adapter.is_closed = True
@@ -215,6 +212,7 @@ class _Adapter(HTTPAdapter):
         self._lock = threading.Lock()
 
     def hang_up(self) -> None:
+        """Ends the requests that other threads are waiting in."""
         with self._lock:
             sockets, self._sockets = [each() for each in self._sockets], []
         for each in filter(None, sockets):

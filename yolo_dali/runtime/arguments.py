@@ -79,7 +79,7 @@ def choice(name: str, value: Any, *accepted: Any) -> Any:
 
 
 def leaves_device_open(value: Any) -> bool:
-    """Whether this `device` means "a GPU if there is one"."""
+    """Returns whether this `device` means "a GPU if there is one"."""
     return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none"))
 
 
@@ -114,11 +114,11 @@ def device(value: Any, may_start_cuda: bool = True) -> torch.device:
 def _as_torch_spells(value: str, gpus: int) -> str | int:
     """YOLOv5 numbers the machine's GPUs, and hides those that it does not use. torch numbers the visible ones."""
     text = value.strip().lower()
-    cards = [card.strip().removeprefix("cuda:") for card in text.split(",")]
-    if not all(card.isdecimal() for card in cards):
+    names = [name.strip().removeprefix("cuda:") for name in text.split(",")]
+    if not all(name.isdecimal() for name in names):
         return text
-    first = cards[0]
+    first = names[0]
     if text == f"cuda:{first}" and int(first) < gpus:
         return text
-    visible = [card.strip() for card in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    visible = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
     return visible.index(first) if first in visible else int(first)

@@ -13,7 +13,7 @@ if not LIBRARY.exists():
 
 
 def function(name: str, returns: Any, *takes: Any, waits: bool = False) -> Any:
-    """One that `waits` releases the interpreter lock. The others end sooner than it could be handed over."""
+    """Declares a C function. Only one that `waits` releases the interpreter lock: the rest are too short to gain."""
     declared = getattr((ctypes.CDLL if waits else ctypes.PyDLL)(str(LIBRARY)), name)
     declared.restype, declared.argtypes = returns, takes
     return declared

@@ -6,7 +6,7 @@ class Unreadable(AssertionError):
 
 
 class NotExact(Exception):
-    """The card cannot give OpenCV's bytes for this input. The message says why."""
+    """A decoder cannot give OpenCV's bytes for this input. The message says why."""
 
 
 class Damaged(NotExact):

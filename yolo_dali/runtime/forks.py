@@ -18,7 +18,7 @@ _forking = threading.RLock()
 class Origin:
     """Tells whether its owner was made before a fork."""
 
-    forks = 0  # Cheaper to read than the process's id, and it is read for every frame.
+    forks = 0  # This count is read for every frame, and is cheaper to read than the process's id.
 
     def __init__(self) -> None:
         self._forks, self._process = Origin.forks, os.getpid()

@@ -48,7 +48,7 @@ def _quota_cores() -> float:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """Ours and those above it, whose limits hold too. A container may see its own as the root."""
+    """Yields our control group and those above it, whose limits hold too. A container may see its own as the root."""
     with contextlib.suppress(OSError):
         for line in MEMBERSHIP.read_text().splitlines():
             _, controllers, name = line.split(":", 2)

@@ -12,7 +12,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def once(function: F) -> F:
-    """Like `functools.cache`, but threads that ask at the same time share one call."""
+    """Caches as `functools.cache` does, but threads that ask at the same time share one call."""
     cached, lock = functools.cache(function), [threading.RLock()]
     os.register_at_fork(after_in_child=lambda: lock.insert(0, threading.RLock()))
 

@@ -1,4 +1,4 @@
-"""Shortens the interpreter's switch interval while threads feed the card.
+"""Shortens the interpreter's switch interval while threads feed the GPU.
 
 They take the interpreter lock some thirty times for each run, for microseconds each. A consumer that is busy in Python
 would make them wait 5 ms every time, and the engines would run dry.
@@ -23,12 +23,12 @@ def promptly() -> Iterator[None]:
     earlier_seconds = sys.getswitchinterval()
     sys.setswitchinterval(min(earlier_seconds, SHORT_SECONDS))
     yield
-    if math.isclose(sys.getswitchinterval(), SHORT_SECONDS):  # One that the program has set in the meantime stays.
+    if math.isclose(sys.getswitchinterval(), SHORT_SECONDS):  # An interval that the program has set since stays.
         sys.setswitchinterval(earlier_seconds)
 
 
 def made_promptly(items: Iterable[T]) -> Iterator[T]:
-    """Only while each item is being made, so that a loader which waits for its consumer changes nothing."""
+    """Shortens the interval only while an item is made, so a loader that waits for its consumer changes nothing."""
     upcoming = iter(items)
 
     def make() -> T | None:

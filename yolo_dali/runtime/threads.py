@@ -89,7 +89,7 @@ class ThreadGroup:
             self.stop()
 
     def raise_failure(self) -> None:
-        """For the caller, when it finds the group stopped."""
+        """Raises the exception that stopped the group, if there was one, and only once."""
         if failure := self.failure:
             self.failure = None
             raise failure
