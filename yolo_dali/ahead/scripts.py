@@ -18,7 +18,7 @@ from yolo_dali.ahead.lookahead import Lookahead, pays_on
 from yolo_dali.ahead.window import Place, Upcoming
 from yolo_dali.encode.writers import WriterOnThread, writer_of
 from yolo_dali.inference import replay
-from yolo_dali.inference.nms import Suppression, uploaded
+from yolo_dali.inference.nms import Suppression
 from yolo_dali.inference.thresholds import Thresholds
 from yolo_dali.loaders import base
 
@@ -120,11 +120,9 @@ class _Changes:
             predictions = outputs[0] if isinstance(outputs, list | tuple) else outputs
             thresholds = Thresholds.if_plain(*map(given.get, THRESHOLDS))
             if loop and thresholds and not (given["multi_label"] or len(given["labels"]) or given["nm"]):
+                suppress = functools.partial(stock.on_device, limits=thresholds)
                 for lookahead in loop.lookaheads.values():
-                    kept = lookahead.suppressed(
-                        predictions, thresholds, lambda batch: uploaded(stock(batch, thresholds), batch.device)
-                    )
-                    if kept is not None:
+                    if (kept := lookahead.suppressed(predictions, thresholds, suppress)) is not None:
                         return [kept]
             return theirs(*positional, **named)
 

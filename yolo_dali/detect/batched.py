@@ -96,11 +96,11 @@ class Inference:
 
     def _shrink(self, failed_size: int) -> None:
         if failed_size == 1 and not self._replay:
-            raise ModelError("the card has too little free memory for one frame; free some, or lower the image size")
+            raise ModelError("the GPU has too little free memory for one frame; free some, or lower the image size")
         if failed_size <= self.batch_size:
             self.batch_size, self._width = max(failed_size // 2, 1), min(self._width, failed_size // 2)
             self._replay = self._new_replay()
-            log.warning("The card ran out of memory; going on with batches of %d", self.batch_size)
+            log.warning("The GPU ran out of memory; going on with batches of %d", self.batch_size)
         torch.cuda.empty_cache()
 
     def _new_replay(self) -> Replay | None:

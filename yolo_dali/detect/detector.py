@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +105,7 @@ class Detector:
         return Detections(feed, self, originals, self._crops if crops is None else crops)
 
 
-class Detections:
+class Detections(Iterator[Found], AbstractContextManager["Detections"]):
     """One pass: an iterator of `Found`, in the order of the frames. Any thread may `close` it."""
 
     def __init__(self, feed: AnyFeed, detector: Detector, originals: bool | None, crops: Crops | None = None) -> None:
@@ -126,17 +127,11 @@ class Detections:
         """Counts each camera's frames that got no result, because they came faster than they were taken."""
         return {camera.name: camera.dropped for camera in states_of(self._feed) if camera.dropped}
 
-    def __iter__(self) -> Detections:
-        return self
-
     def __next__(self) -> Found:
         return next(self._results)
 
     def close(self) -> None:
         self.loader.close()
-
-    def __enter__(self) -> Detections:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -47,7 +47,8 @@ def home_of(model: object) -> Path | None:
 def find(folder: Path | None) -> Path:
     if folder and not _holds_yolov5(folder):
         raise ValueError(f"--yolov5: {folder} is not a YOLOv5 checkout: it lacks detect.py or models/common.py")
-    for root in (folder, Path(), *_package_folders(), _imported_from("models")):
+    package_folders = getattr(importlib.util.find_spec("yolov5"), "submodule_search_locations", None) or ()
+    for root in (folder, Path(), *map(Path, package_folders), _imported_from("models")):
         if root and _holds_yolov5(root):
             return root
     raise ValueError("YOLOv5 was not found: run this in its folder, give --yolov5 DIR, or `pip install yolov5`")
@@ -55,11 +56,6 @@ def find(folder: Path | None) -> Path:
 
 def _holds_yolov5(root: Path) -> bool:
     return (root / "detect.py").is_file() and (root / "models/common.py").is_file()
-
-
-def _package_folders() -> list[Path]:
-    package = importlib.util.find_spec("yolov5")
-    return [Path(folder) for folder in (package and package.submodule_search_locations) or ()]
 
 
 def _imported_from(name: str) -> Path | None:

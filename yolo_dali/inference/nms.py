@@ -46,6 +46,11 @@ class Suppression:
             for image, (start, count) in enumerate(zip(starts.tolist(), kept_counts.tolist(), strict=True))
         ]
 
+    def on_device(self, predictions: torch.Tensor, limits: Thresholds) -> Sequence[torch.Tensor]:
+        """Returns the same rows on the predictions' device, after a single copy for all images."""
+        kept = self(predictions, limits)
+        return torch.from_numpy(np.concatenate(kept)).to(predictions.device).split(list(map(len, kept)))
+
     def _by_theirs(self, predictions: torch.Tensor, limits: Thresholds) -> np.ndarray:
         return self._theirs(predictions[None].clone(), *limits[:4], max_det=limits.max_boxes)[0].float().cpu().numpy()
 
@@ -87,8 +92,3 @@ def across_crops(crops: Sequence[np.ndarray], limits: Thresholds) -> np.ndarray:
     corners = torch.from_numpy(rows[:, :4] + rows[:, 5:].astype(np.float64) * (0 if limits.is_agnostic else 2**21))
     kept = nms(corners, -torch.arange(len(rows), dtype=torch.float64), limits.max_overlap)
     return rows[kept[: limits.max_boxes].numpy()]
-
-
-def uploaded(kept: Sequence[np.ndarray], device: torch.device) -> Sequence[torch.Tensor]:
-    """Moves all images' rows to the device with a single copy."""
-    return torch.from_numpy(np.concatenate(kept)).to(device).split(list(map(len, kept)))

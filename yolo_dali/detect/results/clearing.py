@@ -89,10 +89,9 @@ def own_outputs(folder: Path, files: Sequence[str], record: Record) -> set[str]:
     written = {name for entry in record.entries.values() for name in _pictures(entry)}
     cameras = {entry.folder + entry.stem for entry in record.entries.values() if entry.is_camera}
     if record.version == 1:
-        outside = (
-            NamedSource(file, is_video) for file in files if not file.startswith(prefix) for is_video in (False, True)
-        )
-        written.update(old.picture for source in outside for old in under_old_names(source))
+        for file, is_video in itertools.product(files, (False, True)):
+            if not file.startswith(prefix):
+                written.update(old.picture for old in under_old_names(NamedSource(file, is_video)))
     has_crops = Saves.of(record.settings).crops or any(entry.crops for entry in record.entries.values())
     return {
         file
