@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.clips import write_looped
 from harness import reference
 from harness.detect_runs import contents
 from tests.detect.test_results import EVERYTHING, put
 from tests.live.servers import free_port
 from tests.support import eventually
-from yolo_dali.cli import samples
 from yolo_dali.cli.main import main
 from yolo_dali.detect import command
 from yolo_dali.detect import yolov5 as yolov5_finder
@@ -138,7 +138,7 @@ def test_a_second_run_at_once_is_refused(runs, archive, monkeypatch, capsys):
 def test_a_signal_leaves_whole_files(runs, source, number, request):
     inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the child would ignore it too.
     request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
-    samples.write_looped(runs.folder / "long.mp4", source / "wide.mp4", 5000 if torch.cuda.is_available() else 500)
+    write_looped(runs.folder / "long.mp4", source / "wide.mp4", 5000 if torch.cuda.is_available() else 500)
     flags = runs.command(f"--source {runs.folder / 'long.mp4'} --save-txt --conf-thres 0.01 --max-det 2 --imgsz 96")
     labels, pipes = runs.folder / "ours/exp/labels", {"stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(**runs.yolov5.command("-m", "yolo_dali", *flags), **pipes) as process:
