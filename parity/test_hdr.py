@@ -173,8 +173,9 @@ def test_the_outermost_nodes_are_worked_out():
 
 
 def test_only_the_last_used_tables_are_kept(monkeypatch):
-    made, mappings = [], hdr.Mappings(None)
-    monkeypatch.setattr(mappings, "_probe", lambda metadata: made.append(metadata.tags.matrix) or "a mapping")
+    made = []
+    monkeypatch.setattr(hdr.Mappings, "_probe", lambda _, metadata: made.append(metadata.tags.matrix) or "a mapping")
+    mappings = hdr.Mappings(None)
     for matrix in [*range(hdr.MAX_KEPT), 0, hdr.MAX_KEPT, 0, 1]:
         mappings.of(av.VideoFrame(2, 2), ColourTags("hevc", "yuv420p10le", matrix, LIMITED, BT2020, PQ))
     assert made == [*range(hdr.MAX_KEPT + 1), 1]

@@ -14,7 +14,7 @@ from av.video.reformatter import VideoReformatter
 
 from yolo_dali.decoders import ffmpeg_probes, probes
 from yolo_dali.decoders.events import DecoderName
-from yolo_dali.decoders.ffmpeg_probes import TAGS, Look
+from yolo_dali.decoders.ffmpeg_probes import Look
 from yolo_dali.decoders.interlaced import as_shown
 from yolo_dali.device.card import Card
 from yolo_dali.device.pinned import PinnedBlocks
@@ -26,7 +26,7 @@ from yolo_dali.video import mpeg
 from yolo_dali.video.bitstream import Framer, PassingFramer, PlainFramer, framer_for
 from yolo_dali.video.demux import codec_of
 from yolo_dali.video.packet import IN_ANY_PLACE, MAX_HELD_FRAMES, UNWANTED, Packet
-from yolo_dali.video.tags import ColourTags, decode_alone, padded_packet
+from yolo_dali.video.tags import TAGS, ColourTags, decode_alone, padded_packet
 
 MAX_SESSIONS, MAX_THREADS, LARGE_CAMERA_THREADS, LARGE_PIXELS = 32, 16, 4, 2_500_000
 HELD_PICTURES, STAGING_BYTES = 6, 8 * 2**20

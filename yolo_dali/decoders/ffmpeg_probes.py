@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import io
-import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -15,7 +13,7 @@ from yolo_dali.decoders import probes
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.runtime.once import once
-from yolo_dali.video.tags import padded_packet
+from yolo_dali.video.tags import TAGS
 
 # Their standards leave no freedom.
 BIT_EXACT = ("av1", "ffv1", "h264", "hevc", "vp8", "vp9")
@@ -25,10 +23,10 @@ ENCODERS = {
     "mpeg2video": ("mpeg2video", "yuv420p"), "mpeg4": ("mpeg4", "yuv420p"), "msmpeg4v3": ("msmpeg4", "yuv420p"),
     "prores": ("prores_ks", "yuv422p10le"), "wmv1": ("wmv1", "yuv420p"), "wmv2": ("wmv2", "yuv420p"),
 }  # fmt: skip
-TAGS = ("colorspace", "color_range", "color_primaries", "color_trc")
 # Up to 4.12, OpenCV ignores the matrix.
 CONVERSIONS: tuple[dict[str, Any], ...] = ({}, {"src_colorspace": "ITU601"})
 FRAMES, BASE_SIDE = 6, 64
+BASE_HW = (BASE_SIDE, BASE_SIDE)
 # PyAV 18 does not show a frame's chroma siting, which its swscale heeds. So a conversion has to hold for each kind.
 SITINGS = ("unspecified", "left", "topleft")
 # An H.264 SEI unit that asks for strong grain at every level of luma.
@@ -67,15 +65,13 @@ def conversion_for(look: Look) -> dict[str, Any]:
 
 @once
 def _conversion_for(look: Look) -> dict[str, Any] | None:
-    settings: dict[str, Any] = dict(zip(TAGS, look.tags, strict=True))
-    if look.is_interlaced:
-        settings["flags"] = av.codec.context.Flags.interlaced_dct
+    settings = dict(zip(TAGS, look.tags, strict=True)) | (probes.INTERLACING if look.is_interlaced else {})
     # Each holds formats or tags that the others lose.
     for encoder in ("ffv1", "mjpeg", "libx264", "mpeg2video"):
-        clips = (_clip(encoder, look.pixel_format, look.size_hw, settings, 1, siting=siting) for siting in SITINGS)
-        pairs = [pair for clip in clips for pair in _read_by_both(clip)[:1]]
-        if pairs and Look.of(pairs[0][0]) == look:
-            return next((each for each in CONVERSIONS if _are_alike(pairs, each)), None)
+        sited = (_trials(encoder, look.pixel_format, 1, look.size_hw, settings, siting) for siting in SITINGS)
+        trials = [each[0] for each in sited if each]
+        if trials and Look.of(trials[0][0]) == look:
+            return next((conversion for conversion in CONVERSIONS if _are_alike(trials, conversion)), None)
     return None
 
 
@@ -83,56 +79,37 @@ def _conversion_for(look: Look) -> dict[str, Any] | None:
 def decodes_alike(codec: str) -> bool:
     if codec not in ENCODERS:
         return codec in BIT_EXACT
-    pairs = _read_by_both(_clip(*ENCODERS[codec], (BASE_SIDE, BASE_SIDE), {}, FRAMES))
-    return any(_are_alike(pairs, conversion) for conversion in CONVERSIONS)
+    trials = _trials(*ENCODERS[codec], FRAMES, BASE_HW, {})
+    return any(_are_alike(trials, conversion) for conversion in CONVERSIONS)
 
 
 @once
 def adds_grain_alike() -> bool:
     """FFmpeg has one synthesis for H.264 and HEVC, which no standard fixes."""
-    plain, grainy = (_read_by_both(_clip("libx264", "yuv420p", (BASE_SIDE,) * 2, {}, 2, sei)) for sei in (b"", GRAIN))
+    plain, grainy = (_trials("libx264", "yuv420p", 2, BASE_HW, {}, sei=sei) for sei in (b"", GRAIN))
     return _are_alike(grainy, {}) and not np.array_equal(plain[0][1], grainy[0][1])
 
 
-def _are_alike(pairs: Sequence[tuple[av.VideoFrame, Pixels]], conversion: dict[str, Any]) -> bool:
-    return bool(pairs) and all(np.array_equal(to_bgr(frame, conversion), shown) for frame, shown in pairs)
+def _are_alike(trials: Sequence[probes.Trial], conversion: dict[str, Any]) -> bool:
+    return bool(trials) and all(np.array_equal(to_bgr(frame, conversion), shown) for frame, shown in trials)
 
 
-def _read_by_both(clip: bytes) -> list[tuple[av.VideoFrame, Pixels]]:
-    if not clip:
+def _trials(
+    encoder: str, pixel_format: str, count: int, size_hw: tuple[int, ...], settings: dict[str, Any],
+    siting: str = SITINGS[0], sei: bytes = b"",
+) -> list[probes.Trial]:  # fmt: skip
+    """Has PyAV and OpenCV read `count` frames of moving noise. Returns no trials if the clip cannot be encoded."""
+    formats = av.Codec(encoder, "w").video_formats if encoder in av.codecs_available else None
+    if pixel_format not in (each.name for each in formats or ()):
         return []
-    with av.open(io.BytesIO(clip), "r") as container:
-        frames, shown = list(itertools.islice(container.decode(video=0), FRAMES)), probes.read_with_opencv(clip, FRAMES)
-    return list(zip(frames, shown, strict=False))
-
-
-def _clip(
-    encoder: str, pixel_format: str, size_hw: tuple[int, ...], settings: dict[str, Any], count: int, sei: bytes = b"",
-    siting: str = SITINGS[0],
-) -> bytes:  # fmt: skip
-    """Nothing if that cannot be encoded."""
-    if encoder not in av.codecs_available or pixel_format not in (
-        f.name for f in av.Codec(encoder, "w").video_formats or ()
-    ):
-        return b""
-    clip, shape = io.BytesIO(), {"height": size_hw[0], "width": size_hw[1], "pix_fmt": pixel_format}
+    container_format = "matroska" if settings or encoder == "prores_ks" else "avi"
+    options = {"strict": "unofficial", "chroma_sample_location": siting}
     try:
-        with av.open(clip, "w", format="matroska" if settings or encoder == "prores_ks" else "avi") as container:
-            options = {"strict": "unofficial", "chroma_sample_location": siting}
-            stream = cast(av.VideoStream, container.add_stream(encoder, 25, options))
-            for name, value in {"thread_count": 1, **shape, **settings}.items():
-                setattr(stream.codec_context, name, value)
-            frames = [*_moving_noise(size_hw, pixel_format, count, settings), None]
-            packets = [packet for frame in frames for packet in stream.encode(frame)]
-            # Under `fflags;nobuffer`, OpenCV loses the frames that FFmpeg studies while it opens a clip.
-            for number, coded in enumerate(packets * (probes.COPIES if count == 1 else 1)):
-                packet = padded_packet(sei + bytes(coded))
-                packet.stream, packet.time_base, packet.is_keyframe = stream, coded.time_base, coded.is_keyframe
-                packet.pts = packet.dts = number
-                container.mux(packet)
+        frames = list(_moving_noise(size_hw, pixel_format, count, settings))
+        clip = probes.encode_clip(frames, encoder, options, container_format, settings, rewrite=lambda data: sei + data)
     except av.FFmpegError:
-        return b""
-    return clip.getvalue()
+        return []
+    return probes.read_by_both(clip, count)
 
 
 def _moving_noise(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import io
+import functools
 import struct
 import threading
 from typing import NamedTuple
@@ -16,7 +16,6 @@ from yolo_dali.decoders import probes
 from yolo_dali.decoders.hdr_table import measure_table
 from yolo_dali.decoders.swscale import colour_mapping
 from yolo_dali.device.card import Card
-from yolo_dali.render.draw import draws_the_same
 from yolo_dali.render.pictures import ColourTable, Conversion, Layout, PixelFormat
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.video.bitstream import HDR_PLUS, Framer
@@ -43,56 +42,38 @@ class Metadata(NamedTuple):
     display: bytes
 
 
-class Mapping(NamedTuple):
-    conversion: Conversion
-    table: ColourTable
-
-
 class Mappings:
     """Get it with `card.keep`. It holds those that were last used. A table lives on while any picture needs it."""
 
     def __init__(self, card: Card) -> None:
         self._card, self._making = card, threading.Lock()
-        self._kept: dict[Metadata, Mapping | None] = {}
+        self._kept = functools.lru_cache(MAX_KEPT)(self._probe)
 
-    def of(self, frame: av.VideoFrame, tags: ColourTags) -> Mapping:
+    def of(self, frame: av.VideoFrame, tags: ColourTags) -> tuple[Conversion, ColourTable]:
         metadata = Metadata(tags._replace(codec="hevc"), _display_of(frame))  # PyAV's libvpx is built for 8 bits alone.
         with self._making:
-            kept = self._kept
-            kept[metadata] = mapping = kept.pop(metadata) if metadata in kept else self._probe(metadata)
-            if len(kept) > MAX_KEPT:
-                del kept[next(iter(kept))]
-        if not mapping:
-            raise NotExact(OTHER_MAPPING)
+            if not (mapping := self._kept(metadata)):
+                raise NotExact(OTHER_MAPPING)
         return mapping
 
     def release(self) -> None:
-        self._kept = {}
+        self._kept.cache_clear()
 
-    def _probe(self, metadata: Metadata) -> Mapping | None:
+    def _probe(self, metadata: Metadata) -> tuple[Conversion, ColourTable] | None:
         tags, card = metadata.tags, self._card
-        is_old = probes.opencv_version() < (4, 13)
-        if is_old or tags.range == FULL_RANGE or tags.siting.right:
+        if probes.opencv_version() < (4, 13) or tags.range == FULL_RANGE or tags.siting.right:
             return None  # The probe would take a second to say so.
-        try:
-            clip = _trial_clip(metadata)
-            with av.open(io.BytesIO(clip), "r") as container:
-                trial = next(container.decode(video=0))
-            if ColourTags.of(tags.codec, trial) != tags or (shown := probes.shown_by_opencv(clip)) is None:
-                return None
-            table = self._table(tried := Metadata(tags, _display_of(trial)))
-            with card.working():
-                planes = card.upload(torch.from_numpy(probes.as_from_nvdec(trial)))
-                for _, conversion in probes.conversions(tags.siting):
-                    pixels = PixelFormat(Layout.P010, TRIAL_HW, conversion=conversion, table=table)
-                    if draws_the_same(card, planes, pixels, shown):
-                        break
-                else:
-                    return None
-            # A container may describe a display more finely than the trial's stream can, or only in part.
-            return Mapping(conversion, table if tried == metadata else self._table(metadata))
-        except av.FFmpegError:
+        if not (trial := probes.tagged_trial(tags, TRIAL_HW, {"x265-params": _x265_parameters(metadata.display)})):
             return None
+        frame, shown = trial
+        table = self._table(tried := Metadata(tags, _display_of(frame)))
+        with card.working():
+            planes = card.upload(torch.from_numpy(probes.as_from_nvdec(frame)))
+            pixels = PixelFormat(Layout.P010, TRIAL_HW, table=table)
+            if not (found := probes.matching_conversion(card, planes, pixels, tags.siting, shown)):
+                return None
+        # A container may describe a display more finely than the trial's stream can, or only in part.
+        return found[1], table if tried == metadata else self._table(metadata)
 
     def _table(self, metadata: Metadata) -> ColourTable:
         with colour_mapping(*metadata) as mapped:
@@ -109,18 +90,14 @@ def _display_of(frame: av.VideoFrame) -> bytes:
     return b"" if found is None else bytes(found)[: DISPLAY.size]
 
 
-def _trial_clip(metadata: Metadata) -> bytes:
-    tags, x265 = metadata.tags, probes.ENCODERS["hevc"][1]["x265-params"]
-    if metadata.display:
-        numbers = DISPLAY.unpack(metadata.display)
+def _x265_parameters(display: bytes) -> str:
+    parameters = probes.ENCODERS["hevc"][1]["x265-params"]
+    if display:
+        numbers = DISPLAY.unpack(display)
         values = [above / (below or 1) for above, below in zip(numbers[:20:2], numbers[1:20:2], strict=True)]
         units = [round(value * 50000) for value in values[:8]] + [round(value * 10000) for value in values[8:]]
-        x265 += ":master-display=G({2},{3})B({4},{5})R({0},{1})WP({6},{7})L({9},{8})".format(*units)
-    settings = dict(zip(("colorspace", "color_range", "color_primaries", "color_trc"), tags[2:6], strict=True))
-    options = {"chroma_sample_location": probes.SITINGS[tags.siting], "x265-params": x265}
-    return probes.encode_clip(
-        probes.noise_frame(tags.pixel_format, TRIAL_HW), tags.codec, "matroska", settings, 0, **options
-    )
+        parameters += ":master-display=G({2},{3})B({4},{5})R({0},{1})WP({6},{7})L({9},{8})".format(*units)
+    return parameters
 
 
 class SteadyMetadata:

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from ctypes import Structure, c_int, c_int64, c_void_p, pointer
 
 import av
+import cv2
+import numpy as np
 
-from yolo_dali.decoders import jpeg_files, mjpeg_batches, mjpeg_probe, probes
+from yolo_dali.decoders import jpeg_files, mjpeg_batches, probes
 from yolo_dali.decoders.events import DecoderName
 from yolo_dali.decoders.mjpeg_batches import BATCH_BYTES, CodedFrames, SharedBatches
 from yolo_dali.device.card import Card
-from yolo_dali.render.pictures import Layout, Pictures, PixelFormat
+from yolo_dali.render.pictures import Conversion, Layout, Pictures, PixelFormat
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime import core
 from yolo_dali.runtime.errors import NotExact, Retouched
@@ -25,6 +27,8 @@ PIXEL_FORMATS = {Layout.YUV_422: "yuvj422p", Layout.YUV_420: "yuvj420p"}
 ODD_CODEC_TAGS = ("AVRn", "AVDJ", "CJPG", "MTSJ")  # For these FFmpeg crops, reads other headers, or swaps U and V.
 MISMATCH = "this OpenCV gives other pixels than the GPU kernels for MJPEG with these colour tags"
 MAX_BATCH_FRAMES = 128
+SAMPLING_FACTORS = {Layout.YUV_422: 0x211111, Layout.YUV_420: 0x221111}
+TRIAL_HW = (70, 76)
 
 _follow = core.function("jpeg_follow_video", c_int, c_void_p, c_void_p, c_int64)
 
@@ -74,7 +78,7 @@ class MjpegDecoder:
             raise Retouched(INTERLACED)
         if frame.format.name != PIXEL_FORMATS[layout]:
             raise NotExact(f"the pixel format is {frame.format.name}, not {PIXEL_FORMATS[layout]}")
-        if not (conversion := self._card.keep(mjpeg_probe.conversion_for, layout, ColourTags.of("mjpeg", frame))):
+        if not (conversion := self._card.keep(_conversion_for, layout, ColourTags.of("mjpeg", frame))):
             raise NotExact(MISMATCH)
         return PixelFormat(layout, size_hw, probes.orientation_for(-frame.rotation % 360), conversion=conversion)
 
@@ -115,3 +119,17 @@ class MjpegSession:
 
 def _batch_frames(pixels: PixelFormat) -> int:
     return min(max(BATCH_BYTES // pixels.nbytes, 1), MAX_BATCH_FRAMES)
+
+
+def _conversion_for(card: Card, layout: Layout, tags: ColourTags) -> Conversion | None:
+    """Finds the conversion with which the kernels decode and draw a trial frame as OpenCV does."""
+    noise = np.random.default_rng(0).integers(0, 256, (*TRIAL_HW, 3), dtype=np.uint8)
+    noise[:, 32:] = noise[:, 32::8].repeat(8, axis=1)[:, : TRIAL_HW[1] - 32]  # FFmpeg has a shortcut for flat rows.
+    file = cv2.imencode(".jpg", noise, [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, SAMPLING_FACTORS[layout]])[1].tobytes()
+    if not (trial := probes.tagged_trial(tags, TRIAL_HW, {}, rewrite=lambda _: file)):
+        return None
+    pixels = PixelFormat(layout, TRIAL_HW)
+    planes = card.empty(pixels.nbytes)
+    mjpeg_batches.decode(card, [run := CodedFrames([file], planes.data_ptr(), planes.nbytes)])
+    found = None if run.error else probes.matching_conversion(card, planes, pixels, tags.siting, trial[1])
+    return found[1] if found else None

@@ -5,10 +5,12 @@ Its version number is not enough: builds of one version differ.
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import io
 import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import av
@@ -22,7 +24,7 @@ from yolo_dali.render.pictures import CENTRED, Conversion, Layout, Orientation, 
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.runtime.once import once
 from yolo_dali.video.capture import open_capture
-from yolo_dali.video.tags import LAYOUTS, ColourTags, padded_packet, samples_of
+from yolo_dali.video.tags import LAYOUTS, TAGS, ColourTags, padded_packet, samples_of
 
 ENCODERS = {
     "h264": ("libx264", {"preset": "ultrafast"}),
@@ -30,8 +32,10 @@ ENCODERS = {
     "hevc": ("libx265", {"preset": "ultrafast", "x265-params": "log-level=none:pools=none:bframes=0"}),
     "vp8": ("libvpx", {"deadline": "realtime"}),
     "vp9": ("libvpx-vp9", {"deadline": "realtime"}),
+    "mjpeg": ("mjpeg", {}),
     "mpeg2": ("mpeg2video", {}),  # FFmpeg's own, for the probes in which the codec plays no part.
 }
+INTERLACING = {"flags": av.codec.context.Flags.interlaced_dct}
 COPIES = 48  # Under `fflags;nobuffer`, OpenCV loses the frames that FFmpeg studies while it opens a clip.
 
 # swscale's limited-range gains in 16.16 fixed point: V to red, U to blue, U to green, V to green.
@@ -42,54 +46,62 @@ MATRICES = {
     "FCC": (104448, 132798, -24759, -53109),
     "SMPTE 240M": (117579, 136230, -16907, -35559),
 }
-# FFmpeg's names.
-SITINGS = {
+SITING_NAMES = {
     CENTRED: "center", (1, 0): "left", (0, 0): "topleft", (0, 1): "top", (2, 0): "bottomleft", (2, 1): "bottom",
 }  # fmt: skip
 # With 10 bits, old builds go wrong wherever the coded size is padded.
 TRIAL_HW = {Layout.NV12: (64, 64), Layout.P010: (70, 76)}
 
-
-def conversions(siting: Siting) -> Iterator[tuple[str, Conversion]]:
-    for (name, limited), heeded in itertools.product(MATRICES.items(), dict.fromkeys([siting, CENTRED])):
-        yield f"{name}, limited range", Conversion(16, 65536 * 255 // 219, *limited, *heeded)
-        yield f"{name}, full range", Conversion(0, 65536, *(int(gain * 224 / 255) for gain in limited), *heeded)
+Trial = tuple[av.VideoFrame, Pixels]  # One frame, as PyAV decodes it and as OpenCV shows it.
 
 
 def conversion_for(card: Card, tags: ColourTags) -> tuple[str, Conversion] | None:
-    """The one with which the kernel equals OpenCV, if any does, and its name. Ask through `card.keep`."""
+    """Finds the conversion with which the kernel equals OpenCV for these tags. Call it through `card.keep`."""
     layout = LAYOUTS[tags.pixel_format]
     if layout.extra_bits:
         tags = tags._replace(codec="hevc")  # PyAV's libvpx is built for 8 bits alone.
         # A PyAV that lost the siting would report the centre for every video.
         if tags.siting == CENTRED and not conversion_for(card, tags._replace(siting=Siting(0, 0))):
             return None
-    frame = noise_frame(tags.pixel_format, size_hw := TRIAL_HW[layout])
-    settings = dict(zip(("colorspace", "color_range", "color_primaries", "color_trc"), tags[2:6], strict=True))
-    options = {"chroma_sample_location": SITINGS[tags.siting]} if layout.extra_bits else {}
-    try:
-        clip = encode_clip(frame, tags.codec, "matroska", settings, 0, **options)
-        with av.open(io.BytesIO(clip), "r") as container:
-            decoded = next(container.decode(video=0))
-    except av.FFmpegError:
+    if not (trial := tagged_trial(tags, TRIAL_HW[layout], {})):
         return None
-    shown = shown_by_opencv(clip)
-    if shown is None or ColourTags.of(tags.codec, decoded) != tags:
-        return None
+    frame, shown = trial
     with card.working():
-        planes = card.upload(torch.from_numpy(as_from_nvdec(decoded)))
-        for name, conversion in conversions(tags.siting):
-            if draws_the_same(card, planes, PixelFormat(layout, size_hw, conversion=conversion), shown):
-                return name, conversion
+        planes = card.upload(torch.from_numpy(as_from_nvdec(frame)))
+        return matching_conversion(card, planes, PixelFormat(layout, TRIAL_HW[layout]), tags.siting, shown)
+
+
+def matching_conversion(
+    card: Card, planes: torch.Tensor, pixels: PixelFormat, siting: Siting, shown: Pixels
+) -> tuple[str, Conversion] | None:
+    """Returns the first conversion with which the kernel draws these planes as OpenCV showed them, and its name."""
+    for (matrix, gains), heeded in itertools.product(MATRICES.items(), dict.fromkeys([siting, CENTRED])):
+        limited = Conversion(16, 65536 * 255 // 219, *gains, *heeded)
+        full = Conversion(0, 65536, *(int(gain * 224 / 255) for gain in gains), *heeded)
+        for span, conversion in (("limited", limited), ("full", full)):
+            if draws_the_same(card, planes, dataclasses.replace(pixels, conversion=conversion), shown):
+                return f"{matrix}, {span} range", conversion
     return None
 
 
-def noise_frame(pixel_format: str, size_hw: tuple[int, int]) -> av.VideoFrame:
-    frame, rng = av.VideoFrame(size_hw[1], size_hw[0], pixel_format), np.random.default_rng(0)
+def tagged_trial(
+    tags: ColourTags, size_hw: tuple[int, int], options: dict[str, str], rewrite: Callable[[bytes], bytes] = bytes
+) -> Trial | None:
+    """Has PyAV and OpenCV read a frame of noise with these tags. Returns None if no clip can carry the tags."""
+    encoder, usual_options = _encoder_for(tags.codec)
+    frame, rng = av.VideoFrame(size_hw[1], size_hw[0], tags.pixel_format), np.random.default_rng(0)
+    has_ten_bits = LAYOUTS.get(tags.pixel_format) is Layout.P010
     for plane in frame.planes:
         pairs = np.frombuffer(rng.bytes(plane.buffer_size), np.uint16)
-        plane.update((pairs >> 6 if LAYOUTS[pixel_format].extra_bits else pairs).tobytes())
-    return frame
+        plane.update((pairs >> 6 if has_ten_bits else pairs).tobytes())
+    if has_ten_bits:
+        options = options | {"chroma_sample_location": SITING_NAMES[tags.siting]}
+    settings = dict(zip(TAGS, tags[2:6], strict=True))
+    with contextlib.suppress(av.FFmpegError):
+        clip = encode_clip([frame], encoder, usual_options | options, "matroska", settings, rewrite=rewrite)
+        if (trials := read_by_both(clip, 1)) and ColourTags.of(tags.codec, trials[0][0]) == tags:
+            return trials[0]
+    return None
 
 
 def as_from_nvdec(frame: av.VideoFrame) -> Pixels:
@@ -105,8 +117,8 @@ def orientation_for(clockwise_degrees: int) -> Orientation:
     if not clockwise_degrees:
         return Orientation.UPRIGHT
     frame = av.VideoFrame.from_ndarray(Orientation.marker(), format="bgr24").reformat(format="yuv420p", threads=1)
-    shown = shown_by_opencv(encode_clip(frame, "mpeg2", "mp4", {}, clockwise_degrees))
-    return Orientation.UPRIGHT if shown is None else Orientation.of_marker(shown)
+    shown = _read_with_opencv(encode_clip([frame], *_encoder_for("mpeg2"), "mp4", {}, clockwise_degrees), 1)
+    return Orientation.of_marker(shown[0]) if shown else Orientation.UPRIGHT
 
 
 def opencv_version() -> tuple[int, ...]:
@@ -121,12 +133,11 @@ def may_garble_interlaced() -> bool:
 @once
 def garbles_interlaced() -> bool | None:
     """None if there is no way to find out."""
-    frame = av.VideoFrame.from_ndarray(np.full((96, 64), 128, np.uint8), format="yuv420p")
-    try:
-        shown = shown_by_opencv(encode_clip(frame, "mpeg2", "mp4", {"flags": av.codec.context.Flags.interlaced_dct}))
-    except NotExact:
+    if missing_encoder("mpeg2"):
         return None
-    return shown is None or bool(np.abs(shown.astype(int) - 130).max() > 8)
+    frame = av.VideoFrame.from_ndarray(np.full((96, 64), 128, np.uint8), format="yuv420p")
+    shown = _read_with_opencv(encode_clip([frame], *_encoder_for("mpeg2"), "mp4", INTERLACING), 1)
+    return not shown or bool(np.abs(shown[0].astype(int) - 130).max() > 8)
 
 
 def missing_encoder(codec: str) -> str:
@@ -137,41 +148,48 @@ def missing_encoder(codec: str) -> str:
     return f"PyAV has no {encoder} encoder to probe OpenCV with (its wheel on PyPI has one)"
 
 
+def _encoder_for(codec: str) -> tuple[str, dict[str, str]]:
+    if reason := missing_encoder(codec):
+        raise NotExact(reason)
+    return ENCODERS[codec]
+
+
 def encode_clip(
-    frame: av.VideoFrame,
-    codec: str,
+    frames: Sequence[av.VideoFrame],
+    encoder: str,
+    options: dict[str, str],
     container_format: str,
     settings: dict[str, Any],
     clockwise_degrees: int = 0,
-    **more_options: str,
+    rewrite: Callable[[bytes], bytes] = bytes,
 ) -> bytes:
-    if reason := missing_encoder(codec):
-        raise NotExact(reason)
-    encoder, options = ENCODERS[codec]
+    """Returns a video file of these frames. A lone frame is repeated, and `rewrite` may change each packet's bytes."""
     clip = io.BytesIO()
     with av.open(clip, "w", format=container_format) as container:
-        stream = cast(av.VideoStream, container.add_stream(encoder, 30, options | more_options))
-        shape = {"width": frame.width, "height": frame.height, "pix_fmt": frame.format.name}
+        stream = cast(av.VideoStream, container.add_stream(encoder, 25, dict(options)))
+        shape = {"width": frames[0].width, "height": frames[0].height, "pix_fmt": frames[0].format.name}
         for name, value in {"thread_count": 1, **shape, **settings}.items():
             setattr(stream.codec_context, name, value)
         if clockwise_degrees:
             stream.set_display_rotation(-clockwise_degrees)
-        (coded,) = stream.encode(frame) + stream.encode(None)
-        for number in range(COPIES):
-            packet = padded_packet(bytes(coded))
-            packet.stream, packet.time_base, packet.is_keyframe = stream, coded.time_base, True
+        packets = [packet for frame in [*frames, None] for packet in stream.encode(frame)]
+        for number, coded in enumerate(packets * (COPIES if len(frames) == 1 else 1)):
+            packet = padded_packet(rewrite(bytes(coded)))
+            packet.stream, packet.time_base, packet.is_keyframe = stream, coded.time_base, coded.is_keyframe
             packet.pts = packet.dts = number
             container.mux(packet)
     return clip.getvalue()
 
 
-def read_with_opencv(clip: bytes, most: int) -> list[Pixels]:
+def read_by_both(clip: bytes, most: int) -> list[Trial]:
+    with av.open(io.BytesIO(clip), "r") as container:
+        frames = list(itertools.islice(container.decode(video=0), most))
+    return list(zip(frames, _read_with_opencv(clip, most), strict=False))
+
+
+def _read_with_opencv(clip: bytes, most: int) -> list[Pixels]:
     with tempfile.NamedTemporaryFile() as file:
         file.write(clip)
         file.flush()
         capture = open_capture(file.name, threads=1)
         return [image for _ in range(most) if (image := capture.read()[1]) is not None]
-
-
-def shown_by_opencv(clip: bytes) -> Pixels | None:
-    return next(iter(read_with_opencv(clip, 1)), None)

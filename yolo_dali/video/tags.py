@@ -15,6 +15,7 @@ from yolo_dali.runtime.errors import Damaged
 SLICE_HEADER_BYTES = 512  # HEVC's lists where each row of blocks begins.
 # Where the codec's record has the size of a unit's length, and how to tell a key frame's slice by its first byte.
 UNITS = {"h264": (4, 0x1F, {5}), "hevc": (21, 0x7E, range(16 << 1, 22 << 1))}
+TAGS = ("colorspace", "color_range", "color_primaries", "color_trc")  # As PyAV names them.
 LAYOUTS = {"yuv420p": Layout.NV12, "yuvj420p": Layout.NV12, "yuv420p10le": Layout.P010}
 # These make a small picture whose U rises downwards and whose V rises to the right.
 RAMP_FILTERS = (
@@ -39,9 +40,7 @@ class ColourTags(NamedTuple):
 
     @classmethod
     def of(cls, codec: str, frame: av.VideoFrame) -> ColourTags:
-        matrix, span, primaries, transfer = map(
-            int, (frame.colorspace, frame.color_range, frame.color_primaries, frame.color_trc)
-        )
+        matrix, span, primaries, transfer = (int(getattr(frame, tag)) for tag in TAGS)
         siting = _siting(frame) if LAYOUTS.get(frame.format.name) is Layout.P010 else CENTRED
         return cls(codec, frame.format.name, matrix, span, primaries, transfer, siting)
 
