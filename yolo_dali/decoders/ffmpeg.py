@@ -15,7 +15,6 @@ from av.video.reformatter import VideoReformatter
 from yolo_dali.decoders import ffmpeg_probes, probes
 from yolo_dali.decoders.events import DecoderName
 from yolo_dali.decoders.ffmpeg_probes import Look
-from yolo_dali.decoders.interlaced import as_shown
 from yolo_dali.device.card import Card
 from yolo_dali.device.pinned import PinnedBlocks
 from yolo_dali.render.pictures import Layout, Pictures, PixelFormat, Pixels
@@ -99,18 +98,15 @@ class FfmpegDecoder:
     def working_bytes(self, pixels: PixelFormat) -> int:
         return HELD_PICTURES * pixels.nbytes
 
-    @contextlib.contextmanager
-    def session(self, key_packet: Packet, first_place: int = 0) -> Iterator[FfmpegSession]:
-        context, pixels = (
-            cast(av.VideoCodecContext, av.CodecContext.create(self._implementation, "r")),
-            key_packet.format.pixels,
-        )
+    def session(self, key_packet: Packet, first_place: int = 0) -> contextlib.nullcontext[FfmpegSession]:
+        context = cast(av.VideoCodecContext, av.CodecContext.create(self._implementation, "r"))
+        pixels = key_packet.format.pixels
         for name, value in self._parameters.items():
             setattr(context, name, value)
         is_large_camera = self._is_live and pixels.nbytes > 3 * LARGE_PIXELS  # Each thread delays it by a frame.
         context.thread_type, context.thread_count = "AUTO", LARGE_CAMERA_THREADS if is_large_camera else self._threads
         planar = (self._card, self._planar_look) if self._card and pixels.layout is Layout.YUV_420 else None
-        yield FfmpegSession(context, pixels, first_place, planar)
+        return contextlib.nullcontext(FfmpegSession(context, pixels, first_place, planar))
 
 
 class FfmpegSession:
@@ -173,8 +169,7 @@ class FfmpegSession:
     def _converted(self, frame: av.VideoFrame) -> Pixels:
         if (look := Look.of(frame)) not in self._conversions:
             self._conversions[look] = ffmpeg_probes.conversion_for(look)
-        image = ffmpeg_probes.to_bgr(frame, self._conversions[look], self._reformatter)
-        return np.ascontiguousarray(as_shown(image, self._pixels.orientation))
+        return ffmpeg_probes.to_bgr(frame, self._reformatter, self._conversions[look], self._pixels.orientation)
 
     def _uploaded(self, frames: Iterator[av.VideoFrame], card: Card, look: Look, room: int) -> Pictures | None:
         """A few at a time, while they are still in the processor's cache."""

@@ -10,7 +10,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from yolo_dali.decoders import probes
-from yolo_dali.render.pictures import Pixels
+from yolo_dali.render.pictures import Orientation, Pixels
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.runtime.once import once
 from yolo_dali.video.tags import TAGS
@@ -47,9 +47,19 @@ class Look(NamedTuple):
         return cls(frame.format.name, tuple(int(getattr(frame, tag)) for tag in TAGS), frame.interlaced_frame, size_hw)
 
 
-def to_bgr(frame: av.VideoFrame, conversion: dict[str, Any], reformatter: VideoReformatter | None = None) -> Pixels:
-    reformatter = reformatter or VideoReformatter()
-    return reformatter.reformat(frame, format="bgr24", interpolation="BICUBIC", threads=1, **conversion).to_ndarray()
+def to_bgr(
+    frame: av.VideoFrame,
+    reformatter: VideoReformatter,
+    conversion: dict[str, Any],
+    orientation: Orientation = Orientation.UPRIGHT,
+    shown_hw: tuple[int, ...] = (0, 0),
+) -> Pixels:
+    """Converts and turns a frame with PyAV's swscale, and scales it to `shown_hw` if that is given."""
+    height, width = shown_hw[::-1] if orientation & Orientation.TRANSPOSE else shown_hw
+    converted = reformatter.reformat(frame, width, height, "bgr24", interpolation="BICUBIC", threads=1, **conversion)
+    down, across = (-1 if orientation & flip else 1 for flip in (Orientation.FLIP_Y, Orientation.FLIP_X))
+    image = converted.to_ndarray()[::down, ::across]
+    return np.ascontiguousarray(image.swapaxes(0, 1) if orientation & Orientation.TRANSPOSE else image)
 
 
 def conversion_for(look: Look) -> dict[str, Any]:
@@ -91,7 +101,8 @@ def adds_grain_alike() -> bool:
 
 
 def _are_alike(trials: Sequence[probes.Trial], conversion: dict[str, Any]) -> bool:
-    return bool(trials) and all(np.array_equal(to_bgr(frame, conversion), shown) for frame, shown in trials)
+    matches = [np.array_equal(to_bgr(frame, VideoReformatter(), conversion), shown) for frame, shown in trials]
+    return bool(matches) and all(matches)
 
 
 def _trials(

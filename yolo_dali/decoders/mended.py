@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
+import os
+from array import array
 from collections.abc import Generator, Iterator
 from typing import Any, cast
 
 import av
 import cv2
 import numpy as np
+from av.video.reformatter import VideoReformatter
 
-from yolo_dali.decoders import ffmpeg_probes, interlaced, probes
-from yolo_dali.decoders.packet_counts import PacketCounts
-from yolo_dali.render.pictures import Orientation, Pixels
+from yolo_dali.decoders import ffmpeg_probes, probes
+from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.errors import Damaged, NotExact
 from yolo_dali.sources.memory import AsFile, Source
 from yolo_dali.video.capture import open_capture, open_container
@@ -23,6 +26,7 @@ from yolo_dali.video.tags import decode_alone
 from yolo_dali.video.tracks import video_tracks
 
 SAMPLED = np.s_[::15, ::15]  # Odd, so as to meet both fields.
+ATTEMPTS_VARIABLE, DEFAULT_ATTEMPTS = "OPENCV_FFMPEG_READ_ATTEMPTS", 4096
 
 
 class MendedCapture:
@@ -38,7 +42,7 @@ class MendedCapture:
         self._last_sample: Pixels | None = None
         self._second_opinion: Generator[av.VideoFrame, None, None] | None = None
         self._second_frame: av.VideoFrame | None = None
-        self._second_count = 0
+        self._second_count, self._reformatter = 0, VideoReformatter()
         self._has_one_format = self._is_remote or probes.opencv_version() >= (4, 13)
         self._key_formats, self._looked_at = _key_frame_formats(source), 0
         self._formats_seen: list[str] = []
@@ -65,12 +69,12 @@ class MendedCapture:
             last, self._last_sample = self._last_sample, _sample(image)
             is_suspect = not self._is_remote if last is None else np.array_equal(last, image[SAMPLED])
             if is_suspect and (frame := self._by_ffmpeg()) and frame.interlaced_frame and probes.garbles_interlaced():
-                image[:] = interlaced.as_later_opencv_shows(frame, image.shape[:2], self._orientation)
+                image[:] = self._converted(frame, {}, image.shape[:2])
         if is_retrieved and image.ndim == 3 and (frame := self._frame_of_another_format()):
             conversion = {}
             with contextlib.suppress(NotExact):
                 conversion = ffmpeg_probes.conversion_for(ffmpeg_probes.Look.of(frame))
-            image[:] = interlaced.as_later_opencv_shows(frame, image.shape[:2], self._orientation, **conversion)
+            image[:] = self._converted(frame, conversion, image.shape[:2])
         return is_retrieved, image
 
     def read(self, *arguments: Any, **settings: Any) -> tuple[bool, Any]:
@@ -85,13 +89,13 @@ class MendedCapture:
     def _count(self) -> int:
         return int(self._real.get(cv2.CAP_PROP_POS_FRAMES))
 
-    @property
-    def _orientation(self) -> Orientation:
-        return probes.orientation_for(int(self._real.get(cv2.CAP_PROP_ORIENTATION_META)) % 360)
-
     @functools.cached_property
     def _packets(self) -> PacketCounts:
         return PacketCounts(self._source)
+
+    def _converted(self, frame: av.VideoFrame, conversion: dict[str, Any], shown_hw: tuple[int, ...]) -> Pixels:
+        """Shows a frame as the newest OpenCV does: field by field, and scaled to the video's first size."""
+        return ffmpeg_probes.to_bgr(frame, self._reformatter, conversion, probes.orientation_of(self._real), shown_hw)
 
     def _frame_of_another_format(self) -> av.VideoFrame | None:
         """FFmpeg's frame, if OpenCV has misread its format. Until the format changes, only key frames are decoded."""
@@ -113,12 +117,40 @@ class MendedCapture:
         return self._second_frame
 
 
+class PacketCounts:
+    """`frames` is the number of the video's packets that begin within the file's first `size` bytes."""
+
+    def __init__(self, source: Source, size: float = math.inf) -> None:
+        self._others_before, others, file = array("q", [0]), 0, AsFile(source)  # For each frame, from the second on.
+        with contextlib.suppress(av.FFmpegError, IndexError), open_container(file.path, headers_only=True) as container:
+            index = video_tracks(container)[0].index
+            for packet in container.demux():
+                if packet.stream_index != index:
+                    others += 1
+                elif packet.size and not packet.is_discard and (packet.pos or 0) < size:
+                    self._others_before.append(others)
+        self.frames = len(self._others_before) - 1
+        self._others_before.append(others)
+
+    def failures_at_pause(self, frames: int) -> int:
+        """How many reads may fail between this many frames and the next, in an intact file.
+
+        OpenCV gives a read up after so many packets of other streams, as where only the sound goes on.
+        """
+        setting = os.environ.get(ATTEMPTS_VARIABLE, "")
+        limit = int(setting) if setting.isdecimal() else DEFAULT_ATTEMPTS
+        within_reach = self._others_before[frames : frames + MAX_HELD_FRAMES + 2]
+        return (within_reach[-1] - within_reach[0]) // max(limit, 1) if within_reach else 0
+
+
 def _sample(image: Pixels | None) -> Pixels | None:
     return None if image is None else image[SAMPLED].copy()
 
 
 def _frames(source: Source) -> Generator[av.VideoFrame, None, None]:
-    return interlaced.decoded(_packets(source))
+    for packet in _packets(source):
+        with contextlib.suppress(av.FFmpegError):
+            yield from packet.decode()
 
 
 def _key_frame_formats(source: Source) -> Generator[str, None, None]:

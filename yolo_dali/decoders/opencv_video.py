@@ -9,8 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 import cv2
 
 from yolo_dali.decoders.events import Decoded, Event, NearEnd, Problem
-from yolo_dali.decoders.mended import MendedCapture
-from yolo_dali.decoders.packet_counts import PacketCounts
+from yolo_dali.decoders.mended import MendedCapture, PacketCounts
 from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.video.file import VideoFile

@@ -6,13 +6,10 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-import cv2
-
 from yolo_dali.decoders import probes
 from yolo_dali.decoders.base import VideoDecoder
 from yolo_dali.decoders.choice import Candidate, choose
 from yolo_dali.decoders.events import Decoded, Decoder, NearEnd
-from yolo_dali.render.pictures import Orientation
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.video.capture import open_capture
@@ -42,12 +39,12 @@ class DecodableVideo:
         self.pixels, self.route = first.format.pixels, Decoder(self.decoder.name, passed_over)
         if video.is_probed and self.pixels.stored_hw != video.stored_hw:
             raise NotExact("the container and the stream disagree on the picture's size")
-        if self.pixels.orientation and self.pixels.orientation != _opencv_orientation(video.path):
+        turn = self.pixels.orientation
+        if turn and turn != probes.orientation_of(open_capture(video.path, threads=1)):
             raise NotExact("the stream has a rotation that its container does not")
         self.numbering = Numbering(video)
-        self.packets = self.numbering.numbered(
-            itertools.chain([first], _in_chunks(rest, lambda packet: len(packet.data)))
-        )
+        framed = itertools.chain([first], _in_chunks(rest, lambda packet: len(packet.data)))
+        self.packets = self.numbering.numbered(framed)
 
 
 def _in_chunks(items: Iterator[T], nbytes_of: Callable[[T], int]) -> Iterator[T]:
@@ -100,7 +97,3 @@ def decode_piece(
         room = 0 if len(owed) < first.wanted and first.ends_piece else room  # A short last run takes no full buffer.
         last = decode(run, is_last=True)
     yield from last  # The decoder is free by now.
-
-
-def _opencv_orientation(path: str) -> Orientation:
-    return probes.orientation_for(int(open_capture(path, threads=1).get(cv2.CAP_PROP_ORIENTATION_META)) % 360)

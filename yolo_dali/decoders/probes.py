@@ -121,6 +121,10 @@ def orientation_for(clockwise_degrees: int) -> Orientation:
     return Orientation.of_marker(shown[0]) if shown else Orientation.UPRIGHT
 
 
+def orientation_of(capture: cv2.VideoCapture) -> Orientation:
+    return orientation_for(int(capture.get(cv2.CAP_PROP_ORIENTATION_META)) % 360)
+
+
 def opencv_version() -> tuple[int, ...]:
     return tuple(map(int, cv2.__version__.split(".")[:2]))
 
