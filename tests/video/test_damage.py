@@ -8,7 +8,7 @@ import pytest
 
 from harness import corpus, reference
 from yolo_dali import LoadImages
-from yolo_dali.video.damage import damage_in
+from yolo_dali.video.file import damage_in
 
 FRAGMENTED = {"movflags": "frag_keyframe+empty_moov"}
 KINDS = [

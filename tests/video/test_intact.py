@@ -12,7 +12,7 @@ from harness import corpus, reference
 from yolo_dali import LoadImages, LoadStreams
 from yolo_dali.cli.main import main
 from yolo_dali.video.capture_options import VARIABLE
-from yolo_dali.video.damage import damage_in
+from yolo_dali.video.file import damage_in
 
 
 def long_subtitle(folder):

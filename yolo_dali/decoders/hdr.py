@@ -13,8 +13,7 @@ import torch
 from av.sidedata.sidedata import Type
 
 from yolo_dali.decoders import probes
-from yolo_dali.decoders.hdr_table import measure_table
-from yolo_dali.decoders.swscale import colour_mapping
+from yolo_dali.decoders.swscale import colour_mapping, measure_table
 from yolo_dali.device.card import Card
 from yolo_dali.render.pictures import ColourTable, Conversion, Layout, PixelFormat
 from yolo_dali.runtime.errors import NotExact

@@ -13,6 +13,7 @@ from yolo_dali.decoders.mended import MendedCapture, PacketCounts
 from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.video.file import VideoFile
+from yolo_dali.video.numbering import Clock
 from yolo_dali.video.sampling import Picker, Position
 
 UNSURE_FRAMES = 4  # At the end of a growing file, the last packet may be half, and B-frames may be yet to come.
@@ -40,7 +41,7 @@ def read_video(
 
     frames_at_opening = functools.cache(lambda: PacketCounts(video.path, video.size).frames)
     # With YOLOv5's number of threads: it decides how damage is hidden, and which frames a failed read loses.
-    capture, clock, picker = MendedCapture(video.path), video.clock(), Picker(video.sampling.from_frame(first_number))
+    capture, clock, picker = MendedCapture(video.path), Clock(video), Picker(video.sampling.from_frame(first_number))
     spare, number, stopped_early = SpareFrames(), 0, False
     try:
         while not picker.is_over:

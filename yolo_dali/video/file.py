@@ -6,23 +6,24 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator
+from ctypes import c_char_p, c_int64
 
 import av
 import cv2
 
+from yolo_dali.runtime import core
 from yolo_dali.runtime.errors import Damaged, NotExact
 from yolo_dali.sources.memory import AsFile, Source
 from yolo_dali.video.capture import open_container
-from yolo_dali.video.clock import Clock
-from yolo_dali.video.damage import damage_in
 from yolo_dali.video.demux import across_joins, codec_of
 from yolo_dali.video.sampling import Sampling
 from yolo_dali.video.tracks import video_tracks
 
 REMEDY = "install opencv-python 5.1 or newer"
-# These stamp a packet with the time at which it is decoded, so that B-frames make every frame late.
-CONTAINERS_WITHOUT_DISPLAY_TIMES = ("avi", "asf")
 RECENT_SECONDS = 3600  # A file that has not changed for this long is taken to be complete.
+INTACT, CUT_OFF = -1, -2
+
+_find_flaw = core.function("find_flaw", c_int64, c_char_p, c_char_p, waits=True)
 
 
 class VideoFile:
@@ -84,21 +85,14 @@ class VideoFile:
             return self.is_recent and os.path.getsize(self.path) > self.size
         return False
 
-    def clock(self) -> Clock:
-        return Clock(self.path, self.starts_below_zero or self.container_name in CONTAINERS_WITHOUT_DISPLAY_TIMES)
-
     def packets(self) -> Iterator[av.Packet]:
         assert self.stream
-        packets, declared, count = (
-            across_joins(self.container.demux(self.stream), self.container_name),
-            self.stream.frames,
-            0,
-        )
+        packets = across_joins(self.container.demux(self.stream), self.container_name)
+        declared, count = self.stream.frames, 0
         try:
             for packet in packets:
-                if (
-                    self.is_recent and (packet.pos or 0) >= self.size
-                ):  # We may have met the end, and taken half a packet.
+                # In a file that has grown, FFmpeg may have met the end and taken half a packet.
+                if self.is_recent and (packet.pos or 0) >= self.size:
                     break
                 if packet.is_corrupt and not next(packets, av.Packet()).size:
                     self._ends_in_mid_packet = True
@@ -115,9 +109,9 @@ class VideoFile:
             return self._why_no_frames(), True
         if stopped_early:
             return f"damaged at frame {frames}; the rest is not read", False
-        cause = damage_in(self.path, self.container_name, frames)
-        cause = cause or (f"cut off at frame {frames}" if self._ends_in_mid_packet else None)
-        return (cause, False) if cause else None
+        if cause := damage_in(self.path, self.container_name, frames):
+            return cause, False
+        return (f"cut off at frame {frames}", False) if self._ends_in_mid_packet else None
 
     def _why_no_frames(self) -> str:
         if self.unreadable_because:
@@ -125,3 +119,17 @@ class VideoFile:
         if self.codec == "av1":
             return f"OpenCV {cv2.__version__} gives no frames for this AV1 video; {REMEDY}"
         return f"OpenCV gives no frames for its {self.codec} video"
+
+
+def damage_in(path: str, container_name: str, frames: int) -> str | None:
+    """Says how a file that gave so many frames is cut off or damaged, if its container's structure shows that.
+
+    Demuxers pass over a broken stretch with no word, and intact files overstate their frame counts and durations.
+    A file that ends exactly between two parts looks whole, as does one with damage inside a single frame.
+    """
+    flaw = _find_flaw(os.fsencode(path), container_name.partition(",")[0].encode())
+    if flaw == INTACT:
+        return None
+    if flaw == CUT_OFF:
+        return f"cut off or damaged at frame {frames}"
+    return f"damaged near byte {flaw:,}; {frames} frames were found, and others may be lost"

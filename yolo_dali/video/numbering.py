@@ -1,23 +1,63 @@
-"""Gives each of a video's packets the number that OpenCV would count for its frame, and picks the wanted ones."""
+"""Gives each of a video's frames the number and the time that it has in OpenCV, and picks the wanted ones."""
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
 
+import cv2
+
 from yolo_dali.runtime.errors import NotExact
+from yolo_dali.video.capture import open_capture
 from yolo_dali.video.file import VideoFile
 from yolo_dali.video.packet import MAX_HELD_FRAMES, Packet, Role
 from yolo_dali.video.sampling import Picker, Position
 
 MAX_DELAY = 256
+MAX_STEP_BACK_FRAMES = 16  # As far as frames can be reordered.
+MAX_STAMP_SECONDS = 1e9
+UNKNOWN_RATE = 25.0
+# These stamp a packet with the time at which it is decoded, so that B-frames make every frame late.
+CONTAINERS_WITHOUT_DISPLAY_TIMES = ("avi", "asf")
+
+
+class Clock:
+    """Turns the stamps that OpenCV reports, which are 0 where there is none, into times that never go back."""
+
+    def __init__(self, video: VideoFile) -> None:
+        self._path = video.path
+        self._starts_at_zero = video.starts_below_zero or video.container_name in CONTAINERS_WITHOUT_DISPLAY_TIMES
+        self._stamp: float | None = None
+        self._offset = self._seconds = 0.0
+
+    def seconds_of(self, stamp: float) -> float:
+        """Call it for every frame, in display order."""
+        # Rounding to microseconds hides that the two decoders reach a stamp by different arithmetic.
+        stamp = round(stamp * 1e6) / 1e6 if -MAX_STAMP_SECONDS < stamp < MAX_STAMP_SECONDS else 0.0
+        last, seconds = self._stamp, stamp + self._offset
+        if last is None:
+            self._offset, seconds = (-stamp, 0.0) if self._starts_at_zero or stamp < 0 else (0.0, stamp)
+        elif stamp == last or (not stamp and last > 0):
+            seconds = self._seconds + self._period
+        elif seconds < self._seconds:
+            if self._seconds - seconds > MAX_STEP_BACK_FRAMES * self._period:
+                self._offset = self._seconds + self._period - stamp  # The clock has started again.
+            seconds = max(stamp + self._offset, self._seconds)
+        self._stamp, self._seconds = stamp, seconds
+        return round(seconds * 1e6) / 1e6
+
+    @functools.cached_property
+    def _period(self) -> float:
+        rate = open_capture(self._path, threads=1).get(cv2.CAP_PROP_FPS)
+        return 1 / (rate if 0 < rate < 1000 else UNKNOWN_RATE)
 
 
 class Numbering:
     def __init__(self, video: VideoFile) -> None:
         self.frames = self._wanted = 0
-        self._video, self._clock, self.picker = video, video.clock(), Picker(video.sampling)
+        self._video, self._clock, self.picker = video, Clock(video), Picker(video.sampling)
         self._decode_times: deque[int | None] = deque()
 
     def numbered(self, packets: Iterable[Packet]) -> Iterator[Packet]:
