@@ -39,7 +39,9 @@ class JpegImages:
 
     def decode(self, sources: Sequence[Source]) -> list[Outcome]:
         card = self._placement.decoding_card()
-        return jpeg_decoder.decode(card, self._staged(card, sources))
+        if (staged := self._staged(card, sources)).totals.plans:
+            jpeg_decoder.require_exact_jpeg(card)
+        return jpeg_decoder.decode(card, staged)
 
     def _staged(self, card: Card, sources: Sequence[Source]) -> jpeg_files.Staged:
         capacity = min(STAGING_BYTES, STAGING_BYTES_PER_FILE * len(sources))

@@ -1,4 +1,4 @@
-"""Runs jpeg.cu, once it has been shown to give this OpenCV's pixels."""
+"""Runs jpeg.cu, and checks that it gives this OpenCV's pixels."""
 
 from __future__ import annotations
 
@@ -25,19 +25,13 @@ MISMATCH = "this OpenCV's libjpeg gives other pixels than the GPU kernel"
 SAMPLING_FACTORS = (0x111111, 0x211111, 0x121111, 0x221111)
 
 
-def decode(card: Card, staged: jpeg_files.Staged) -> list[Pictures | NotExact]:
-    """In the files' order: a run for those that are alike, and a refusal for each of the others."""
-    if staged.totals.plans:
-        require_exact_jpeg(card)
-    return _decode(card, staged)
-
-
 def require_exact_jpeg(card: Card) -> None:
     if not card.keep(_matches_opencv):
         raise NotExact(MISMATCH)
 
 
-def _decode(card: Card, staged: jpeg_files.Staged) -> list[Pictures | NotExact]:
+def decode(card: Card, staged: jpeg_files.Staged) -> list[Pictures | NotExact]:
+    """Returns a run for each series of alike files, and a refusal for each refused file, in the files' order."""
     if not staged.totals.plans:
         return [NotExact(reason) for _, reason in staged.files]
     with card.working():
@@ -84,12 +78,11 @@ def run_kernels(card: Card, buffer: np.ndarray, totals: jpeg_files.Totals, sampl
 def _matches_opencv(card: Card) -> bool:
     noise = np.random.default_rng(0).integers(0, 256, (67, 83, 3), dtype=np.uint8)
     files = [cv2.imencode(".jpg", noise, [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, factor])[1] for factor in SAMPLING_FACTORS]
-    return all(_decodes_the_same(card, file) for file in (*files, cv2.imencode(".jpg", noise[..., 0])[1]))
-
-
-def _decodes_the_same(card: Card, file: np.ndarray) -> bool:
-    staged = jpeg_files.read([file.tobytes()], lambda nbytes: np.empty(nbytes, np.uint8), 0, 0)
-    (picture,), expected = _decode(card, staged), cv2.imdecode(file, cv2.IMREAD_COLOR)
-    if isinstance(picture, NotExact) or expected is None:
-        return False
-    return draws_the_same(card, picture.planes, picture.format, expected)
+    for file in (*files, cv2.imencode(".jpg", noise[..., 0])[1]):
+        staged = jpeg_files.read([file.tobytes()], lambda nbytes: np.empty(nbytes, np.uint8), 0, 0)
+        (picture,), expected = decode(card, staged), cv2.imdecode(file, cv2.IMREAD_COLOR)
+        if isinstance(picture, NotExact) or expected is None:
+            return False
+        if not draws_the_same(card, picture.planes, picture.format, expected):
+            return False
+    return True

@@ -43,6 +43,7 @@ REFUSALS = (
 REPORT_FIELDS = 6
 A_PATH, ALL_SAMPLES = -1, 2**62
 PLAN_BYTES = 2**14  # With room to spare.
+MARKER_FILE = cv2.imencode(".jpg", Orientation.marker())[1]
 
 _read = core.function(
     "jpeg_read", None, c_void_p, c_void_p, c_int, c_bool, c_void_p, c_size_t, c_int64, c_void_p, c_void_p, waits=True
@@ -122,13 +123,8 @@ def _format(layout: int, height: int, width: int, orientation: Orientation) -> P
 
 def _orientation(segments: np.ndarray) -> Orientation | None:
     """OpenCV has its own ways with odd or broken EXIF, so it is given the same EXIF on a tiny picture."""
-    marker = _marker_file()
+    file = np.concatenate([MARKER_FILE[:2], segments, MARKER_FILE[2:]])
     with contextlib.suppress(cv2.error):
-        if (shown := cv2.imdecode(np.concatenate([marker[:2], segments, marker[2:]]), cv2.IMREAD_COLOR)) is not None:
+        if (shown := cv2.imdecode(file, cv2.IMREAD_COLOR)) is not None:
             return Orientation.of_marker(shown)
     return None
-
-
-@functools.cache
-def _marker_file() -> np.ndarray:
-    return cv2.imencode(".jpg", Orientation.marker())[1]

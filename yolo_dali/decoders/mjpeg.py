@@ -50,11 +50,9 @@ class MjpegFramer(PlainFramer):
         super().__init__()
         self._video = _Video()
 
-    def frame(self, coded: av.Packet) -> Packet:
+    def _classify(self, coded: av.Packet, data: bytes) -> tuple[Role, bytes]:
         (video := self._video).follow(coded)
-        packet = super().frame(coded)
-        packet.role, packet.signature = Role.RESET, b"%d %d %d" % (video.layout, video.height, video.width)
-        return packet
+        return Role.RESET, b"%d %d %d" % (video.layout, video.height, video.width)
 
 
 class MjpegDecoder:

@@ -75,8 +75,6 @@ class NvdecDecoder:
 
     @contextlib.contextmanager
     def session(self, key_packet: Packet, first_place: int = 0) -> Iterator[Nvdec]:
-        with (
-            self._card.working(),
-            self._card.keep(DecoderCache).borrow(key_packet, self._delay, first_place) as session,
-        ):
+        card = self._card
+        with card.working(), card.keep(DecoderCache).borrow(key_packet, self._delay, first_place) as session:
             yield session

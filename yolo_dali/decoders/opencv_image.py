@@ -17,6 +17,7 @@ from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.runtime.arguments import MAX_PIXELS
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.sources.memory import AsFile, InMemory, Source
+from yolo_dali.sources.signatures import JPEG_END, JPEG_START
 from yolo_dali.video.capture import read_image
 
 WITHOUT_WAITING = os.O_RDONLY | os.O_NONBLOCK  # Opening a pipe waits for a writer, and nothing interrupts that.
@@ -27,7 +28,7 @@ FLATTENED = (
     f"its 16-bit values shrink to at most {FEW_LEVELS} grey levels, as they do in YOLOv5, so a model will see little; "
     "stretch them to 8 bits first"
 )
-JPEG_START, JPEG_SCAN, JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
+JPEG_SCAN = b"\xff\xda"
 
 
 class CutOff(Pictures):
@@ -107,7 +108,7 @@ def is_cut_off_jpeg(path: str) -> bool:
     with open(path, "rb", opener=lambda name, _: os.open(name, WITHOUT_WAITING)) as file:
         if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
             raise ValueError("it is not a regular file")
-        if file.read(2) != JPEG_START:
+        if file.read(2) != JPEG_START[:2]:
             return False
         while len(header := file.read(4)) == 4 and header[0] == 0xFF and not header.startswith(JPEG_SCAN):
             file.seek(-3 if header[1] == 0xFF else max(int.from_bytes(header[2:]) - 2, 0), os.SEEK_CUR)

@@ -53,17 +53,6 @@ def framer_for(codec: str, extradata: bytes, reorder_depth: int, is_for_ffmpeg: 
     return NalFramer(codec, extradata, reorder_depth, is_for_ffmpeg)
 
 
-class PlainFramer:
-    """Takes the container's word for key frames. It numbers frames rightly only where each packet shows one at once."""
-
-    def __init__(self) -> None:
-        self._orders = itertools.count()
-
-    def frame(self, coded: av.Packet) -> Packet:
-        role, signature = (Role.RESET, b"key") if coded.is_keyframe else (Role.ORDINARY, b"")
-        return Packet(bytes(coded), role, next(self._orders), signature=signature)
-
-
 class PassingFramer:
     """For FFmpeg on a camera, which needs no order."""
 
@@ -71,22 +60,25 @@ class PassingFramer:
         return Packet(b"", Role.ORDINARY, 0, signature=b"any", coded=coded)
 
 
-class _Vpx:
-    def __init__(self, is_for_ffmpeg: bool) -> None:
-        self._orders, self._takes_any_profile = itertools.count(), is_for_ffmpeg
+class PlainFramer:
+    """Numbers frames in their packets' order, which is right only where each packet shows its frame at once."""
+
+    def __init__(self, is_for_ffmpeg: bool = False) -> None:
+        self._orders, self._is_for_ffmpeg = itertools.count(), is_for_ffmpeg
 
     def frame(self, coded: av.Packet) -> Packet:
         data = bytes(coded)
-        role, signature = self._classify(data)
+        role, signature = self._classify(coded, data)
         return Packet(data, role, next(self._orders), signature=signature)
 
-    def _classify(self, data: bytes) -> tuple[Role, bytes]:
-        raise NotImplementedError
+    def _classify(self, coded: av.Packet, data: bytes) -> tuple[Role, bytes]:
+        """Returns the packet's role and signature. By default, the container's mark of a key frame decides."""
+        return (Role.RESET, b"key") if coded.is_keyframe else (Role.ORDINARY, b"")
 
 
-class Vp8(_Vpx):
-    def _classify(self, data: bytes) -> tuple[Role, bytes]:
-        if data[0] & 0b1110 and not self._takes_any_profile:
+class Vp8(PlainFramer):
+    def _classify(self, coded: av.Packet, data: bytes) -> tuple[Role, bytes]:
+        if data[0] & 0b1110 and not self._is_for_ffmpeg:
             raise NotExact("the video uses one of VP8's simplified profiles")
         if not data[0] & 0b10000:
             return Role.HIDDEN, b""
@@ -95,11 +87,11 @@ class Vp8(_Vpx):
         return Role.RESET, data[3:10] + bytes(byte >> 6 for byte in data[10:11])  # Those bits give the range.
 
 
-class Vp9(_Vpx):
-    def _classify(self, data: bytes) -> tuple[Role, bytes]:
+class Vp9(PlainFramer):
+    def _classify(self, coded: av.Packet, data: bytes) -> tuple[Role, bytes]:
         if data[0] >> 6 != 0b10:
             raise Damaged("a VP9 frame header is broken")
-        if data[0] & 0b100000 and not self._takes_any_profile:  # Profiles 1 and 3
+        if data[0] & 0b100000 and not self._is_for_ffmpeg:  # Profiles 1 and 3
             raise NotExact("the VP9 video is not 4:2:0")
         flags = data[0] << (data[0] >> 4 == 0b1011)  # Profile 3 has a reserved bit before them.
         repeats_a_frame, predicted, shown = (flags & bit for bit in (8, 4, 2))
