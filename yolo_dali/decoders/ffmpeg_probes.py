@@ -52,7 +52,7 @@ def to_bgr(
     reformatter: VideoReformatter,
     conversion: dict[str, Any],
     orientation: Orientation = Orientation.UPRIGHT,
-    shown_hw: tuple[int, ...] = (0, 0),
+    shown_hw: Sequence[int | None] = (None, None),
 ) -> Pixels:
     """Converts and turns a frame with PyAV's swscale, and scales it to `shown_hw` if that is given."""
     height, width = shown_hw[::-1] if orientation & Orientation.TRANSPOSE else shown_hw
