@@ -1,4 +1,4 @@
-"""The decoders that leave still images on the card: one for JPEG, and one for the caller's arrays."""
+"""The decoders that leave still images on the GPU: one for JPEG, and one for the caller's arrays."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class JpegImages:
         with card.working():
             allocate = card.keep(PinnedBlocks).array
             staged = jpeg_files.read(list(map(_content, sources)), allocate, capacity, self._batch_samples)
-        # With a margin, since a job that overfills its batch ends with a tiny one.
+        # The estimate has a margin, since a job that overfills its batch ends with a tiny one.
         fullness = 1.1 * max(staged.totals.samples / self._batch_samples, staged.totals.used_bytes / STAGING_BYTES)
         self.batch_files = staged.totals.files / fullness if fullness else math.inf
         return staged

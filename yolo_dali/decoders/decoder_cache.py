@@ -1,4 +1,4 @@
-"""A card's idle decoders. They take tens of milliseconds to start, so they stay warm between pieces and loaders."""
+"""Keeps a GPU's idle decoders. Each takes tens of milliseconds to start, so pieces and loaders reuse them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from yolo_dali.video.packet import Packet
 
 
 class DecoderCache:
-    """Get it with `card.keep`. It holds as many as fill the engines, and closes the longest idle beyond that."""
+    """Holds as many decoders as fill the engines, and closes the longest idle of the rest. Get it with `card.keep`."""
 
     def __init__(self, card: Card) -> None:
         self._card = card
@@ -42,7 +42,7 @@ class DecoderCache:
         self._close_beyond(0)
 
     def _wait_for_idle(self, entry: Packet) -> Nvdec | None:
-        """Returns None when it is the caller's turn to start one.
+        """Returns an idle decoder that suits the packet, or None when it is the caller's turn to start a new one.
 
         The driver starts one at a time, and holds several that are asked for at once back until the last is done.
         """
@@ -62,7 +62,7 @@ class DecoderCache:
             return None
 
     def _start(self, entry: Packet, delay: int) -> Nvdec:
-        """The hardware session starts with the first picture."""
+        """Makes a decoder and feeds it one picture, since only that starts its hardware session."""
         try:
             decoder = Nvdec(self._card)
             decoder.begin(entry.format, delay)

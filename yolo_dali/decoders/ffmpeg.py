@@ -36,7 +36,7 @@ PRORES_TAGS = ("colorspace", "color_primaries", "color_trc")
 
 
 class FfmpegDecoder:
-    """A camera's frames are not numbered ahead, so it may send whatever FFmpeg takes."""
+    """Decodes a stream on the CPU. A camera may send whatever FFmpeg takes, since its frames are not numbered ahead."""
 
     name: DecoderName = "ffmpeg"
 
@@ -52,7 +52,7 @@ class FfmpegDecoder:
         is_large = stream.codec_context.height * stream.codec_context.width >= FRAME_THREAD_PIXELS
         if is_large and not (self._card or is_live) and self._codec in ("h264", "hevc") and self.concurrency >= 8:
             self.concurrency, self._threads = self.concurrency // 2, FRAME_THREADS
-        # Read now, since the sessions outlive the file.
+        # The parameters are read now, since the sessions outlive the file.
         context = stream.codec_context
         self._implementation, self._parameters = context.name, {name: getattr(context, name) for name in PARAMETERS}
         if is_live or self._codec not in ("h264", "hevc"):  # Their framer puts the headers into the packets.
@@ -61,7 +61,7 @@ class FfmpegDecoder:
             self._parameters |= {"codec_tag": context.codec_tag}
 
     def with_threads(self, threads: int) -> FfmpegDecoder:
-        """For a piece that has few others beside it."""
+        """Returns a copy that uses more threads, for a piece that has few others decoding beside it."""
         other = copy.copy(self)
         other._threads = min(max(threads, self._threads), MAX_THREADS)
         return other
@@ -110,7 +110,7 @@ class FfmpegDecoder:
 
 
 class FfmpegSession:
-    """Each packet's stamp is replaced by its count, which tells whose frame has come out."""
+    """Decodes one piece. Each packet's stamp is replaced by its count, which tells whose frame has come out."""
 
     def __init__(
         self, context: av.VideoCodecContext, pixels: PixelFormat, first_place: int, planar: tuple[Card, Look] | None
@@ -172,7 +172,7 @@ class FfmpegSession:
         return ffmpeg_probes.to_bgr(frame, self._reformatter, self._conversions[look], self._pixels.orientation)
 
     def _uploaded(self, frames: Iterator[av.VideoFrame], card: Card, look: Look, room: int) -> Pictures | None:
-        """A few at a time, while they are still in the processor's cache."""
+        """Uploads the frames' planes a few at a time, while they are still in the processor's cache."""
         nbytes, written = self._pixels.nbytes, 0
         with card.working():
             buffer, stream, step = card.empty(room, nbytes), card.thread_stream(), max(STAGING_BYTES // nbytes, 1)
@@ -190,7 +190,7 @@ def _suits_the_kernel(frame: av.VideoFrame) -> bool:
 
 
 def _pack(frame: av.VideoFrame, look: Look, row: Pixels) -> int:
-    """Copies its planes back to back, without their padding. Returns 1."""
+    """Copies a frame's planes into the row without their padding. Returns 1, for the caller to count frames."""
     if Look.of(frame) != look:
         raise Retouched("the colour tags or the interlacing change within the file")
     at = 0

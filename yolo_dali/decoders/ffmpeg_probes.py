@@ -15,9 +15,9 @@ from yolo_dali.runtime.errors import NotExact
 from yolo_dali.runtime.once import once
 from yolo_dali.video.tags import TAGS
 
-# Their standards leave no freedom.
+# The standards of these codecs leave a decoder no freedom.
 BIT_EXACT = ("av1", "ffv1", "h264", "hevc", "vp8", "vp9")
-# The others' encoders, with a format that each takes.
+# Other codecs are probed, each with this encoder and pixel format.
 ENCODERS = {
     "flv1": ("flv", "yuv420p"), "mjpeg": ("mjpeg", "yuvj422p"), "mpeg1video": ("mpeg1video", "yuv420p"),
     "mpeg2video": ("mpeg2video", "yuv420p"), "mpeg4": ("mpeg4", "yuv420p"), "msmpeg4v3": ("msmpeg4", "yuv420p"),
@@ -63,10 +63,10 @@ def to_bgr(
 
 
 def conversion_for(look: Look) -> dict[str, Any]:
-    """The arguments with which PyAV's swscale gives what OpenCV shows. Raises `NotExact` if there are none."""
+    """Returns the arguments with which PyAV's swscale gives what OpenCV shows, or raises `NotExact`."""
     if look.is_interlaced and probes.may_garble_interlaced() and probes.garbles_interlaced():
         return {}
-    # There it depends on the padding of the coded picture, which a probe in another codec does not have.
+    # Before 4.13, deep 4:2:0 depends on the coded picture's padding, which a probe in another codec does not have.
     is_erratic = "420p1" in look.pixel_format and probes.opencv_version() < (4, 13)
     if is_erratic or (conversion := _conversion_for(look)) is None:
         raise NotExact(f"OpenCV converts this {look.pixel_format} video in a way that PyAV does not")
@@ -76,7 +76,7 @@ def conversion_for(look: Look) -> dict[str, Any]:
 @once
 def _conversion_for(look: Look) -> dict[str, Any] | None:
     settings = dict(zip(TAGS, look.tags, strict=True)) | (probes.INTERLACING if look.is_interlaced else {})
-    # Each holds formats or tags that the others lose.
+    # Each of these encoders holds formats or tags that the others lose.
     for encoder in ("ffv1", "mjpeg", "libx264", "mpeg2video"):
         sited = (_trials(encoder, look.pixel_format, 1, look.size_hw, settings, siting) for siting in SITINGS)
         trials = [each[0] for each in sited if each]
@@ -95,7 +95,7 @@ def decodes_alike(codec: str) -> bool:
 
 @once
 def adds_grain_alike() -> bool:
-    """FFmpeg has one synthesis for H.264 and HEVC, which no standard fixes."""
+    """Probes film grain, which no standard fixes. FFmpeg makes it in the same way for H.264 and HEVC."""
     plain, grainy = (_trials("libx264", "yuv420p", 2, BASE_HW, {}, sei=sei) for sei in (b"", GRAIN))
     return _are_alike(grainy, {}) and not np.array_equal(plain[0][1], grainy[0][1])
 

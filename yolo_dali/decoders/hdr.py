@@ -42,7 +42,7 @@ class Metadata(NamedTuple):
 
 
 class Mappings:
-    """Get it with `card.keep`. It holds those that were last used. A table lives on while any picture needs it."""
+    """Keeps the latest colour tables; a dropped one lives on while a picture needs it. Get it with `card.keep`."""
 
     def __init__(self, card: Card) -> None:
         self._card, self._making = card, threading.Lock()

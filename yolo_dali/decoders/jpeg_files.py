@@ -1,4 +1,4 @@
-"""Reads a batch of JPEG files for the card, through the core's jpeg.c."""
+"""Reads a batch of JPEG files for the GPU, through the core's jpeg.c."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ DAMAGE = (
     "the JPEG is cut off or damaged",
     "the JPEG has a marker out of place",
 )
-# In the order of jpeg.h.
+# These are in the order of `JpegRefusal` in jpeg.h.
 REFUSALS = (
     "",
     "the file cannot be read",
@@ -52,7 +52,7 @@ _place = core.function("jpeg_place", None, c_void_p, c_void_p, c_void_p)
 
 
 class Totals(ctypes.Structure):
-    """The `Batch` of jpeg.c."""
+    """Mirrors the `Batch` of jpeg.c."""
 
     _fields_ = tuple(
         (name, c_int64)
@@ -64,7 +64,7 @@ class Totals(ctypes.Structure):
 
 
 class Staged(NamedTuple):
-    """For each file that was read: its format if it has a plan in the buffer, and why it is refused, if it is."""
+    """A batch, ready to upload. `files` has the format of each file with a plan, and the reason for a refusal."""
 
     buffer: np.ndarray
     totals: Totals
@@ -74,7 +74,7 @@ class Staged(NamedTuple):
 def read(
     files: Sequence[str | bytes], allocate: Callable[[int], np.ndarray], capacity: int, enough_samples: int
 ) -> Staged:
-    """Takes paths or contents. Reads the first, and others until there are enough samples, or `capacity` is full."""
+    """Reads the first of these paths or contents, and more until there are enough samples or `capacity` is full."""
     texts, totals = (c_char_p * len(files))(*map(os.fsencode, files)), Totals(needed_bytes=capacity)
     sizes = np.array([A_PATH if isinstance(file, str) else len(file) for file in files], np.int64)
     reports = np.empty((len(files), REPORT_FIELDS), np.int32)
@@ -90,7 +90,7 @@ def read(
 def read_frames(
     frames: Sequence[bytes], offsets: Sequence[int], allocate: Callable[[int], np.ndarray]
 ) -> tuple[np.ndarray, Totals, list[int]]:
-    """Reads all of these frames of videos, whose planes are to lie at those offsets. Each gets an index in REFUSALS."""
+    """Reads MJPEG frames whose planes are to lie at `offsets`. The returned list has an index in REFUSALS for each."""
     count, totals, sizes = len(frames), Totals(), array("q", map(len, frames))
     texts, reports = (c_char_p * count)(*frames), (c_int * (count * REPORT_FIELDS))()
     capacity = sum(sizes) * 9 // 8 + count * PLAN_BYTES  # Only very short restart intervals need more.

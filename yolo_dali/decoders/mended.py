@@ -25,12 +25,12 @@ from yolo_dali.video.packet import MAX_HELD_FRAMES
 from yolo_dali.video.tags import decode_alone
 from yolo_dali.video.tracks import video_tracks
 
-SAMPLED = np.s_[::15, ::15]  # Odd, so as to meet both fields.
+SAMPLED = np.s_[::15, ::15]  # The step is odd, so as to meet both fields.
 ATTEMPTS_VARIABLE, DEFAULT_ATTEMPTS = "OPENCV_FFMPEG_READ_ATTEMPTS", 4096
 
 
 class MendedCapture:
-    """It reads on over a pause in the picture, and has FFmpeg convert the frames that OpenCV would garble.
+    """A capture that reads on over a pause in the picture, and has FFmpeg convert the frames that OpenCV would garble.
 
     OpenCV 4.13 to 5.0 garble interlaced frames. Older versions take every frame to have the first one's pixel format.
     """
@@ -42,7 +42,8 @@ class MendedCapture:
         self._last_sample: Pixels | None = None
         self._second_opinion: Generator[av.VideoFrame, None, None] | None = None
         self._second_frame: av.VideoFrame | None = None
-        self._second_count, self._reformatter = 0, VideoReformatter()
+        self._second_count = 0
+        self._reformatter = VideoReformatter()
         self._has_one_format = self._is_remote or probes.opencv_version() >= (4, 13)
         self._key_formats, self._looked_at = _key_frame_formats(source), 0
         self._formats_seen: list[str] = []
@@ -53,14 +54,15 @@ class MendedCapture:
     def grab(self) -> bool:
         is_grabbed = self._real.grab()
         if not is_grabbed and self._real.isOpened() and not self._is_remote:
-            is_grabbed = any(self._real.grab() for _ in range(self._packets.failures_at_pause(self._count)))
+            is_grabbed = any(self._real.grab() for _ in range(self._packet_counts.failures_at_pause(self._count)))
         if is_grabbed and self._may_be_stale and self._last_sample is None and self._count > 1:
-            self._last_sample = _sample(self._real.retrieve()[1])  # Or FFmpeg would have to follow to a late start.
+            # Without a sample to compare, FFmpeg would have to decode all the way to a late start.
+            self._last_sample = _sample(self._real.retrieve()[1])
         return is_grabbed
 
     def grab_past_damage(self) -> int:
         """After a failed grab, goes on to the next good frame. Returns how many grabs failed, or 0 at the end."""
-        unread = self._packets.frames - self._count if self._real.isOpened() and not self._is_remote else 0
+        unread = self._packet_counts.frames - self._count if self._real.isOpened() and not self._is_remote else 0
         return next((failures for failures in range(1, unread + 1) if self.grab()), 0)
 
     def retrieve(self, *arguments: Any, **settings: Any) -> tuple[bool, Any]:
@@ -90,7 +92,7 @@ class MendedCapture:
         return int(self._real.get(cv2.CAP_PROP_POS_FRAMES))
 
     @functools.cached_property
-    def _packets(self) -> PacketCounts:
+    def _packet_counts(self) -> PacketCounts:
         return PacketCounts(self._source)
 
     def _converted(self, frame: av.VideoFrame, conversion: dict[str, Any], shown_hw: tuple[int, ...]) -> Pixels:
@@ -98,7 +100,7 @@ class MendedCapture:
         return ffmpeg_probes.to_bgr(frame, self._reformatter, conversion, probes.orientation_of(self._real), shown_hw)
 
     def _frame_of_another_format(self) -> av.VideoFrame | None:
-        """FFmpeg's frame, if OpenCV has misread its format. Until the format changes, only key frames are decoded."""
+        """Returns FFmpeg's frame if OpenCV has misread its format. Until that changes, only key frames are decoded."""
         if self._has_one_format:
             return None
         seen, due = self._formats_seen, max(self._count + MAX_HELD_FRAMES - self._looked_at, 0)
@@ -108,7 +110,7 @@ class MendedCapture:
         return frame if frame and frame.format.name != seen[0] else None
 
     def _by_ffmpeg(self) -> av.VideoFrame | None:
-        """The frame that was grabbed last, or the last that FFmpeg finds."""
+        """Has FFmpeg decode the frame that was grabbed last, or the last one that it finds before that."""
         if self._second_opinion is None or self._second_count > self._count:
             self._second_opinion, self._second_count = _frames(self._source), 0
         while self._second_count < self._count:
@@ -118,7 +120,10 @@ class MendedCapture:
 
 
 class PacketCounts:
-    """`frames` is the number of the video's packets that begin within the file's first `size` bytes."""
+    """Counts a file's packets, to tell whether OpenCV has failed to read a frame at a pause, at damage or at the end.
+
+    `frames` is the number of the video's packets that begin within the file's first `size` bytes.
+    """
 
     def __init__(self, source: Source, size: float = math.inf) -> None:
         self._others_before, others, file = array("q", [0]), 0, AsFile(source)  # For each frame, from the second on.
@@ -133,7 +138,7 @@ class PacketCounts:
         self._others_before.append(others)
 
     def failures_at_pause(self, frames: int) -> int:
-        """How many reads may fail between this many frames and the next, in an intact file.
+        """Returns how many reads may fail between this many frames and the next, in an intact file.
 
         OpenCV gives a read up after so many packets of other streams, as where only the sound goes on.
         """
@@ -154,7 +159,7 @@ def _frames(source: Source) -> Generator[av.VideoFrame, None, None]:
 
 
 def _key_frame_formats(source: Source) -> Generator[str, None, None]:
-    """For each packet, the name of its pixel format if it is a key frame, and otherwise nothing."""
+    """Yields the name of each key frame's pixel format, and an empty name for every other packet."""
     for packet in _packets(source):
         try:
             yield decode_alone(cast(av.VideoStream, packet.stream), packet).format.name if packet.is_keyframe else ""

@@ -1,4 +1,4 @@
-"""What the JPEG kernels decode to OpenCV's bytes for a video."""
+"""Decodes MJPEG video with the JPEG kernels, where they give OpenCV's bytes."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _follow = core.function("jpeg_follow_video", c_int, c_void_p, c_void_p, c_int64)
 
 
 class _Video(Structure):
-    """The `Video` of jpeg.c."""
+    """Mirrors the `Video` of jpeg.c."""
 
     _fields_ = tuple((name, c_int) for name in ("layout", "height", "width", "has_had_own_codes"))
 
@@ -44,7 +44,7 @@ class _Video(Structure):
 
 
 class MjpegFramer(PlainFramer):
-    """It reads the headers of unwanted frames too, since they can change what FFmpeg does with later ones."""
+    """Checks every frame's headers, since even an unwanted frame can change what FFmpeg does with later ones."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ class MjpegDecoder:
         return PixelFormat(layout, size_hw, probes.orientation_for(-frame.rotation % 360), conversion=conversion)
 
     def working_bytes(self, pixels: PixelFormat) -> int:
-        """About what a batch takes for its coefficients and its scans."""
+        """Estimates the memory that a batch takes for its coefficients and its scans."""
         return _batch_frames(pixels) * pixels.nbytes * 9 // 4
 
     @contextlib.contextmanager
@@ -91,7 +91,7 @@ class MjpegDecoder:
 
 
 class MjpegSession:
-    """It takes packets of one format from `MjpegFramer`, which vouches for the size of their planes."""
+    """Decodes packets of one format from `MjpegFramer`, which vouches for the size of their planes."""
 
     owed = 0
 

@@ -18,7 +18,7 @@ BATCH_BYTES = 64 * 2**20  # Of planes. Their coefficients take twice as much.
 SHARED_BATCH_BYTES = 2 * BATCH_BYTES
 PATIENCE_SECONDS, MAX_PATIENCE_SECONDS = 0.002, 0.012  # For each other camera in the last batch, and in all.
 
-# The reasons that speak of still images alone.
+# These reasons speak of still images, so a video gets other words.
 REWORDED = {
     jpeg_files.NOT_JPEG: "a frame does not start as a JPEG does",
     jpeg_decoder.TOO_STRONG: "the MJPEG has coefficients so large that FFmpeg's variants may disagree",
@@ -32,7 +32,7 @@ def error_for(reason: str) -> NotExact:
 
 @dataclass(eq=False, slots=True)
 class CodedFrames:
-    """Frames whose planes, of `frame_bytes` each, are to lie back to back on the card from `address` on."""
+    """Frames whose planes, of `frame_bytes` each, are to lie back to back on the GPU from `address` on."""
 
     frames: Sequence[bytes]
     address: int
@@ -41,7 +41,7 @@ class CodedFrames:
 
 
 def decode(card: Card, runs: Sequence[CodedFrames]) -> None:
-    """As one batch, with one wait. A run with a frame that is refused gets an `error`. Use `card.working()`."""
+    """Decodes the runs as one batch, inside `card.working()`. A run with a refused frame gets an `error`."""
     base, owners = runs[0].address, [run for run in runs for _ in run.frames]
     frames = [frame for run in runs for frame in run.frames]
     offsets = [run.address - base + index * run.frame_bytes for run in runs for index in range(len(run.frames))]
@@ -54,7 +54,7 @@ def decode(card: Card, runs: Sequence[CodedFrames]) -> None:
 
 @dataclass(eq=False, slots=True)
 class _Waiter:
-    """It sleeps until its run is decoded, or until it is the first in line."""
+    """A camera's thread, which sleeps until its run is decoded or it is the first in line."""
 
     run: CodedFrames
     asleep: threading.Lock = field(default_factory=threading.Lock)
@@ -64,7 +64,7 @@ class _Waiter:
 class SharedBatches:
     """A batch costs a dozen launches however small it is, so the first camera in line decodes the others' frames too.
 
-    The more came last time, the longer it waits for company. A lone camera never waits. Get it with `card.keep`.
+    The more cameras came last time, the longer the first waits. A lone camera never waits. Get it with `card.keep`.
     """
 
     def __init__(self, card: Card) -> None:

@@ -1,4 +1,4 @@
-"""What NVDEC decodes to OpenCV's bytes."""
+"""Decodes video with NVDEC, where that gives OpenCV's bytes."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class NvdecDecoder:
         return PixelFormat(layout, size_hw, orientation, found[1])
 
     def working_bytes(self, pixels: PixelFormat) -> int:
-        """About what it takes for its reference pictures, and for those on their way out."""
+        """Estimates the memory that a decoder takes for its reference pictures, and for those on their way out."""
         return OVERHEAD_BYTES + SURFACES * pixels.nbytes
 
     @contextlib.contextmanager

@@ -20,7 +20,7 @@ DAMAGE_REPORTED_FOR = ("h264", "hevc")
 DECODERS_PER_ENGINE = 2
 CUDA_OUT_OF_MEMORY = 2
 
-# In the order of nvdec.c, after a failed call.
+# These are in the order of `Failure` in nvdec.c, from the one after CALL_FAILED.
 FAILURES = (
     (NotExact, INTERLACED),
     (NotExact, "the bit depth or the chroma format changes"),
@@ -39,7 +39,7 @@ _close = core.function("decoder_close", None, c_void_p, waits=True)
 
 
 class VideoLimits(NamedTuple):
-    """The coded sizes that the card takes for one codec."""
+    """The coded sizes that the GPU takes for one codec."""
 
     engines: int
     min_hw: tuple[int, int]
@@ -47,7 +47,7 @@ class VideoLimits(NamedTuple):
 
     @property
     def decoders(self) -> int:
-        """How many it takes to keep every engine busy."""
+        """The number of decoders that keeps every engine busy."""
         return DECODERS_PER_ENGINE * self.engines
 
     @property
@@ -75,7 +75,7 @@ class _Outcome(ctypes.Structure):
 
 
 class Nvdec:
-    """Use it inside `card.working()`. `owed` counts the wanted frames that were fed and are not yet out."""
+    """A decoder, for use inside `card.working()`. `owed` counts the wanted frames that were fed and are not yet out."""
 
     def __init__(self, card: Card) -> None:
         self.format, self.owed = NO_FORMAT, 0
@@ -87,7 +87,7 @@ class Nvdec:
         self.close = card.when_dropped(self, _close, self._handle)
 
     def suits(self, other: VideoFormat) -> bool:
-        """Whether its hardware session, which takes tens of milliseconds to start, is likely to do."""
+        """Returns whether the hardware session, which is slow to start, is likely to serve the other format too."""
         return _session(self.format) == _session(other)
 
     def begin(self, video_format: VideoFormat, delay: int, first_place: int = 0) -> None:

@@ -40,7 +40,7 @@ class Flattened(Pictures):
 
 
 class OpenCvImages:
-    """Each picture is a run of its own, on the host. What it refuses is unreadable."""
+    """Reads each image as a run of its own, on the host. An image that OpenCV refuses is unreadable."""
 
     name: DecoderName = "opencv"
 
@@ -95,7 +95,7 @@ def _why_unreadable(path: str) -> str:
 
 
 def _is_flattened(path: str, pixels: Pixels) -> bool:
-    """Only a picture with few levels is read a second time."""
+    """Tells whether a 16-bit picture has lost its contrast. Only a picture with few levels is read a second time."""
     some = np.s_[:: max(len(pixels) // 32, 1), :: max(pixels.shape[1] // 32, 1)]
     if np.count_nonzero(np.bincount(pixels[some].ravel())) > FEW_LEVELS:
         return False
@@ -104,7 +104,7 @@ def _is_flattened(path: str, pixels: Pixels) -> bool:
 
 
 def is_cut_off_jpeg(path: str) -> bool:
-    """libjpeg fills the rest of such a picture in."""
+    """Tells whether a JPEG lacks its end marker. libjpeg makes up the rest of such a picture, and reports no error."""
     with open(path, "rb", opener=lambda name, _: os.open(name, WITHOUT_WAITING)) as file:
         if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
             raise ValueError("it is not a regular file")

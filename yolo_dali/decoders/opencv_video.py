@@ -30,7 +30,7 @@ def read_video(
     near_end, unsure = ([NearEnd(video.index, video)], UNSURE_FRAMES) if video.is_recent else ([], 0)
 
     def finished_run(before: float = math.inf) -> Iterator[Event]:
-        """The frames in the run whose numbers lie before this one."""
+        """Hands out the run's frames whose numbers lie below `before`."""
         if count := sum(position.number < before for _, position in run):
             images, positions = zip(*run[:count], strict=True)
             del run[:count]
@@ -40,7 +40,7 @@ def read_video(
         return [*finished_run(number - unsure), *near_end, *finished_run()]
 
     frames_at_opening = functools.cache(lambda: PacketCounts(video.path, video.size).frames)
-    # With YOLOv5's number of threads: it decides how damage is hidden, and which frames a failed read loses.
+    # The capture has YOLOv5's number of threads, which decides how damage is hidden and which frames are lost to it.
     capture, clock, picker = MendedCapture(video.path), Clock(video), Picker(video.sampling.from_frame(first_number))
     spare, number, stopped_early = SpareFrames(), 0, False
     try:

@@ -27,7 +27,7 @@ MIN_NEW_FRAMES, MAX_RUN_PACKETS = 4, 256
 
 
 class DecodableVideo:
-    """Making one reads the first packet, and raises `NotExact` if none of the candidates can take the file."""
+    """A file with its decoder. Making one reads the first packet, and raises `NotExact` if no candidate takes it."""
 
     def __init__(self, video: VideoFile, placement: Placement, among: Sequence[Candidate]) -> None:
         if reason := why_opencv_must_read(live=False):
@@ -67,7 +67,7 @@ def _in_chunks(items: Iterator[T], nbytes_of: Callable[[T], int]) -> Iterator[T]
 def decode_piece(
     decoder: VideoDecoder, file: VideoFile, first: Stretch, rest: Iterable[Packet], run_frames: int
 ) -> Generator[Decoded | NearEnd, None, None]:
-    """Each run's buffer has room for `run_frames`, counting those that the decoder still owes."""
+    """Decodes a piece in runs. A run's buffer has room for `run_frames`, counting those that the decoder owes."""
     owed: list[Position] = []
     # Buffers of one size are reused without a remainder.
     room = min(run_frames, first.wanted) if first.ends_piece else run_frames

@@ -105,7 +105,7 @@ def tagged_trial(
 
 
 def as_from_nvdec(frame: av.VideoFrame) -> Pixels:
-    """The bytes of each row of a 4:2:0 frame: luma's, and then those of U and V in turns."""
+    """Lays a 4:2:0 frame out as NVDEC does: the rows of luma, and then rows with U and V in turns."""
     sample, shift = (np.uint8, 0) if LAYOUTS[frame.format.name] is Layout.NV12 else (np.uint16, 6)
     y, u, v = (samples_of(plane, sample) for plane in frame.planes)
     return (np.concatenate([y, np.dstack([u, v]).reshape(len(u), -1)]) << shift).view(np.uint8)
@@ -113,7 +113,7 @@ def as_from_nvdec(frame: av.VideoFrame) -> Pixels:
 
 @once
 def orientation_for(clockwise_degrees: int) -> Orientation:
-    """What OpenCV does to a video for which it reports this rotation."""
+    """Finds out what OpenCV does to a video for which it reports this rotation."""
     if not clockwise_degrees:
         return Orientation.UPRIGHT
     frame = av.VideoFrame.from_ndarray(Orientation.marker(), format="bgr24").reformat(format="yuv420p", threads=1)
@@ -130,13 +130,13 @@ def opencv_version() -> tuple[int, ...]:
 
 
 def may_garble_interlaced() -> bool:
-    """Only these versions can. Their probe waits for an interlaced frame, since a failure prints an error."""
+    """Judges by OpenCV's version alone. The probe waits for an interlaced frame, since a failure prints an error."""
     return (4, 13) <= opencv_version() <= (5, 0)
 
 
 @once
 def garbles_interlaced() -> bool | None:
-    """None if there is no way to find out."""
+    """Finds out whether OpenCV hands out a stale buffer for an interlaced frame. Returns None if unknown."""
     if missing_encoder("mpeg2"):
         return None
     frame = av.VideoFrame.from_ndarray(np.full((96, 64), 128, np.uint8), format="yuv420p")
@@ -145,7 +145,7 @@ def garbles_interlaced() -> bool | None:
 
 
 def missing_encoder(codec: str) -> str:
-    """Why this codec cannot be probed, or nothing."""
+    """Says why this codec cannot be probed. The text is empty if it can be."""
     encoder = ENCODERS[codec][0]
     if encoder in av.codecs_available:
         return ""

@@ -15,13 +15,13 @@ MAX_SPARE_FRAMES = 96  # Three runs of 1080p.
 
 
 class SpareFrames:
-    """Any thread may use it. The memory goes with it, even if some frames live on."""
+    """A pool that any thread may use. Its spare memory is freed with it, even if some frames live on."""
 
     def __init__(self) -> None:
         self._blocks: deque[Pixels] = deque(maxlen=MAX_SPARE_FRAMES)
 
     def retrieve(self, capture: MendedCapture) -> Pixels | None:
-        is_retrieved, block = capture.retrieve(self._take())  # OpenCV replaces one of another size.
+        is_retrieved, block = capture.retrieve(self._take())  # OpenCV replaces a block of another size.
         return self._lend(block) if is_retrieved else None
 
     def empty(self, shape: tuple[int, ...]) -> Pixels:
@@ -29,7 +29,7 @@ class SpareFrames:
         return self._lend(block if block is not None and block.shape == shape else np.empty(shape, np.uint8))
 
     def copy(self, image: Pixels) -> Pixels:
-        """For one that will wait. The allocator reuses the memory of those that are dropped at once."""
+        """Moves an image that will wait into spare memory, so that the allocator can reuse the image's own at once."""
         block = self._take()
         if block is None or block.shape != image.shape:
             return self._lend(image)

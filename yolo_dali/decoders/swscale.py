@@ -72,7 +72,7 @@ def colour_mapping(tags: ColourTags, display: bytes) -> Iterator[Callable[[Pixel
 
 
 def _ffmpeg_of_opencv() -> ctypes.CDLL:
-    """A library's handle also finds the functions of the libraries that it is linked with, and no others."""
+    """Opens OpenCV's own library, whose handle also finds the FFmpeg that it is linked with, and no other."""
     try:
         ffmpeg = ctypes.CDLL(vars(cv2)["_native"].__file__)
         ffmpeg.av_frame_alloc.restype = POINTER(_Frame)

@@ -1,1 +1,1 @@
-"""Demuxing, numbering, cutting and clocks. No decoder is known here."""
+"""Demuxes, numbers, times and cuts videos. Nothing here knows of a decoder."""

@@ -18,7 +18,7 @@ ROLES = tuple(Role)
 INTERLACED = "the video is interlaced"
 HDR_PLUS = "the video has HDR10+ metadata, by which OpenCV maps each frame's colours anew"
 
-# In the order of stream.h.
+# These are in the order of `Refusal` in stream.h.
 REFUSALS = (
     (MemoryError, "there is no memory for a packet"),
     (Damaged, "the codec's configuration record is cut short"),
@@ -54,7 +54,7 @@ def framer_for(codec: str, extradata: bytes, reorder_depth: int, is_for_ffmpeg: 
 
 
 class PassingFramer:
-    """For FFmpeg on a camera, which needs no order."""
+    """Hands a camera's packets to FFmpeg unread, since their frames are not numbered ahead."""
 
     def frame(self, coded: av.Packet) -> Packet:
         return Packet(b"", Role.ORDINARY, 0, signature=b"any", coded=coded)
@@ -102,7 +102,7 @@ class Vp9(PlainFramer):
 
 
 class _Found(ctypes.Structure):
-    """The `Unit` of stream.h."""
+    """Mirrors the `Unit` of stream.h."""
 
     _fields_ = (
         ("nals", POINTER(c_char)), ("nals_size", c_size_t), ("_1", c_size_t),
@@ -119,7 +119,7 @@ _close = core.function("stream_close", None, c_void_p)
 
 
 class NalFramer:
-    """H.264 and HEVC. It refuses the first picture whose place the stream does not bear out."""
+    """Follows H.264 or HEVC, and refuses the first picture whose place in the order its headers do not bear out."""
 
     def __init__(self, codec: str, extradata: bytes, reorder_depth: int, is_for_ffmpeg: bool) -> None:
         self._stream = _open(codec == "hevc", is_for_ffmpeg, reorder_depth)

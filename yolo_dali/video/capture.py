@@ -23,7 +23,7 @@ UNUSED_OPTIONS = "The demuxer did not use these options"
 
 
 def open_capture(source: Source, threads: int = 0) -> cv2.VideoCapture:
-    """Naming the backend keeps OpenCV from taking `%d` or digits for a sequence of images."""
+    """Opens a video by FFmpeg alone, so that OpenCV does not take `%d` or digits for a sequence of images."""
     settings = cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, threads] if threads else []
     with _plain_name(source) as name:
         capture = cv2.VideoCapture(name, *settings)
@@ -34,7 +34,7 @@ def open_capture(source: Source, threads: int = 0) -> cv2.VideoCapture:
 
 
 def open_container(path: str, headers_only: bool = False) -> av.container.InputContainer:
-    """FFmpeg decodes the first frames to learn about a stream, unless it is allowed no decoder."""
+    """Opens a file with PyAV. `headers_only` keeps FFmpeg from decoding the first frames to learn about them."""
     options = transport_options(live=False) | {"fflags": "-genpts"}  # PyAV would add timestamps that OpenCV lacks.
     if headers_only:
         options["codec_whitelist"] = "none"

@@ -7,7 +7,7 @@ import re
 
 VARIABLE = "OPENCV_FFMPEG_CAPTURE_OPTIONS"
 
-# These decide how the packets travel, and not which frames come of them.
+# These options decide how the packets travel, and not which frames come of them.
 TRANSPORT_KEYS = frozenset(
     """
     rtsp_transport rtsp_flags allowed_media_types min_port max_port reorder_queue_size max_delay
@@ -27,7 +27,7 @@ _PIECE = re.compile(r"\\(.)|'([^']*)'?|[ \n\t\r]+\Z", re.DOTALL)
 
 
 def capture_options() -> dict[str, str]:
-    """All the options that are set now. Like FFmpeg, it keeps those that precede a malformed one."""
+    """Parses the variable as it is now. As in FFmpeg, the options before a malformed one are kept."""
     text, position, options = os.environ.get(VARIABLE, ""), 0, {}
     while pair := _PAIR.match(text, position):
         key, value = map(_unquoted, pair.groups())
@@ -38,7 +38,7 @@ def capture_options() -> dict[str, str]:
 
 
 def transport_options(live: bool) -> dict[str, str]:
-    """The options for PyAV. Without the variable, OpenCV asks RTSP for TCP first."""
+    """Returns the options to pass on to PyAV. Without the variable, OpenCV asks RTSP for TCP first."""
     if live and not os.environ.get(VARIABLE):
         return {"rtsp_flags": "prefer_tcp"}
     return {key: value for key, value in capture_options().items() if _is_transport(key, value, live)}

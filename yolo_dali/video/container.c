@@ -158,7 +158,7 @@ static int64_t walk_flv(File* file) {
   return INTACT;
 }
 
-// Its packets have one size, and nearly always start with the same bytes of error correction.
+// ASF's packets have one size, and nearly always start with the same bytes of error correction.
 static int64_t walk_asf(File* file) {
   enum { FIRST_OBJECT = 30, DATA_HEADER = 50, CORRECTION = 0x820000, IS_BROADCAST = 1 };
   const int64_t file_properties = 0xA1DCAB8C, header_end = little32(file, 16), first = header_end + DATA_HEADER;

@@ -17,7 +17,7 @@ typedef struct {
 
 void move_window(File* file, int64_t offset);
 
-// At most 16 of them, which last until the next call. Outside the file they are zero.
+// Gives 16 bytes from the offset on, which last until the next call. Outside the file they are zero.
 static inline const uint8_t* bytes_at(File* file, int64_t offset) {
   if (offset < file->start || offset > file->start + file->length - 16) move_window(file, offset);
   return file->window + (offset - file->start);

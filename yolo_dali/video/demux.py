@@ -23,7 +23,7 @@ def codec_of(stream: av.VideoStream) -> str:
 
 
 def pixel_aspect_of(stream: av.VideoStream) -> Fraction:
-    """A pixel's width over its height."""
+    """Returns a pixel's width over its height."""
     ratio = stream.sample_aspect_ratio
     return Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(1)
 
@@ -53,7 +53,7 @@ def framed(
     pixel_format: Callable[[av.Packet], PixelFormat],
     may_change_format: bool,
 ) -> Iterator[Packet]:
-    """They must start at a key frame. Raises `NotExact` where the decoder has to stop.
+    """Frames packets that start at a key frame, and raises `NotExact` where the decoder has to stop.
 
     In a file, OpenCV scales a picture that changes size back to the first size, and we do not.
     """

@@ -64,23 +64,23 @@ class VideoFile:
                 self.stored_hw = (stream.codec_context.height, stream.codec_context.width)
 
     def close(self) -> None:
-        """PyAV's objects form cycles, so without this they would wait for the garbage collector."""
+        """Frees PyAV's objects now. They form cycles, and would otherwise wait for the garbage collector."""
         if self.container_name:
             self.container.close()
         self.stream = None
 
     @property
     def has_plain_stamps(self) -> bool:
-        """Whether every OpenCV counts them from the stream's start."""
+        """Whether every version of OpenCV counts the file's timestamps from the stream's start."""
         return self.start_ticks is not None and not self.starts_below_zero
 
     @property
     def may_grow(self) -> bool:
-        """Whether its packets have run out at a place where a recorder may yet add more."""
+        """Whether the file's packets have run out at a place where a recorder may yet add more."""
         return self.is_recent and self._is_open_ended
 
     def has_grown(self) -> bool:
-        """Since it was opened."""
+        """Returns whether the file is larger than when it was opened."""
         with contextlib.suppress(OSError):
             return self.is_recent and os.path.getsize(self.path) > self.size
         return False
@@ -104,7 +104,7 @@ class VideoFile:
         self._is_open_ended = count != declared
 
     def closing_problems(self, frames: int, stopped_early: bool = False) -> tuple[str, bool] | None:
-        """What is wrong with a file in which that many frames were found: (cause, is_unreadable)."""
+        """Returns what is wrong with the file, given the number of frames found, and whether it is unreadable."""
         if not frames:
             return self._why_no_frames(), True
         if stopped_early:

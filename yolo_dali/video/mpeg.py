@@ -43,7 +43,7 @@ class MpegFramer:
         return Packet(data, role, self._anchors * ORDERS_PER_ANCHOR, self._reorder_depth, signature)
 
     def _starts_as_the_first(self, data: bytes) -> bool:
-        """Only there can a fresh decoder begin. The headers also name the encoder, whose faults FFmpeg makes up for."""
+        """A fresh decoder needs the first packet's headers, which name the encoder whose faults FFmpeg mends."""
         headers = self._end_of_headers.split(data, 1)[0]
         self._first_headers = headers if self._first_headers is None else self._first_headers
         if self._is_mpeg4 and headers and headers != self._first_headers:  # FFmpeg may then drop or repeat a frame.
@@ -69,7 +69,7 @@ class VopTimes:
         self._second = self._earlier_second = self._anchor = self._earlier_anchor = 0
 
     def follow(self, data: bytes, is_between: bool) -> None:
-        """Call it for every packet, in decode order."""
+        """Checks a packet's time. It must see every packet, in decode order."""
         start = data.find(VOP)
         rate = self._ticks_per_second = _ticks_per_second(data[:start]) or self._ticks_per_second
         if (group := data.find(GROUP_OF_VOPS, 0, start)) >= 0:
@@ -93,7 +93,7 @@ class VopTimes:
 
 
 class _Bits:
-    """Zeros follow the end."""
+    """Reads the fields of a header. Bits past its end read as zeros."""
 
     def __init__(self, data: bytes, start: int) -> None:
         self._value = int.from_bytes(data[start : start + HEADER_BYTES].ljust(HEADER_BYTES, b"\0"), "big")
@@ -105,7 +105,7 @@ class _Bits:
 
 
 def _ticks_per_second(headers: bytes) -> int:
-    """From the video object layer's header (ISO 14496-2, 6.2.3), or 0 if there is none of a rectangular picture."""
+    """Reads the clock's rate from a rectangular video object layer (ISO 14496-2, 6.2.3). Returns 0 without one."""
     if not (layer := LAYER.search(headers)):
         return 0
     bits = _Bits(headers, layer.end())

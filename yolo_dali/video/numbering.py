@@ -33,7 +33,7 @@ class Clock:
         self._offset = self._seconds = 0.0
 
     def seconds_of(self, stamp: float) -> float:
-        """Call it for every frame, in display order."""
+        """Returns a frame's time. The clock must see every frame, in display order."""
         # Rounding to microseconds hides that the two decoders reach a stamp by different arithmetic.
         stamp = round(stamp * 1e6) / 1e6 if -MAX_STAMP_SECONDS < stamp < MAX_STAMP_SECONDS else 0.0
         last, seconds = self._stamp, stamp + self._offset

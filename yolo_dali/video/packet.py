@@ -17,11 +17,11 @@ MAX_HELD_FRAMES = 32  # FFmpeg holds up to 16 to reorder them, and one for each 
 
 
 class Role(enum.IntEnum):
-    """Mirrored in stream.h."""
+    """What a picture means to a decoder that starts or stops near it. Mirrored in stream.h."""
 
     ORDINARY = 0
     RESET = 1  # Nothing after it refers to anything before it.
-    OPEN_ENTRY = 2  # Only the leading pictures after it do.
+    OPEN_ENTRY = 2  # Only the leading pictures after it refer to anything before it.
     LEADING = 3  # Decoded after an entry, and shown before it.
     HIDDEN = 4  # Decoded, but not shown.
     ORPHAN = 5  # A leading picture whose references the stream does not hold.
@@ -41,7 +41,7 @@ NO_FORMAT = VideoFormat("", PixelFormat(Layout.NV12, (0, 0)), b"")
 
 @dataclass(eq=False, slots=True)
 class Packet:
-    """Each step fills in a few more fields."""
+    """A coded picture. Framing, demuxing and numbering each fill in a few of its fields."""
 
     # From the bitstream. An entry, where decoding can start, has a signature and brings all the headers it needs.
     data: bytes

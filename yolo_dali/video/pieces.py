@@ -20,7 +20,7 @@ class Stretch(NamedTuple):
     ends_piece: bool
 
     def trimmed(self) -> Stretch:
-        """For a whole piece: drops the packets that no wanted frame needs."""
+        """Drops the packets after the last wanted frame's. That is safe only for a whole piece."""
         end = len(self.packets)
         while end and not self.packets[end - 1].position:
             end -= 1

@@ -31,7 +31,7 @@ class Sampling(NamedTuple):
         return self._replace(first_number=max(number, self.first_number))
 
     def estimate(self, frames: float, fps: float) -> int:
-        """How many it picks of a video at a steady rate."""
+        """Returns how many frames would be picked from a video with a steady frame rate."""
         first, stop = 0, max(int(frames), 0)
         if fps > 0:
             first, stop = (math.ceil(min(at * fps - 1e-4, stop)) for at in (self.start_seconds, self.end_seconds))
@@ -42,7 +42,7 @@ class Sampling(NamedTuple):
 
 
 class Picker:
-    """Is asked about every frame, in display order. `passed` counts those that only the span's start left out."""
+    """Picks frames, and must see them all in display order. `passed` counts those that were due before the span."""
 
     def __init__(self, sampling: Sampling) -> None:
         self._sampling, self._slot = sampling, -math.inf

@@ -18,7 +18,7 @@ static uint32_t summed(Bits* bits) {
   return sum;
 }
 
-// Those that write "0000" are build 67.
+// An x264 that writes "0000" counts as build 67.
 static int x264_build(const uint8_t* text) {
   char digits[5] = "";
   int build = 0;

@@ -70,7 +70,7 @@ static Refusal gather_headers(Stream* stream, int sequence) {
   return fits ? ACCEPTED : NO_MEMORY;
 }
 
-// Once it accepts, the picture set and its sequence set can be read.
+// Once a picture is accepted, its picture set and its sequence set can be read.
 Refusal begin_picture(Stream* stream, Role role, int picture_set) {
   const PictureSet* set = &stream->picture_sets[picture_set];
   const bool is_entry = role == RESET || role == OPEN_ENTRY, starts_afresh = role == RESET || !stream->resets;

@@ -28,7 +28,7 @@ RAMP_FILTERS = (
 
 
 class ColourTags(NamedTuple):
-    """The numbers are FFmpeg's."""
+    """How a frame's colours are tagged, in FFmpeg's names and numbers."""
 
     codec: str
     pixel_format: str
@@ -46,7 +46,7 @@ class ColourTags(NamedTuple):
 
 
 def _siting(frame: av.VideoFrame) -> Siting:
-    """PyAV does not show this tag. So FFmpeg upsamples two ramps that carry it, and they show how far it moved them."""
+    """Finds the chroma siting, which PyAV does not show, from how far FFmpeg moves two ramps as it upsamples them."""
     graph = av.filter.Graph()
     graph.threads = 1
     source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1))
@@ -60,7 +60,7 @@ def samples_of(plane: av.video.plane.VideoPlane, sample: type = np.uint16) -> Pi
 
 
 def padded_packet(data: bytes) -> av.Packet:
-    """FFmpeg reads a little past a packet's end, and `av.Packet(data)` would leave no room there."""
+    """Copies data into a packet with room after it. FFmpeg reads a little past the end of `av.Packet(data)`."""
     packet = av.Packet(len(data))
     packet.update(data)
     return packet
@@ -84,7 +84,7 @@ def decode_alone(stream: av.VideoStream, key_packet: av.Packet) -> av.VideoFrame
 
 
 def _headers(context: av.VideoCodecContext, packet: bytes) -> bytes:
-    """The packet up to just after its first slice's header. That gives the tags, many times as fast."""
+    """Cuts a packet off after its first slice's header. That part gives the same tags, many times as fast."""
     record = context.extradata or b""
     size_at, type_bits, key_slices = UNITS.get(context.codec.canonical_name, (len(record), 0, ()))
     if record[:1] != b"\1" or len(record) <= size_at:
