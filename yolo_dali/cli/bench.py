@@ -14,7 +14,7 @@ import torch
 
 from yolo_dali import LoadImages
 from yolo_dali.cli import plain_opencv, samples
-from yolo_dali.cli.comparison import Settings, compare
+from yolo_dali.cli.comparison import LoaderSettings, compare
 from yolo_dali.cli.flags import MOVED_BENCH_FLAGS
 from yolo_dali.cli.table import print_table
 from yolo_dali.runtime import arguments
@@ -50,8 +50,8 @@ def _race(workload: str, source: str | list[str], options: argparse.Namespace) -
         listed = listing.files
     # The comparison comes first, since it also warms up both sides.
     distinct = list(set(listed))
-    tuples = list(compare(distinct, Settings(device=options.device), options.out))
-    batches = list(compare(distinct, Settings(device=options.device, batch=BATCH, originals=False), options.out))
+    tuples = list(compare(distinct, LoaderSettings(device=options.device), options.out))
+    batches = list(compare(distinct, LoaderSettings(device=options.device, batch=BATCH, originals=False), options.out))
     if not (frames := {verdict.file: verdict.frames for verdict in tuples if verdict.frames}):
         raise ValueError("none of the files can be read, so nothing was timed")
     files = [file for file in listed if file in frames]

@@ -1,10 +1,9 @@
-"""`yolo-dali check`: the table, the reports and the exit status."""
+"""`yolo-dali check`: compares a user's files with OpenCV, and reports the verdicts."""
 
 from __future__ import annotations
 
 import argparse
 import json
-import logging
 import sys
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -13,20 +12,18 @@ import cv2
 
 from yolo_dali import __version__
 from yolo_dali.cli import generated, junit
-from yolo_dali.cli.comparison import Settings, Verdict, compare
+from yolo_dali.cli.comparison import LoaderSettings, Verdict, compare
 from yolo_dali.cli.flags import NOT_PROVED
 from yolo_dali.cli.table import print_table
 from yolo_dali.detect.progress import progress_bar
-from yolo_dali.loaders.base import fallback_log
 
 
 def execute(options: argparse.Namespace) -> int:
-    fallback_log.setLevel(logging.ERROR)  # The table gives the reasons.
     source, settings = _source_and_settings(options)
     verdicts: list[Verdict] = []
     if source is not None:
         device = _check(source, settings, options.out, verdicts)
-    if options.generated:  # In a pass of their own, so that the source's first video stays the first.
+    if options.generated:  # They get a pass of their own, so that the source's first video stays the first.
         folder = options.out / "generated"
         device = _check(generated.write(folder), settings, folder, verdicts)
 
@@ -56,7 +53,7 @@ def execute(options: argparse.Namespace) -> int:
     return 1 if not matches else NOT_PROVED if shortfall else 0
 
 
-def _source_and_settings(options: argparse.Namespace) -> tuple[str | None, Settings]:
+def _source_and_settings(options: argparse.Namespace) -> tuple[str | None, LoaderSettings]:
     source, sides = options.source, list(options.img_size)
     # argparse gives --img-size a SOURCE that follows it.
     if source is None and len(sides) > 1 and not (options.generated and len(sides) == 2 and sides[1].isdecimal()):
@@ -69,12 +66,12 @@ def _source_and_settings(options: argparse.Namespace) -> tuple[str | None, Setti
         raise ValueError(f"--batch must be at least 1, got {options.batch}")
     if options.batch is None and (options.dtype != "uint8" or not options.originals):
         raise ValueError("--dtype and --no-originals are for batches; add --batch N")
-    given = {field.name: getattr(options, field.name) for field in fields(Settings)}
+    given = {field.name: getattr(options, field.name) for field in fields(LoaderSettings)}
     given["img_size"] = list(map(int, sides)) if len(sides) == 2 else int(sides[0])
-    return source, Settings(**given)
+    return source, LoaderSettings(**given)
 
 
-def _check(source: str | list[str], settings: Settings, pictures: Path, verdicts: list[Verdict]) -> str:
+def _check(source: str | list[str], settings: LoaderSettings, pictures: Path, verdicts: list[Verdict]) -> str:
     """Adds the verdicts of one pass, and returns the device that it ran on."""
     with settings.loader(source) as listing:
         total, device = len(listing), str(listing.device)

@@ -1,8 +1,9 @@
-"""Holds one pass of a `LoadImages`, made as the user would make it, to plain OpenCV."""
+"""Compares one pass of a `LoadImages`, made as the user would make it, with plain OpenCV."""
 
 from __future__ import annotations
 
 import itertools
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,14 +15,14 @@ import torch
 
 from yolo_dali import LoadImages
 from yolo_dali.cli import difference, plain_opencv
-from yolo_dali.loaders.base import Output
+from yolo_dali.loaders.base import Output, fallback_log
 from yolo_dali.render.pictures import Pixels
 
 JPEG_START = b"\xff\xd8"
 
 
 @dataclass(frozen=True)
-class Settings:
+class LoaderSettings:
     """The arguments of `LoadImages`, and then those of its `batches`."""
 
     img_size: int | Sequence[int] = 640
@@ -64,7 +65,7 @@ class Verdict:
 
     @property
     def is_proved(self) -> bool:
-        """After a takeover in mid-file, the decoder is one on the CPU."""
+        """Says whether the GPU decoded the whole file exactly. After a fallback, `decoder` names one on the CPU."""
         return self.matches and self.frames > 0 and self.decoder in ("nvdec", "nvjpeg")
 
 
@@ -76,9 +77,9 @@ class _Item(NamedTuple):
 
 
 class _Items:
-    """The loader's frames, file by file."""
+    """Hands out the loader's frames file by file."""
 
-    def __init__(self, loader: LoadImages, settings: Settings) -> None:
+    def __init__(self, loader: LoadImages, settings: LoaderSettings) -> None:
         self._rest = self._read(loader, settings)
         self.next = next(self._rest, None)
 
@@ -88,7 +89,7 @@ class _Items:
             yield item
 
     @staticmethod
-    def _read(loader: LoadImages, settings: Settings) -> Iterator[_Item]:
+    def _read(loader: LoadImages, settings: LoaderSettings) -> Iterator[_Item]:
         if settings.batch is None:
             yield from (_Item(*item[:3]) for item in loader)
             return
@@ -98,11 +99,12 @@ class _Items:
 
 
 def compare(
-    source: str | list[str], settings: Settings, pictures: Path, on_frame: Callable[[int], None] = lambda _: None
+    source: str | list[str], settings: LoaderSettings, pictures: Path, on_frame: Callable[[int], None] = lambda _: None
 ) -> Iterator[Verdict]:
     """Yields each file's verdict. One loader reads them all, since a file's place decides what a stride takes."""
+    fallback_log.setLevel(logging.ERROR)  # The verdicts give the reasons.
     with LoadImages(source, device="cpu") as whole:
-        listed = list(zip(itertools.count(), whole.files, whole.video_flag, strict=False))
+        listed = list(zip(range(len(whole)), whole.files, whole.video_flag, strict=True))
     first_video = next((place for place, _, is_video in listed if is_video), None)
     picking = settings.vid_stride, settings.interval, settings.start, settings.end
     with settings.loader(source) as loader:
@@ -133,11 +135,11 @@ def compare(
 
 
 def _compare_frame(
-    verdict: Verdict, item: _Item, sample: plain_opencv.Sample, settings: Settings, picture: Path
+    verdict: Verdict, item: _Item, sample: plain_opencv.Sample, settings: LoaderSettings, picture: Path
 ) -> None:
     expected: Any = plain_opencv.model_input(sample.image, settings.img_size, settings.auto, settings.stride)
     if settings.dtype != "uint8":
-        # As detect.py does it, and on the same device: a GPU rounds a division in another way.
+        # Scale it as detect.py does, and on the same device, since a GPU rounds a division in another way.
         expected = torch.from_numpy(expected).to(item.im.device).to(getattr(torch, settings.dtype)) / 255
     pairs = [("im0", np.asarray(item.im0), sample.image)] if settings.originals else []
     for name, ours, theirs in (*pairs, ("im", _as_bytes(item.im), _as_bytes(expected))):

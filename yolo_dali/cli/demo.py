@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import logging
 import time
 
 import cv2
@@ -12,9 +11,8 @@ import torch
 
 from yolo_dali import LoadImages, letterbox
 from yolo_dali.cli import difference, samples
-from yolo_dali.cli.comparison import Settings, compare
+from yolo_dali.cli.comparison import LoaderSettings, compare
 from yolo_dali.cli.table import print_table
-from yolo_dali.loaders.base import fallback_log
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime import arguments
 
@@ -24,7 +22,6 @@ TILE = 256
 
 
 def execute(options: argparse.Namespace) -> int:
-    fallback_log.setLevel(logging.ERROR)  # The table names the decoders.
     device = arguments.device(options.device)
     print("Device:", torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU")
     options.out.mkdir(parents=True, exist_ok=True)
@@ -32,7 +29,7 @@ def execute(options: argparse.Namespace) -> int:
     tiles, verdicts = [], []
     for seed, (name, (height, width)) in enumerate(CLIPS_HW.items()):
         path = samples.write_h264(options.out / f"{name}.mp4", samples.scene((height, width), FRAMES, seed))
-        (verdict,) = compare(str(path), Settings(device=options.device), options.out / f"{name}-difference")
+        (verdict,) = compare(str(path), LoaderSettings(device=options.device), options.out / f"{name}-difference")
         verdicts.append(verdict)
         start = time.perf_counter()
         with LoadImages(path, device=options.device) as loader:

@@ -28,12 +28,12 @@ def describe(actual: Pixels, expected: Pixels) -> str:
 
 
 def as_bgr(image: Pixels) -> Pixels:
-    """Takes BGR HWC or RGB CHW."""
+    """Converts an RGB CHW picture to BGR HWC, and leaves one that is HWC as it is."""
     return image if image.shape[-1] == 3 else np.ascontiguousarray(image[::-1].transpose(1, 2, 0))
 
 
 def write_picture(path: Path, actual: Pixels, expected: Pixels) -> Path:
-    """Side by side: the actual picture, the expected one, and their differing pixels in white."""
+    """Draws the actual picture, the expected one, and their differing pixels in white, side by side."""
     pair = as_bgr(actual), as_bgr(expected)
     height, width = np.maximum(pair[0].shape[:2], pair[1].shape[:2])
     left, middle = (np.pad(p, ((0, height - p.shape[0]), (0, width - p.shape[1]), (0, 0))) for p in pair)

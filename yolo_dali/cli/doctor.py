@@ -1,10 +1,9 @@
-"""`yolo-dali doctor`: the versions, the card, its decoders and what the probes find."""
+"""`yolo-dali doctor`: the versions, the GPU, its decoders and what the probes find."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import logging
 import platform
 import tempfile
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ import torch
 
 from yolo_dali import __version__
 from yolo_dali.cli import samples, torch_build
-from yolo_dali.cli.comparison import Settings, compare
+from yolo_dali.cli.comparison import LoaderSettings, compare
 from yolo_dali.cli.table import print_table
 from yolo_dali.decoders import probes
 from yolo_dali.decoders.jpeg_decoder import require_exact_jpeg
@@ -26,7 +25,6 @@ from yolo_dali.decoders.nvdec import PROFILES
 from yolo_dali.decoders.nvdec_session import video_limits
 from yolo_dali.device import kernel
 from yolo_dali.device.card import Card, card_of
-from yolo_dali.loaders.base import fallback_log
 from yolo_dali.pipeline.fallback import attempt
 from yolo_dali.render.draw import RESIZE_MISMATCH, require_exact_resize
 from yolo_dali.render.pictures import Siting
@@ -41,7 +39,7 @@ TRIAL_TAGS = {
     "full range": ColourTags("h264", "yuvj420p", 6, 2, 2, 2),
     "10-bit": ColourTags("hevc", "yuv420p10le", 1, 1, 1, 1, Siting(1, 0)),
 }
-CLIP_HW, CLIP_FRAMES, CLIP_IMG_SIZE = (160, 208), 8, 128  # Above the smallest that NVDEC takes in any codec.
+CLIP_HW, CLIP_FRAMES, CLIP_IMG_SIZE = (160, 208), 8, 128  # NVDEC takes this size in every codec.
 EXTRAS = {"screen": "mss", "youtube": "yt_dlp"}
 DIFFERS = "differs from OpenCV"
 OTHER_OPENCV = "the x86-64 wheels of opencv-python, from 4.13 for 10 bits, are known to work"
@@ -60,12 +58,12 @@ def execute(options: argparse.Namespace) -> int:
     device, usable = arguments.device(options.device if torch.cuda.is_available() or not misfit else None), False
     try:
         if card := card_of(device):
-            rows.extend(_card_rows(card))  # Keeps the rows that came before a failure.
+            rows.extend(_card_rows(card))  # If it fails, the rows before the failure stay.
             usable, finding = _try_a_clip(device)
             rows.append(("Trial clip", finding))
         else:
             rows.append(("GPU", f"none: {_why_no_gpu(driver, misfit)}"))
-    except (NotExact, RuntimeError) as failure:  # torch raises the second on a card that it has no kernels for.
+    except (NotExact, RuntimeError) as failure:  # torch raises the second on a GPU that it has no kernels for.
         rows.append(("GPU decoding", "not usable: " + str(failure).partition("\n")[0]))
     if driver and misfit:
         if torch.cuda.is_available():  # Otherwise the GPU's row has said it.
@@ -95,21 +93,20 @@ def versions() -> dict[str, str]:
 
 
 def _card_asked_for(device: str | None) -> int | None:
-    """Its number among the visible cards. torch counts those even where the driver is too old for it."""
+    """Returns the GPU's number among the visible ones, which torch counts even if the driver is too old for it."""
     with contextlib.suppress(ValueError):
         return None if arguments.leaves_device_open(device) else arguments.device(device, may_start_cuda=False).index
     return None
 
 
 def _try_a_clip(device: torch.device) -> tuple[bool, str]:
-    """Whether a loader gives OpenCV's bytes from NVDEC, and what it found."""
+    """Returns whether a loader gives OpenCV's bytes from NVDEC, and a description of the outcome."""
     if not (codec := next((codec for codec in PROFILES if not probes.missing_encoder(codec)), None)):
         return False, "PyAV has no encoder to make one with"
-    fallback_log.setLevel(logging.ERROR)  # The row has the reason.
     with tempfile.TemporaryDirectory() as folder:
         frames, options = samples.scene(CLIP_HW, CLIP_FRAMES), probes.ENCODERS[codec][1]
         clip = samples.write_video(Path(folder, "clip.mkv"), frames, codec, options=dict(options))
-        (verdict,) = compare(str(clip), Settings(CLIP_IMG_SIZE, device=str(device)), Path(folder))
+        (verdict,) = compare(str(clip), LoaderSettings(CLIP_IMG_SIZE, device=str(device)), Path(folder))
     if verdict.is_proved:
         return True, f"{verdict.frames} frames of {codec} from NVDEC, equal to OpenCV's"
     if verdict.matches:
@@ -122,7 +119,7 @@ def _why_no_gpu(driver: torch_build.Driver | None, misfit: str) -> str:
     if torch.cuda.is_available():
         return "the CPU was asked for"
     if driver:
-        return misfit or "the driver shows torch no card; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+        return misfit or "the driver shows torch no GPU; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
     also = "" if torch.version.cuda else ", and a CUDA build of torch in place of this CPU build"
     return f"install NVIDIA's driver (in a container, start it with `--gpus all`){also}"
 
@@ -149,7 +146,7 @@ def _card_rows(card: Card) -> Iterator[Row]:
     for name, tags in TRIAL_TAGS.items():
         found = card.keep(probes.conversion_for, tags)
         yield f"Colour, {name}", f"exact, as {found[0]}" if found else f"not reproduced; {OTHER_OPENCV}"
-    video_limits(card, "h264")  # Every card decodes H.264, so a failure here is the driver's.
+    video_limits(card, "h264")  # Every GPU decodes H.264, so a failure here is the driver's.
     for codec in PROFILES:
         try:
             limits = video_limits(card, codec)

@@ -1,4 +1,4 @@
-"""Each command's flags and help. It imports nothing slow, so that `--help` is instant."""
+"""Each command's flags and help. This module imports nothing slow, so that `--help` is instant."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ DETECT_SWITCHES = {
     "--view-img": "show the results in a window",
     "--agnostic-nms": "let boxes of different classes suppress each other",
     "--augment": "run the model at several scales, frame by frame",
-    "--exist-ok": "write into PROJECT/NAME even if it exists; files' results are replaced, and cameras go on",
+    "--exist-ok": "write into PROJECT/NAME even if it exists, replacing files' results and adding to cameras'",
     "--hide-labels": "draw no captions",
     "--hide-conf": "draw no scores",
     "--half": "run the model in fp16",
@@ -29,8 +29,9 @@ DETECT_SWITCHES = {
 }
 UNSUPPORTED_SWITCHES = ("--visualize", "--update")
 MOVED_BENCH_FLAGS = ("--only", "--scale", "--weights", "--ultralytics-weights", "--yolov5")
+SIZE = "a size, or height and width"
 DEVICE = "cpu, cuda or cuda:N (default: a GPU if there is one)"
-YOLOV5 = "your YOLOv5 (default: the current folder, or the package)"
+YOLOV5 = "the folder of your YOLOv5 (default: the current folder, or the package)"
 
 Add = Callable[..., object]
 
@@ -38,21 +39,10 @@ Add = Callable[..., object]
 def _detect(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--yolov5", type=Path, metavar="DIR", help=YOLOV5)
-    add(
-        "--weights",
-        nargs="+",
-        help="a YOLOv5 model, also an exported one, or an Ultralytics .pt file (default: detect.py's)",
-    )
+    add("--weights", nargs="+", help="a YOLOv5 model, exported or not, or an Ultralytics .pt (default: detect.py's)")
     add("--source", help="a file, folder, pattern, .txt list, camera, .streams list or `screen` (default: detect.py's)")
     add("--data", help="a dataset's YAML, for the class names of an exported model")
-    add(
-        "--imgsz",
-        "--img",
-        "--img-size",
-        nargs="+",
-        type=int,
-        help="one size, or height and width (default: 640, or an Ultralytics model's own)",
-    )
+    add("--imgsz", "--img", "--img-size", nargs="+", type=int, help=f"{SIZE} (default: 640, or an Ultralytics model's)")
     _thresholds(add)
     add("--max-det", type=int, help="the most boxes in a frame (default: 1000, or 300 for Ultralytics)")
     add("--classes", nargs="+", type=int, help="keep only these classes")
@@ -61,8 +51,8 @@ def _detect(parser: argparse.ArgumentParser) -> None:
     add("--video-codec", default="libx264", help="FFmpeg's encoder for saved videos")
     add("--segment", type=float, default=3600, metavar="SECONDS", help="how often a camera's video starts a new file")
     add("--resume", nargs="?", const=True, metavar="DIR", help="go on with the run in DIR (default: PROJECT/NAME)")
-    add("--save-format", type=int, choices=(0, 1), default=0, help="labels give 0: centre and size, or 1: corners")
-    add("--line-thickness", type=int, default=3, help="of the boxes, in pixels")
+    add("--save-format", type=int, choices=(0, 1), default=0, help="0 saves centres and sizes, and 1 corners")
+    add("--line-thickness", type=int, default=3, help="the width of the boxes' outlines, in pixels")
     add("--project", help="results go to PROJECT/NAME (default: detect.py's runs/detect)")
     add("--name", default="exp", help="the run's folder, which is numbered if it exists")
     for switch, meaning in DETECT_SWITCHES.items():
@@ -79,26 +69,26 @@ def _demo(parser: argparse.ArgumentParser) -> None:
 def _check(parser: argparse.ArgumentParser) -> None:
     add: Add = parser.add_argument
     add("source", nargs="?", help="a file, a folder, a pattern or a .txt list")
-    add("--generated", action="store_true", help="check made-up videos and photos of many aspect ratios")
+    add("--generated", action="store_true", help="check generated videos and photos of many aspect ratios")
     add("--require-gpu", action="store_true", help=f"exit with {NOT_PROVED} unless the GPU decoded each video and JPEG")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--junit", type=Path, metavar="FILE", help="also write a JUnit XML report")
-    add("--out", type=Path, default=Path("yolo-dali-check"), help="the folder for pictures and made-up files")
+    add("--out", type=Path, default=Path("yolo-dali-check"), help="the folder for pictures and generated files")
 
     add = parser.add_argument_group("the arguments of LoadImages").add_argument
-    add("--img-size", nargs="+", default=["640"], metavar="N", help="one number, or height and width")
+    add("--img-size", nargs="+", default=["640"], metavar="N", help=SIZE)
     _padding(add)
     _sampling(add)
     add("--device", help=DEVICE)
     add("--output", choices=("numpy", "torch"), default="numpy", help="arrays, or tensors on the device")
     add("--shard-id", type=int, default=0, metavar="N", help="which share of the files to take")
     add("--num-shards", type=int, default=1, metavar="N", help="how many shares there are")
-    add("--memory-budget", type=int, metavar="BYTES", help="for reading ahead (default: a quarter of what is free)")
+    add("--memory-budget", type=int, metavar="BYTES", help="memory to read ahead (default: a quarter of what is free)")
 
     add = parser.add_argument_group("the arguments of batches()").add_argument
     add("--batch", type=int, metavar="N", help="read in batches of this size")
-    add("--dtype", choices=("uint8", "float16", "float32"), default="uint8", help="of a batch's images")
-    add("--no-originals", dest="originals", action="store_false", help="keep, and so compare, no full-size frame")
+    add("--dtype", choices=("uint8", "float16", "float32"), default="uint8", help="the type of a batch's images")
+    add("--no-originals", dest="originals", action="store_false", help="neither keep nor compare the full-size frames")
 
 
 def _run(parser: argparse.ArgumentParser) -> None:
@@ -119,22 +109,17 @@ def _triton(parser: argparse.ArgumentParser) -> None:
     add("repository", type=Path, metavar="REPOSITORY", help="Triton's model repository, which is made if it is new")
     add("--name", default="yolo_dali", help="the model's name")
     add("--root", metavar="DIR", help="let clients name the files under this folder (default: they send bytes)")
-    add("--img-size", nargs="+", type=int, default=[640], metavar="N", help="one number, or height and width")
+    add("--img-size", nargs="+", type=int, default=[640], metavar="N", help=SIZE)
     add(
         "--max-frames",
         type=int,
         metavar="N",
-        help=f"in a reply (default: 20 MB of images, but at most {MAX_FRAMES}; of boxes, {MAX_FRAMES_OF_BOXES})",
+        help=f"frames in a reply (default: 20 MB, but at most {MAX_FRAMES}; {MAX_FRAMES_OF_BOXES} with --weights)",
     )
     _padding(parser.add_argument_group("for images").add_argument)
 
     add = parser.add_argument_group("for boxes").add_argument
-    add(
-        "--weights",
-        type=Path,
-        metavar="W",
-        help="a YOLOv5 or Ultralytics model, whose boxes take the place of the images",
-    )
+    add("--weights", type=Path, metavar="W", help="reply with this YOLOv5 or Ultralytics model's boxes, not images")
     add("--yolov5", type=Path, metavar="DIR", help=YOLOV5)
     _thresholds(add)
     add("--half", action="store_true", help=DETECT_SWITCHES["--half"])
@@ -155,11 +140,7 @@ def _bench(parser: argparse.ArgumentParser) -> None:
 
 def _thresholds(add: Add) -> None:
     add("--conf-thres", type=float, help="the score that a box must pass (default: 0.25)")
-    add(
-        "--iou-thres",
-        type=float,
-        help="the overlap above which a box suppresses another (default: 0.45, or 0.7 for Ultralytics)",
-    )
+    add("--iou-thres", type=float, help="the overlap that suppresses a box (default: 0.45, or 0.7 for Ultralytics)")
 
 
 def _padding(add: Add) -> None:
@@ -169,7 +150,7 @@ def _padding(add: Add) -> None:
 
 def _sampling(add: Add) -> None:
     add("--vid-stride", type=int, default=1, metavar="N", help="take every n-th frame")
-    add("--interval", type=float, metavar="SECONDS", help="take one frame of each such span of time")
+    add("--interval", type=float, metavar="SECONDS", help="take one frame every so many seconds")
     add("--start", type=float, metavar="SECONDS", help="leave out each video's frames before this time")
     add("--end", type=float, metavar="SECONDS", help="leave out each video's frames from this time on")
 
@@ -184,37 +165,37 @@ class Command(NamedTuple):
 COMMANDS = {
     "detect": Command(
         "write detect.py's results, many times as fast",
-        "It takes detect.py's flags. Exits with 1 if a source is skipped or damaged.",
+        "It takes detect.py's flags, and exits with 1 if a source is skipped or damaged.",
         "--weights yolov5s.pt --source videos --save-txt",
         _detect,
     ),
     "demo": Command(
         "make some clips, load them, and compare them with OpenCV",
-        "It writes a contact sheet. Exits with 1 on a difference.",
+        "It writes a contact sheet, and exits with 1 if any byte differs.",
         "--out clips",
         _demo,
     ),
     "check": Command(
         "compare your own files with OpenCV, frame by frame",
-        "Exits with 1 on a difference.",
+        "It exits with 1 if any byte differs.",
         "videos --generated --require-gpu --junit parity.xml",
         _check,
     ),
     "run": Command(
         "run an unedited YOLOv5 script faster, with the same results",
-        "Exits with the script's status.",
+        "It exits with the script's status.",
         "--video-codec libx264 detect.py --source videos",
         _run,
     ),
     "triton": Command(
         "write a model for a Triton server",
-        "It takes a file's bytes or its path, and gives letterboxed frames, or their boxes.",
+        "The model takes a file's bytes or its path, and replies with letterboxed frames or their boxes.",
         "models --root /videos --weights yolov5s.pt",
         _triton,
     ),
     "doctor": Command(
         "show what this machine can do",
-        "It decodes a tiny clip. Exits with 1 if video cannot be decoded on a GPU.",
+        "It decodes a tiny clip, and exits with 1 if video cannot be decoded on a GPU.",
         "--device cuda:0",
         _doctor,
     ),

@@ -21,7 +21,7 @@ VIDEOS: list[tuple[tuple[int, int], str, str, dict[str, Any]]] = [
     ((306, 714), "hevc", "mkv", {"tags": BT709}),
     ((700, 234), "vp9", "mkv", {}),
 ]
-# With the chroma sampling, and the EXIF orientation.
+# Each photo has a size, a chroma sampling and an EXIF orientation.
 PHOTOS = [
     ((1080, 1920), "420", 1), ((1512, 2016), "420", 6), ((427, 640), "420", 1), ((640, 427), "444", 1),
     ((640, 640), "422", 1), ((333, 333), "420", 3), ((97, 131), "444", 8), ((201, 2403), "420", 1),

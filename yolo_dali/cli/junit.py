@@ -27,17 +27,15 @@ def write(path: Path, title: str, cases: Sequence[Case], properties: Mapping[str
         _add(listed, "property", name=name, value=value)
     for case in cases:
         element = _add(suite, "testcase", classname=title, name=case.name, time=case.seconds)
-        detail = (
-            _add(element, "system-out")
-            if case.outcome == "passed"
-            else _add(element, case.outcome, message=case.message)
-        )
-        detail.text = printable(case.message)
+        if case.outcome == "passed":
+            _add(element, "system-out").text = printable(case.message)
+        else:
+            _add(element, case.outcome, message=case.message).text = printable(case.message)
     ElementTree.indent(root)
     path.parent.mkdir(parents=True, exist_ok=True)
     ElementTree.ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)
 
 
 def _add(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
-    """XML cannot hold control characters, nor a file name's bytes that are not text, even as entities."""
+    """Escapes the attributes, since XML can hold neither control characters nor a name's undecodable bytes."""
     return ElementTree.SubElement(parent, tag, {name: printable(str(value)) for name, value in attributes.items()})

@@ -39,19 +39,16 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (summary, details, example, add_arguments) in COMMANDS.items():
-        description, epilog = (
-            f"{summary[0].upper()}{summary[1:]}.\n{details}",
-            f"example:\n  yolo-dali {name} {example}",
-        )
-        add_arguments(
-            commands.add_parser(name, help=summary, description=description, epilog=epilog, formatter_class=_Help)
-        )
+        command = commands.add_parser(name, help=summary, formatter_class=_Help)
+        command.description = f"{summary[0].upper()}{summary[1:]}.\n{details}"
+        command.epilog = f"example:\n  yolo-dali {name} {example}"
+        add_arguments(command)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(argv)
-    command = import_module(f"yolo_dali.cli.{options.command}")  # Not before: torch and DALI take seconds.
+    command = import_module(f"yolo_dali.cli.{options.command}")  # It imports torch and DALI, which take seconds.
     try:
         outcome = command.execute(options)
     except BAD_INPUT as error:

@@ -1,7 +1,7 @@
 """YOLOv5's way of reading a file, which `check`, `bench` and the parity suite measure us against.
 
-It shares no arithmetic with the loaders on purpose: only the opening of files, which odd names need, and
-which gives the frames of an intact file that OpenCV would lose.
+On purpose, it shares no arithmetic with the loaders. It does open files as they do, so that it can read odd names,
+and the frames of an intact file that OpenCV would lose.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def samples(
     end: float | None = None,
     is_first: bool = True,
 ) -> Iterator[Sample]:
-    """An image, or the frames of a video that the settings pick."""
+    """Yields an image, or the frames of a video that the settings pick."""
     if kind_of(path) == "image":
         if (image := read_image(path)) is not None:
             yield Sample(0, 0.0, image)
@@ -74,7 +74,7 @@ def sampled(
     interval: float | None = None,
     is_first: bool = True,
 ) -> Iterator[Sample]:
-    """The frames that a stride or an interval picks, with their times by the rule in docs/api.md.
+    """Yields the frames that a stride or an interval picks, with their times by the rule in docs/api.md.
 
     YOLOv5 ends a stride on a wanted frame in a source's first video, and starts on one in the others.
     """
@@ -103,20 +103,20 @@ def sampled(
 
 
 def _grabbed(capture: cv2.VideoCapture | MendedCapture) -> Iterator[int]:
-    """The number of each frame that can be grabbed. Unlike YOLOv5, it goes on after one that cannot."""
+    """Yields the number of each frame that can be grabbed. Unlike YOLOv5, it goes on after one that cannot."""
     failures = 0
     for number in itertools.count():
         if capture.grab():
             failures = 0
             yield number
-        elif (failures := failures + 1) > max(
-            MIN_RETRIES, min(capture.get(cv2.CAP_PROP_FRAME_COUNT) - number, MAX_RETRIES)
-        ):
+            continue
+        failures += 1
+        if failures > max(MIN_RETRIES, min(capture.get(cv2.CAP_PROP_FRAME_COUNT) - number, MAX_RETRIES)):
             return
 
 
 def model_input(image: Pixels, img_size: int | Sequence[int] = 640, auto: bool = True, stride: int = 32) -> Pixels:
-    """The letterbox of a BGR picture, as RGB CHW."""
+    """Returns the letterbox of a BGR picture, as RGB CHW."""
     limits = (img_size, img_size) if isinstance(img_size, int) else img_size
     scale = min(limits[0] / image.shape[0], limits[1] / image.shape[1])
     height, width = (max(round(side * scale), 1) for side in image.shape[:2])

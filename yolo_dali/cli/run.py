@@ -84,7 +84,7 @@ class _Swapping(importlib.abc.MetaPathFinder):
 
 
 def _loader_imports(tree: ast.Module) -> dict[str, str]:
-    """For each name that the script binds to a loader, the module that it takes it from."""
+    """Maps each name that the script binds to a loader to the module that it comes from."""
     imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
     return {
         alias.asname or alias.name: node.module or ""
@@ -99,7 +99,7 @@ def _unpackings(tree: ast.Module, loader_names: Collection[str]) -> Iterator[tup
     loaders = set(loader_names)
 
     def is_loader(node: ast.expr) -> bool:
-        """A loader's class, a variable that holds a loader or its item, or a call such as `tqdm(dataset)`."""
+        """Accepts a loader's class, a variable that holds a loader or its item, and calls like `tqdm(dataset)`."""
         if isinstance(node, ast.Call):
             return is_loader(node.func) or (ast.unparse(node.func) in PASS_ITEMS_ON and any(map(is_loader, node.args)))
         return is_loader(node.body) if isinstance(node, ast.IfExp) else ast.unparse(node) in loaders
@@ -115,7 +115,7 @@ def _unpackings(tree: ast.Module, loader_names: Collection[str]) -> Iterator[tup
 
 
 def _device(arguments: Sequence[str]) -> str | None:
-    """YOLOv5 picks a GPU by hiding the others before it makes a loader, so None finds the same one."""
+    """Returns "cpu" if the script is told to use it, else None: YOLOv5 hides all GPUs but the one that it picks."""
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--device", nargs="?")
     return "cpu" if str(parser.parse_known_args(arguments)[0].device).strip().lower() in ("cpu", "mps") else None

@@ -28,7 +28,7 @@ BT709 = 1  # FFmpeg's number for this colour matrix, and for its primaries and t
 
 
 def scene(size_hw: tuple[int, int], count: int, seed: int = 0, noise: int = 8) -> Iterator[Pixels]:
-    """BGR frames of a camera that pans over coloured shapes."""
+    """Yields the BGR frames of a camera that pans over coloured shapes."""
     rng = np.random.default_rng(seed)
     height, width = size_hw
     canvas_wh = (width + PAN_PIXELS, height + PAN_PIXELS)
@@ -74,7 +74,7 @@ def add_video(
     tags: Mapping[str, object] | None = None,
     matrix: tuple[int, bool] | None = None,
 ) -> av.VideoStream:
-    """`tags` are codec settings, and `matrix` is (degrees anticlockwise, mirrored)."""
+    """Adds a stream to encode into. `tags` are codec settings, and `matrix` is (degrees anticlockwise, mirrored)."""
     encoder, defaults = ENCODERS.get(codec, (codec, {}))
     if encoder not in av.codecs_available:
         raise ValueError(f"PyAV has no {encoder} encoder to make the clips with (its wheel on PyPI has one)")
@@ -89,7 +89,7 @@ def add_video(
 def write_photo(
     path: Path, size_hw: tuple[int, int], settings: Sequence[int] = (), seed: int = 0, grey: bool = False
 ) -> Path:
-    """The suffix decides the format, and `settings` are those of `cv2.imwrite`."""
+    """Writes a noisy picture. The suffix decides the format, and `settings` are those of `cv2.imwrite`."""
     pixels = next(noisy(size_hw, seed=seed))
     is_encoded, data = cv2.imencode(path.suffix, pixels[..., 1] if grey else pixels, list(settings))
     if not is_encoded:
@@ -99,7 +99,7 @@ def write_photo(
 
 
 def sampling(name: str) -> list[int]:
-    """The settings for a JPEG's chroma, such as "420"."""
+    """Returns OpenCV's settings for a JPEG's chroma, such as "420"."""
     return [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, getattr(cv2, f"IMWRITE_JPEG_SAMPLING_FACTOR_{name}")]
 
 

@@ -1,4 +1,4 @@
-"""Which build of torch fits the driver and the card. It must answer where torch sees no GPU."""
+"""Finds the build of torch that fits the driver and the GPU, even where the installed build sees no GPU."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from yolo_dali.device.driver import CUDA_LIBRARY, cuda_version
 
 OLDEST_CARD_OF_CUDA_13 = 7.5
 FIRST_BLACKWELL, FIRST_CUDA_FOR_BLACKWELL = 10.0, (12, 8)
-CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # Of CUdevice_attribute.
+CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # These are values of CUdevice_attribute.
 
 
 class Driver(NamedTuple):
     cuda: tuple[int, int]
     release: str
-    capabilities: list[float]  # Of the cards that the build must serve.
+    capabilities: list[float]  # One for each GPU that the build must serve.
 
     @property
     def has_old_card(self) -> bool:
@@ -33,18 +33,18 @@ class Driver(NamedTuple):
 
 
 def installed_driver(card_index: int | None = None) -> Driver | None:
-    """With that one of the visible cards, or else with all of them."""
+    """Describes the driver and the visible GPU that has this index, or all visible GPUs if there is no index."""
     cuda = cuda_version()
     if cuda is None:
         return None
     capabilities = visible_capabilities()
     driver = Driver(cuda, _release(), capabilities if card_index is None else capabilities[card_index:][:1])
-    # No build serves both, so the default card decides.
+    # No build serves both, so the default GPU decides.
     return driver._replace(capabilities=capabilities[:1]) if driver.has_old_card and driver.has_blackwell else driver
 
 
 def visible_capabilities() -> list[float]:
-    """The driver applies CUDA_VISIBLE_DEVICES itself. nvidia-smi ignores it, and numbers the cards in another order."""
+    """Asks the driver, since nvidia-smi ignores CUDA_VISIBLE_DEVICES, and numbers the GPUs in another order."""
     cuda, count, capabilities = ctypes.CDLL(CUDA_LIBRARY), ctypes.c_int(), []
     if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
         return []
@@ -67,7 +67,7 @@ def _release() -> str:
 
 
 def misfit(torch_cuda: str | None, driver: Driver) -> str:
-    """Why a torch that is built for this CUDA cannot work here, or nothing. Only major versions need agree."""
+    """Says why a torch built for this CUDA cannot work here, or returns "". Only major versions need agree."""
     if torch_cuda is None:
         return "this torch is a CPU build"
     major, minor = map(int, torch_cuda.split(".")[:2])

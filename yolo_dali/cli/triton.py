@@ -13,7 +13,7 @@ from yolo_dali.runtime import arguments
 from yolo_dali.runtime.printable import printable
 from yolo_dali.triton import repository
 
-MAX_REPLY_BYTES = 2**31 - 2**20  # What gRPC can carry.
+MAX_REPLY_BYTES = 2**31 - 2**20  # gRPC can carry no more.
 USUAL_REPLY_BYTES = 20_000_000  # Docker gives 64 MiB of shared memory, and an ensemble holds a reply there twice.
 
 
@@ -30,11 +30,10 @@ def execute(options: argparse.Namespace) -> int:
         usual = min(max(USUAL_REPLY_BYTES // (3 * height * width), 1), MAX_FRAMES)
         most = MAX_REPLY_BYTES // (3 * height * width)
     yolov5 = find(options.yolov5) if options.weights and not is_ultralytics(options.weights) else None
+    max_frames = min(usual, most) if options.max_frames is None else options.max_frames
     settings = repository.Settings(
         [height, width],
-        arguments.whole(
-            "--max-frames", min(usual, most) if options.max_frames is None else options.max_frames, 1, most
-        ),
+        arguments.whole("--max-frames", max_frames, 1, most),
         arguments.whole("--stride", options.stride),
         options.auto,
         _absolute(options.root),
