@@ -3,6 +3,7 @@
 import collections
 import gc
 import logging
+import math
 import os
 import shutil
 import signal
@@ -27,6 +28,7 @@ from yolo_dali.loaders import base  # noqa: E402
 pytest_plugins = ["harness.detect_runs"]
 
 LEAKED, LEAK_SECONDS = pytest.StashKey(), 40  # OpenCV may wait 30 s for a camera.
+SLOWEST = ("tests/test_manual.py", "tests/test_ray.py", "tests/triton/test_server.py")  # Each takes a minute or more.
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -52,14 +54,25 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(os.environ.pop(cache.VARIABLE)))
 
 
+@pytest.hookimpl(trylast=True)  # The order depends on how many tests -m and -k leave.
 def pytest_collection_modifyitems(config, items):
-    # The camera tests mostly wait. At the front, one worker has them while the others keep the cores busy.
-    items.sort(key=lambda item: item.path.parent.name != "live")
     # The parity suite passes `--no-skips` on any machine, so what only a card can show is left out without one.
     if not torch.cuda.is_available():
         left_out = [item for item in items if item.get_closest_marker("gpu") and item.path.parent.name == "parity"]
         config.hook.pytest_deselected(items=left_out)
         items[:] = [item for item in items if item not in left_out]
+    items[:] = _scheduled(items, getattr(config, "workerinput", {}).get("workercount", 1))
+
+
+def _scheduled(items, workers):
+    """Each worker starts on an equal slice of this order, and one that runs out takes the end of another's slice."""
+    slowest = [item for item in items if item.nodeid.startswith(SLOWEST)]
+    rest = [item for item in items if not item.nodeid.startswith(SLOWEST)]
+    # The camera tests mostly wait. At the front, one worker has them while the others keep the cores busy.
+    rest.sort(key=lambda item: item.path.parent.name != "live")
+    # The last worker begins with the slowest tests. Near the end of the run, they would leave a core idle.
+    last_slice = len(items) - math.ceil(len(items) / workers)
+    return rest[:last_slice] + slowest + rest[last_slice:]
 
 
 def pytest_runtest_setup(item):
