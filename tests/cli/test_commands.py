@@ -159,7 +159,7 @@ for item in LoadImages("i.png"):
 def test_bench_on_a_source(card, tmp_path, capsys):
     (tmp_path / "empty.jpg").touch()
     assert status("bench", ".", "--repeats", "2") == 0
-    assert "Decoded by nvdec and opencv. All 9 frames have OpenCV's bytes." in capsys.readouterr().out
+    assert "Decoded by nvdec and opencv. Every frame has OpenCV's bytes." in capsys.readouterr().out
     theirs, *ours = json.loads((tmp_path / "yolo-dali-bench/bench.json").read_text())["results"]
     assert [row["contender"] for row in ours] == ["yolo_dali NumPy tuples", "yolo_dali batches(32)"]
     for row in ours:
@@ -171,7 +171,7 @@ def test_bench_makes_its_own_footage(monkeypatch, capsys):
     monkeypatch.setattr(bench, "CLIP_FRAMES", 3)
     monkeypatch.setattr(bench, "usable_cores", lambda: 1)
     assert status("bench", "--repeats", "1", "--device", "cpu") == 0
-    assert capsys.readouterr().out.count("have OpenCV's bytes") == 2
+    assert capsys.readouterr().out.count("has OpenCV's bytes") == 2
 
 
 def test_bench_fails_if_the_bytes_differ(monkeypatch, capsys):

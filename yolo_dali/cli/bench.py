@@ -52,9 +52,9 @@ def _race(workload: str, source: str | list[str], options: argparse.Namespace) -
     distinct = list(set(listed))
     tuples = list(compare(distinct, LoaderSettings(device=options.device), options.out))
     batches = list(compare(distinct, LoaderSettings(device=options.device, batch=BATCH, originals=False), options.out))
-    if not (frames := {verdict.file: verdict.frames for verdict in tuples if verdict.frames}):
+    if not (readable := {verdict.file for verdict in tuples if verdict.frames}):
         raise ValueError("none of the files can be read, so nothing was timed")
-    files = [file for file in listed if file in frames]
+    files = [file for file in listed if file in readable]
     rates = {name: _rate(read, files, options) for name, read in CONTENDERS.items()}
     gains = {name: rate / rates["YOLOv5's loop"] for name, rate in rates.items()}
 
@@ -63,7 +63,7 @@ def _race(workload: str, source: str | list[str], options: argparse.Namespace) -
     print_table([(workload, "frames/s", "times as fast"), *rows])
     decoders = " and ".join(sorted({verdict.decoder for verdict in batches if verdict.frames}))
     wrong = next((verdict.file for verdict in tuples + batches if not verdict.matches), None)
-    finding = f"{wrong} differs from OpenCV." if wrong else f"All {sum(frames.values())} frames have OpenCV's bytes."
+    finding = f"{wrong} differs from OpenCV." if wrong else "Every frame has OpenCV's bytes."
     print(printable(f"Decoded by {decoders}. {finding}"))
     shared = {"workload": workload, "decoder": decoders, "matches": not wrong}
     return [
