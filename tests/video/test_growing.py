@@ -91,3 +91,12 @@ def test_one_that_stays_cut_off_is_reported(tmp_path, check, device, monkeypatch
     recording(path := tmp_path / name)[1](84)
     os.utime(path, (path.stat().st_mtime - age_seconds,) * 2)
     assert list(check(path, device=device, img_size=64).damaged) == [str(path)]
+
+
+def test_ffmpeg_on_several_threads_never_hands_out_the_half_frame(tmp_path, check, monkeypatch):
+    """Its threads race to mark the frame as damaged, so one pass proves little."""
+    monkeypatch.setenv("OPENCV_FFMPEG_THREADS", "1")
+    recording(path := tmp_path / "v.ts")[1](84)
+    os.utime(path, (0, 0))
+    for _ in range(10):
+        assert check(path, device="cpu", img_size=64).decoders[str(path)].name == "opencv"

@@ -105,6 +105,9 @@ class FfmpegDecoder:
             setattr(context, name, value)
         is_large_camera = self._is_live and pixels.nbytes > 3 * LARGE_PIXELS  # Each thread delays it by a frame.
         context.thread_type, context.thread_count = "AUTO", LARGE_CAMERA_THREADS if is_large_camera else self._threads
+        if self._codec == "h264" and self._threads > 1:
+            # One thread may hand a frame out before another has marked it as damaged, but errors keep their order.
+            context.options = {"err_detect": "explode"}
         planar = (self._card, self._planar_look) if self._card and pixels.layout is Layout.YUV_420 else None
         return contextlib.nullcontext(FfmpegSession(context, pixels, first_place, planar))
 
