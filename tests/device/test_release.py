@@ -10,7 +10,7 @@ from harness.stand_in_driver import ENGINES
 from tests.support import eventually
 from yolo_dali import LoadImages
 from yolo_dali.device.pinned import PinnedBlocks
-from yolo_dali.pipeline import renderer, stage
+from yolo_dali.render import dali_pipeline, renderer
 
 
 def test_decoders_stay_warm_within_their_bound(emulated, tmp_path):
@@ -55,8 +55,8 @@ def test_the_cards_memory_comes_back(long_clip):
 def test_only_a_small_pipeline_serves_the_next_loader(
     emulated, check, tmp_path, monkeypatch, limit_bytes, expected_builds
 ):
-    builds, build = [], stage.CardStage._build
-    monkeypatch.setattr(stage.CardStage, "_build", lambda self: builds.append(1) or build(self))
+    builds, build = [], dali_pipeline.CardStage._build
+    monkeypatch.setattr(dali_pipeline.CardStage, "_build", lambda self: builds.append(1) or build(self))
     monkeypatch.setattr(renderer, "MAX_IDLE_BYTES", limit_bytes)
     check(corpus.image(tmp_path / "a.jpg"), device="cpu", img_size=64)
     check(corpus.video(tmp_path / "b.mp4"), device="cpu", img_size=160, output="torch")

@@ -18,7 +18,8 @@ from yolo_dali import LoadImages
 from yolo_dali.decoders.nvdec_session import Nvdec
 from yolo_dali.device import driver
 from yolo_dali.loaders import base
-from yolo_dali.pipeline import renderer, to_host
+from yolo_dali.pipeline import to_host
+from yolo_dali.render import renderer
 from yolo_dali.runtime.errors import CardFailure
 
 FAST_START = {"movflags": "faststart"}

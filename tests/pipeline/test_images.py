@@ -9,8 +9,8 @@ from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages
 from yolo_dali.decoders import jpeg_decoder, opencv_image
 from yolo_dali.loaders.base import FallbackError
-from yolo_dali.pipeline import finish, renderer
-from yolo_dali.render import upload
+from yolo_dali.pipeline import finish
+from yolo_dali.render import renderer, upload
 from yolo_dali.runtime.errors import CardFailure
 
 SIZES = [(16, 32), (32, 16), (15, 31)]  # The first and the last share a letterbox's shape.

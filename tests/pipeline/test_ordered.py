@@ -140,7 +140,7 @@ def test_one_files_pieces_are_decoded_side_by_side(long_clip, card, monkeypatch)
 
 
 def test_close_frees_the_buffers_without_the_garbage_collector(long_clip, held_bytes, monkeypatch):
-    monkeypatch.setattr("yolo_dali.pipeline.renderer.MAX_IDLE_BYTES", 0)
+    monkeypatch.setattr("yolo_dali.render.renderer.MAX_IDLE_BYTES", 0)
     gc.disable()
     try:
         with LoadImages(long_clip, 64, fallback=False) as loader:

@@ -13,7 +13,7 @@ from yolo_dali.decoders.events import Rendered
 from yolo_dali.device.card import Card
 from yolo_dali.loaders.batch import Batch, scaled
 from yolo_dali.loaders.frame import Frame
-from yolo_dali.pipeline.renderer import stack
+from yolo_dali.render.renderer import stack
 from yolo_dali.video.sampling import Position
 
 T = TypeVar("T")

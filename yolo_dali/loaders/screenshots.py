@@ -9,8 +9,8 @@ import numpy as np
 from yolo_dali.loaders import base
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.loaders.frame import Frame
-from yolo_dali.pipeline.renderer import Renderer, stack
 from yolo_dali.render.pictures import Pictures
+from yolo_dali.render.renderer import Renderer, stack
 
 
 class LoadScreenshots(Loader):

@@ -9,10 +9,10 @@ import torch
 
 from yolo_dali.device.card import Card
 from yolo_dali.loaders.frame import Frame
-from yolo_dali.pipeline.renderer import Placed, Renderer, draw_on_card, stack
 from yolo_dali.pipeline.to_host import Download, Downloadable
 from yolo_dali.render.geometry import Fit, Geometry
 from yolo_dali.render.pictures import Pictures, Pixels
+from yolo_dali.render.renderer import Placed, Renderer, draw_on_card, stack
 
 
 class Stacker:

@@ -12,12 +12,12 @@ import torch
 from yolo_dali.decoders.events import Decoded, Rendered
 from yolo_dali.device.card import Card
 from yolo_dali.pipeline import fallback
-from yolo_dali.pipeline.renderer import Placed, Renderer
 from yolo_dali.pipeline.to_host import Download
 from yolo_dali.render.crops import Cropping
 from yolo_dali.render.draw import require_exact_resize
 from yolo_dali.render.geometry import Fit, Geometry
 from yolo_dali.render.pictures import Pictures, PixelFormat
+from yolo_dali.render.renderer import Placed, Renderer
 from yolo_dali.render.upload import upload
 from yolo_dali.runtime.errors import NotExact
 

@@ -11,8 +11,8 @@ from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.image_reader import ImageReader
 from yolo_dali.pipeline.ordered import Job
-from yolo_dali.pipeline.renderer import HOST_RUN_BYTES
 from yolo_dali.render.placement import Placement
+from yolo_dali.render.renderer import HOST_RUN_BYTES
 from yolo_dali.runtime.limits import usable_cores
 from yolo_dali.sources.memory import Source
 

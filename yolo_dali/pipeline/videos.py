@@ -24,9 +24,9 @@ from yolo_dali.decoders.piecewise import DecodableVideo, decode_piece
 from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events, Job, Step
-from yolo_dali.pipeline.renderer import HOST_RUN_BYTES
 from yolo_dali.render.pictures import Layout, PixelFormat
 from yolo_dali.render.placement import Placement
+from yolo_dali.render.renderer import HOST_RUN_BYTES
 from yolo_dali.runtime import switching
 from yolo_dali.runtime.errors import CardFailure, Damaged, NotExact, Retouched
 from yolo_dali.runtime.limits import usable_cores

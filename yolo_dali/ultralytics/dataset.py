@@ -12,8 +12,8 @@ from ultralytics.data.loaders import LoadImagesAndVideos
 from yolo_dali.ahead.window import Place, Upcoming
 from yolo_dali.loaders.batching import Slice
 from yolo_dali.loaders.frame import Frame
-from yolo_dali.pipeline.renderer import stack
 from yolo_dali.render.geometry import PAD_GREY
+from yolo_dali.render.renderer import stack
 from yolo_dali.ultralytics.reader import Reader
 from yolo_dali.ultralytics.results import Foresee, Original, Originals
 

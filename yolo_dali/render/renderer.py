@@ -15,7 +15,7 @@ from nvidia.dali.python_function_plugin import current_dali_stream
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
 from yolo_dali.device.card import Card
-from yolo_dali.pipeline.stage import CardStage, Stage
+from yolo_dali.render.dali_pipeline import CardStage, Stage
 from yolo_dali.render.draw import DrawJob, launches
 from yolo_dali.render.geometry import Geometry
 from yolo_dali.render.letterbox import letterbox_on_host
