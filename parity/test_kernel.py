@@ -1,4 +1,4 @@
-"""The shipped kernel source against OpenCV, with no decoder in between."""
+"""The shipped kernel source and the DALI pipeline against OpenCV, with no decoder in between."""
 
 import cv2
 import numpy as np
@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from harness import corpus, emulator, reference
 from harness.compare import assert_same_bytes
 from yolo_dali.device import kernel
-from yolo_dali.render.draw import draw
+from yolo_dali.render.dali_pipeline import MAX_SAMPLES
 from yolo_dali.render.geometry import Fit
-from yolo_dali.render.pictures import Layout, Orientation, PixelFormat
+from yolo_dali.render.pictures import Layout, Orientation, Pictures, PixelFormat
+from yolo_dali.render.renderer import Renderer
 
 sizes = st.tuples(st.integers(1, 900), st.integers(1, 900))
 
@@ -23,8 +24,8 @@ def noise(size_hw):
 
 def letterboxed(card, image, fit, orientation=Orientation.UPRIGHT):
     pixels = PixelFormat(Layout.BGR, image.shape[:2], orientation)
-    source = torch.from_numpy(image).to(card.device)
-    return draw(card, source, pixels, fit.place(pixels.shown_hw)).flip(2).permute(2, 0, 1)
+    run = Pictures(pixels, torch.from_numpy(image).to(card.device).view(1, -1)), fit.place(pixels.shown_hw)
+    return Renderer(card).letterboxes([run], uploads=False)[run][0]
 
 
 @settings(max_examples=300)
@@ -37,6 +38,21 @@ def test_letterbox_at_any_size(best_card, source_hw, target_hw, stride, auto):
     image = noise(source_hw)
     actual = letterboxed(best_card, image, Fit(target_hw, stride, auto))
     assert_same_bytes(actual, reference.boxed(image, target_hw, stride, auto))
+
+
+def test_many_shapes_at_once_on_the_card_and_the_host(best_card):
+    fit, sizes_hw = Fit((96, 96), 8), [(40 + n, 2 * MAX_SAMPLES - n) for n in range(MAX_SAMPLES + 30)]
+    images = [noise(size_hw) for size_hw in (*sizes_hw, *sizes_hw[:3], (80, 256))]
+    runs = {}
+    for image in images:
+        on_host = Pictures.from_bgr(image, image[::-1].copy())
+        on_card = Pictures(on_host.format, torch.from_numpy(np.stack(on_host.arrays)).to(best_card.device).flatten(1))
+        expected = np.stack([reference.boxed(each, 96, 8) for each in on_host.arrays])
+        runs |= {(pictures, fit.place(image.shape[:2])): expected for pictures in (on_host, on_card)}
+    assert len({geometry.resized_hw for _, geometry in runs}) > MAX_SAMPLES
+    made = Renderer(best_card).letterboxes(list(runs), uploads=False)
+    for run, expected in runs.items():
+        assert_same_bytes(made[run], expected)
 
 
 @given(source_hw=sizes, orientation=st.integers(0, 7).map(Orientation))

@@ -28,5 +28,7 @@ def test_the_kernel_reaches_past_2_gib(best_card):
         assert torch.equal(draw(best_card, source, PixelFormat(Layout.BGR, image.shape[:2])), source)
     else:
         geometry = Fit((320, 320)).place(image.shape[:2])
-        assert_same_bytes(draw(best_card, source, PixelFormat(Layout.BGR, image.shape[:2]), geometry), expected)
+        assert_same_bytes(
+            draw(best_card, source, PixelFormat(Layout.BGR, image.shape[:2]), geometry), expected
+        )  # No padding.
     assert expected[-2:].any()

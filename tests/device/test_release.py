@@ -55,8 +55,10 @@ def test_the_cards_memory_comes_back(long_clip):
 def test_only_a_small_pipeline_serves_the_next_loader(
     emulated, check, tmp_path, monkeypatch, limit_bytes, expected_builds
 ):
-    builds, build = [], dali_pipeline.CardStage._build
-    monkeypatch.setattr(dali_pipeline.CardStage, "_build", lambda self: builds.append(1) or build(self))
+    builds, build = [], dali_pipeline.pad_and_permute
+    monkeypatch.setattr(
+        dali_pipeline, "pad_and_permute", lambda *given, **named: builds.append(1) or build(*given, **named)
+    )
     monkeypatch.setattr(renderer, "MAX_IDLE_BYTES", limit_bytes)
     check(corpus.image(tmp_path / "a.jpg"), device="cpu", img_size=64)
     check(corpus.video(tmp_path / "b.mp4"), device="cpu", img_size=160, output="torch")

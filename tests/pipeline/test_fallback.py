@@ -152,7 +152,7 @@ def fail_from_call(monkeypatch, owner, name, first_failure, error=None):
     monkeypatch.setattr(owner, name, failing)
 
 
-STAGES = {"decoder": (Nvdec, "feed"), "operator": (renderer, "DrawJob")}
+STAGES = {"decoder": (Nvdec, "feed"), "kernel": (renderer, "DrawJob")}
 
 
 @pytest.mark.parametrize("vid_stride", [1, 7])

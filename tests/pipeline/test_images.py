@@ -46,9 +46,10 @@ def test_eight_uploaded_jpegs_are_one_batch(card, photos, monkeypatch):
 
 
 def test_photos_of_one_format_become_one_run(card, photos, monkeypatch):
-    drawn = calls_of(monkeypatch, renderer, "draw_on_card")
+    drawn = calls_of(monkeypatch, renderer.CardRenderer, "letterboxes")
     assert sum(map(len, loader_of(photos[:PROGRESSIVE]).batches(4, in_order=False))) == PROGRESSIVE
-    assert [sorted(pictures.format.shown_hw for pictures, _ in runs) for _, runs in drawn] == [sorted(SIZES)]
+    assert len(drawn) == 1
+    assert sorted(pictures.format.shown_hw for group in drawn[0][1] for pictures, _ in group) == sorted(SIZES)
 
 
 @pytest.mark.parametrize("crops", [None, lambda hw: [(0, 0, 8, 8), (0, 0, 12, 4)][: 1 + hw[0] // 32]])
@@ -91,7 +92,7 @@ def test_opencvs_pictures_take_the_kernel_if_there_is_room(card, tmp_path, monke
     monkeypatch.setattr(upload, "STAGING_BYTES", 1000)  # Less than a picture.
     if is_full:
         monkeypatch.setattr(finish, "upload", refuse)
-    on_host = calls_of(monkeypatch, renderer, "letterbox_on_host")
+    on_host = calls_of(monkeypatch, renderer, "resized_on_host")
     paths = [str(corpus.image(tmp_path / f"{n}.png", (21, 40 + n), seed=n)) for n in range(3)]
     (batch,) = LoadImages(paths, 64, auto=False).batches(4)
     assert len(on_host) == 3 * is_full

@@ -55,7 +55,7 @@ class LoadScreenshots(Loader):
         self.width, self.height = width or monitor["width"], height or monitor["height"]
         self.monitor = {"left": self.left, "top": self.top, "width": self.width, "height": self.height}
         self.frame = 0
-        self._renderer = Renderer(self._card, uploads=not self._as_arrays)
+        self._renderer = Renderer(self._card)
 
     def __iter__(self) -> LoadScreenshots:
         return self
@@ -67,8 +67,9 @@ class LoadScreenshots(Loader):
         if self.transforms:
             image = self.transforms(bgr)
         else:
-            images = self._renderer.letterboxes([(picture, self._fit.place(picture.format.shown_hw))])
-            image = images[0][0].numpy() if self._as_arrays else stack(images, self._card)[0]
+            placed = picture, self._fit.place(picture.format.shown_hw)
+            images = self._renderer.letterboxes([placed], uploads=not self._as_arrays)[placed]
+            image = images[0].numpy() if self._as_arrays else stack([images], self._card)[0]
         self.frame += 1
         base.watch_item(self, None, 0)
         label = f"screen {self.screen} (LTWH): {self.left},{self.top},{self.width},{self.height}: "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.to_host import Download, Downloadable
 from yolo_dali.render.geometry import Fit, Geometry
 from yolo_dali.render.pictures import Pictures, Pixels
-from yolo_dali.render.renderer import Placed, Renderer, draw_on_card, stack
+from yolo_dali.render.renderer import Placed, Renderer, shapes_of, stack
 
 
 class Stacker:
@@ -20,7 +21,7 @@ class Stacker:
 
     def __init__(self, card: Card | None, fit: Fit) -> None:
         self._card, self._fit, self._batch_hw = card, fit, fit.target_hw
-        self._renderer = Renderer(card, uploads=False)
+        self._renderer = Renderer(card)
         self._download: Download | None = None
         self._own_hw: dict[Hashable, tuple[int, int]] = {}
         # The card draws unchanged pictures again, which costs less than a tensor for each camera would.
@@ -49,8 +50,9 @@ class Stacker:
 
     def tensor(self, rows: list[Placed]) -> torch.Tensor:
         from_host, drawn = self._made_on_host(rows, uploads=True), self._drawn(rows)
-        if not from_host:
-            return stack(drawn, self._card)
+        if self._card and len(drawn) == 1 and not from_host:  # It is this batch's alone, so it needs no copy.
+            self._card.lend(drawn[0])
+            return drawn[0]
         from_card = (row for images in drawn for row in images.split(1))
         return stack([from_host[row] if row[0].on_host else next(from_card) for row in rows], self._card)
 
@@ -71,20 +73,15 @@ class Stacker:
         self._renderer.close()
 
     def _drawn(self, rows: list[Placed]) -> list[torch.Tensor]:
-        on_card = [row for row in rows if not row[0].on_host]
-        return [draw_on_card(self._card, on_card)] if self._card and on_card else []
+        on_card = (row for row in rows if not row[0].on_host)
+        return self._renderer.on_card([list(alike) for _, alike in itertools.groupby(on_card, shapes_of)])
 
     def _made_on_host(self, rows: list[Placed], uploads: bool) -> dict[Placed, torch.Tensor]:
-        keys, kept = [(row, uploads) for row in rows if row[0].on_host], self._from_host
-        self._from_host = {key: kept[key] if key in kept else self._letterbox(*key) for key in keys}
-        return {row: image for (row, _), image in self._from_host.items()}
-
-    def _letterbox(self, row: Placed, uploads: bool) -> torch.Tensor:
-        (image,) = self._renderer.letterboxes([row])
-        if not (self._card and uploads):
-            return image
-        with self._card.working():
-            return self._card.upload(image)
+        on_host, kept = [row for row in rows if row[0].on_host], self._from_host
+        made = {row: kept[row, uploads] for row in on_host if (row, uploads) in kept}
+        made |= self._renderer.letterboxes([row for row in on_host if row not in made], uploads)
+        self._from_host = {(row, uploads): images for row, images in made.items()}
+        return made
 
     def _downloaded(self, runs: Sequence[Downloadable]) -> Iterator[Pixels]:
         if not (self._card and runs):

@@ -35,7 +35,7 @@ class Outputs(NamedTuple):
 
 class Finisher:
     def __init__(self, outputs: Outputs, card: Card | None) -> None:
-        self.outputs, self._renderer = outputs, Renderer(card, uploads=not outputs.arrays)
+        self.outputs, self._renderer = outputs, Renderer(card)
         self._download = Download(card) if card and outputs.arrays else None
         # Arrays, and the input of `transforms`, would only have to come back.
         self._upload_card = card if outputs.letterbox and not outputs.arrays else None
@@ -97,9 +97,8 @@ class Finisher:
         self._renderer.close()
 
     def _finish(self, runs: Sequence[Decoded]) -> list[Rendered]:
-        drawn = [dict.fromkeys(self._geometries(run.pictures.format)) for run in runs]  # A repeated crop is drawn once.
-        placed = [(run.pictures, geometry) for run, own in zip(runs, drawn, strict=True) for geometry in own]
-        images = dict(zip(placed, self._renderer.letterboxes(placed), strict=True)) if self.outputs.letterbox else {}
+        placed = [(run.pictures, geometry) for run in runs for geometry in self._geometries(run.pictures.format)]
+        images = self._renderer.letterboxes(placed, uploads=not self.outputs.arrays) if self.outputs.letterbox else {}
         for run in runs:
             if self._download and not run.pictures.on_host:
                 self._download.make_room(run.pictures)

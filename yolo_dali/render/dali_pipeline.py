@@ -1,112 +1,85 @@
-"""The DALI pipeline that makes `im`."""
+"""The DALI pipeline that finishes every letterbox, on the GPU and on the host alike."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from nvidia.dali import Pipeline, fn
+from nvidia.dali import Pipeline, fn, pipeline_def, types
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
-from yolo_dali.device.card import Card
+from yolo_dali.render.geometry import PAD_GREY
 from yolo_dali.runtime.errors import CardFailure
 from yolo_dali.runtime.forks import leak, leak_at_fork
 
-MAX_CAUSE_CHARACTERS = 600
+MAX_SAMPLES = 64
 
-# Takes and returns a DLPack capsule.
-Operator = Callable[[Any], Any]
-
-_pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
-
-# DALI runs one Python operator at a time, so more pipelines would gain nothing. A fork must not come during one.
-_operating = threading.Lock()
+_built: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 
 
-class Stage:
-    """Threads take turns at it, each with one flat sample: DALI spends as long on a small one as on a whole run.
+# The loader's threads already run ahead of the caller, and the synchronous executor costs half as much as the others.
+@pipeline_def(batch_size=MAX_SAMPLES, num_threads=1, exec_async=False, exec_pipelined=False, exec_dynamic=False)
+def pad_and_permute(device: str) -> Any:
+    resized = fn.external_source(name="resized", device=device, layout="FHWC", no_copy=True)
+    padded_hw = fn.external_source(name="padded_hw")
+    return fn.crop_mirror_normalize(
+        resized,
+        crop=padded_hw,  # A window that is larger than the picture, and centred on it.
+        rounding="truncate",  # An odd pixel of padding goes to the bottom or the right.
+        out_of_bounds_policy="pad",
+        fill_values=PAD_GREY,
+        output_layout="FCHW",
+        dtype=types.UINT8,
+    )
 
-    Its pipeline is built when it is needed, since an error ruins one.
-    """
+
+class Pipelines:
+    """Lends each thread a pipeline. One is built when none is idle, and dropped after an error, which ruins it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._pipeline: Pipeline | None = None
-        self._operators: list[Operator] = []
-        self._errors: list[BaseException] = []
-        self._turn = threading.Lock()
+        self._idle: list[Pipeline] = []
 
     @contextlib.contextmanager
-    def running(self, sample: Any, operator: Operator, stream: int | None = None) -> Iterator[Any]:
-        """Gives DALI's own buffers, to be copied within the block."""
-        with self._turn:
-            pipeline, self._pipeline = self._pipeline, None
-            self._operators[:] = [operator]
-            try:
-                pipeline = pipeline or self._build()
-                pipeline.feed_input("pictures", [sample], cuda_stream=stream)
-                with _operating:
-                    (outputs,) = pipeline.run()
-            except RuntimeError as error:
-                cause = " ".join(str(error).split())[:MAX_CAUSE_CHARACTERS]
-                raise (self._errors.pop() if self._errors else CardFailure.of(f"DALI failed: {cause}")) from None
-            yield outputs
-            self._pipeline = pipeline
+    def running(
+        self, resized: Sequence[torch.Tensor], padded_hw: Sequence[tuple[int, int]], stream: int | None = None
+    ) -> Iterator[Any]:
+        """Gives the letterboxes of complete (N, H, W, 3) tensors. They are DALI's, so copy them within the block."""
+        try:
+            pipeline = self._take()
+            # As plain capsules, since DALI would have torch export each tensor, and that waits for the GPU.
+            pipeline.feed_input("resized", list(map(to_dlpack, resized)), cuda_stream=stream)
+            (letterboxes,) = pipeline.run(padded_hw=np.array(padded_hw, np.float32))
+        except RuntimeError as error:
+            raise CardFailure.of(f"DALI failed: {' '.join(str(error).split())}") from None
+        yield letterboxes
+        self._idle.append(pipeline)
 
     def release(self) -> None:
-        """A pipeline that is in use stays: its loader will release it."""
-        self._pipeline = None
+        """Frees the pipelines that are idle."""
+        self._idle.clear()
 
-    def _build(self) -> Pipeline:
-        operators, errors, on_gpu = self._operators, self._errors, self._device.type == "cuda"
-
-        def operate(samples: list[Any]) -> list[Any]:
-            """It must not refer to its pipeline, or neither is ever freed."""
-            try:
-                return [operators.pop()(*samples)]
-            except BaseException as error:
-                errors.append(error)  # DALI would pass on only its text, even that of a Ctrl-C.
-                raise
-
-        # Our threads already run ahead of the consumer, and this executor costs half as much as the others.
-        pipeline = Pipeline(
-            batch_size=1, num_threads=1, device_id=self._device.index if on_gpu else None,
-            prefetch_queue_depth=1, exec_async=False, exec_pipelined=False, exec_dynamic=False,
-        )  # fmt: skip
-        with pipeline:
-            pictures = fn.external_source(name="pictures", device="gpu" if on_gpu else "cpu", no_copy=True)
-            settings = {"batch_processing": True, "synchronize_stream": False}
-            pipeline.set_outputs(fn.dl_tensor_python_function(pictures, function=operate, **settings))
+    def _take(self) -> Pipeline:
+        with contextlib.suppress(IndexError):
+            return self._idle.pop()
+        device = "gpu" if self._device.type == "cuda" else "cpu"
+        pipeline = pad_and_permute(device, device_id=self._device.index, prefetch_queue_depth=1)
         pipeline.build()
-        _pipelines.add(pipeline)
+        _built.add(pipeline)
         leak_at_fork(pipeline)
         return pipeline
 
 
-class CardStage(Stage):
-    """Get it with `card.keep`."""
-
-    def __init__(self, card: Card) -> None:
-        super().__init__(card.device)
-        self.stream = card.new_stream()
-        self.peak_bytes = 0  # DALI keeps its last input, and a buffer for its largest output.
-
-    def release(self, above_bytes: int = -1) -> None:
-        if self.peak_bytes > above_bytes:
-            self.peak_bytes = 0
-            super().release()
-
-
 def _disown_pipelines() -> None:
     """At a forked child's exit, DALI would wait for threads that were not copied."""
-    _operating.release()
-    for pipeline in _pipelines:
+    for pipeline in _built:
         leak(pipeline._pipe)
         pipeline._pipe = None
 
 
-os.register_at_fork(before=_operating.acquire, after_in_parent=_operating.release, after_in_child=_disown_pipelines)
+os.register_at_fork(after_in_child=_disown_pipelines)

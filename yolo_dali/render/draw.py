@@ -1,4 +1,4 @@
-"""Runs render.cu, which draws a picture or its letterbox."""
+"""Runs render.cu, which converts, turns and resizes pictures on the GPU."""
 
 from __future__ import annotations
 
@@ -13,25 +13,29 @@ import torch
 
 from yolo_dali.device import kernel
 from yolo_dali.device.card import Card
-from yolo_dali.render.geometry import PAD_GREY, Fit, Geometry, unchanged
+from yolo_dali.render.geometry import Fit, Geometry, unchanged
 from yolo_dali.render.pictures import Layout, PixelFormat, Pixels
 from yolo_dali.runtime.errors import NotExact
 
 RESIZE_MISMATCH = "this OpenCV build resizes with arithmetic that the GPU kernel does not reproduce"
-JOB = struct.Struct("3P 2d 22i 4B i q")
+JOB = struct.Struct("3P 2d 20i q")
 JOBS_PER_LAUNCH = 28  # Mirrored in render.cu.
 
 
 class DrawJob(NamedTuple):
-    """A run of pictures to draw, as HWC in the source's channel order or as CHW in the reverse order."""
+    """A run of pictures to draw, as HWC, at the geometry's resized size."""
 
     source_address: int
     output_address: int
     format: PixelFormat
     geometry: Geometry
     layers: int = 1
-    planar_rgb: bool = False
-    fill: tuple[int, ...] = (PAD_GREY,) * 3
+    as_rgb: bool = False
+
+    def continues(self, earlier: DrawJob) -> bool:
+        """Whether its pictures are like those of the earlier job, and lie right behind them."""
+        is_next = self.source_address == earlier.source_address + earlier.layers * earlier.format.nbytes
+        return is_next and (self.format, self.geometry) == (earlier.format, earlier.geometry)
 
     def pack(self) -> bytes:
         pixels, place = self.format, self.geometry
@@ -42,8 +46,8 @@ class DrawJob(NamedTuple):
         return JOB.pack(
             self.source_address, self.output_address, table, step_y, step_x,
             pixels.layout, pixels.orientation, *pixels.stored_hw,
-            *place.resized_hw, *place.output_hw, place.top, place.left, *place.source_hw, *place.origin_xy,
-            *pixels.conversion, *self.fill, self.planar_rgb, self.layers, pixels.nbytes,
+            *place.resized_hw, *place.source_hw, *place.origin_xy,
+            *pixels.conversion, self.as_rgb, self.layers, pixels.nbytes,
         )  # fmt: skip
 
 
@@ -56,21 +60,15 @@ def _launches(name: str, jobs: Sequence[DrawJob]) -> Iterator[kernel.Launch]:
     for start in range(0, len(jobs), JOBS_PER_LAUNCH):
         group = jobs[start : start + JOBS_PER_LAUNCH]
         argument = b"".join(job.pack() for job in group).ljust(JOB.size * JOBS_PER_LAUNCH, b"\0")
-        pixels, layers = max(math.prod(job.geometry.output_hw) for job in group), max(job.layers for job in group)
+        pixels, layers = max(math.prod(job.geometry.resized_hw) for job in group), max(job.layers for job in group)
         yield kernel.Launch(kernel.RENDER, name, argument, pixels, len(group), layers)
 
 
-def draw(
-    card: Card,
-    source: torch.Tensor,
-    pixels: PixelFormat,
-    geometry: Geometry | None = None,
-    fill: tuple[int, ...] = (PAD_GREY,) * 3,
-) -> torch.Tensor:
-    """Returns an (H, W, 3) tensor: the picture as OpenCV shows it, or its letterbox. Uses the current stream."""
+def draw(card: Card, source: torch.Tensor, pixels: PixelFormat, geometry: Geometry | None = None) -> torch.Tensor:
+    """Returns the picture as OpenCV shows it, or resizes it, as BGR (H, W, 3). Uses the current stream."""
     geometry = geometry or unchanged(pixels.shown_hw)
-    output = source.new_empty((*geometry.output_hw, 3))
-    card.launch(launches([DrawJob(source.data_ptr(), output.data_ptr(), pixels, geometry, fill=fill)]))
+    output = source.new_empty((*geometry.resized_hw, 3))
+    card.launch(launches([DrawJob(source.data_ptr(), output.data_ptr(), pixels, geometry)]))
     return output
 
 

@@ -50,18 +50,20 @@ def letterbox(
     return letterbox_on_host(im, geometry, color), geometry.scale_xy, (pad_x / 2, pad_y / 2)
 
 
-def letterbox_on_host(
-    image: Pixels, geometry: Geometry, color: Sequence[float] = GREY, out: Pixels | None = None
-) -> Pixels:
-    (x, y), (height, width) = geometry.origin_xy, geometry.source_hw
-    image = image[y : y + height, x : x + width]
-    if geometry.source_hw != geometry.resized_hw == geometry.output_hw:
-        return cv2.resize(image, geometry.resized_hw[::-1], out, interpolation=cv2.INTER_LINEAR)
-    if geometry.resized_hw != geometry.source_hw:
-        image = cv2.resize(image, geometry.resized_hw[::-1], interpolation=cv2.INTER_LINEAR)
+def letterbox_on_host(image: Pixels, geometry: Geometry, color: Sequence[float] = GREY) -> Pixels:
     (height, width), top, left = geometry.resized_hw, geometry.top, geometry.left
     borders = top, geometry.output_hw[0] - height - top, left, geometry.output_hw[1] - width - left
-    return cv2.copyMakeBorder(np.ascontiguousarray(image), *borders, cv2.BORDER_CONSTANT, out, color)
+    resized = np.ascontiguousarray(resized_on_host(image, geometry))
+    return cv2.copyMakeBorder(resized, *borders, cv2.BORDER_CONSTANT, value=color)
+
+
+def resized_on_host(image: Pixels, geometry: Geometry, out: Pixels | None = None) -> Pixels:
+    """Crops and resizes the image. If its size stays, this returns a view of the image, and leaves `out` unused."""
+    (x, y), (height, width) = geometry.origin_xy, geometry.source_hw
+    image = image[y : y + height, x : x + width]
+    if geometry.resized_hw == geometry.source_hw:
+        return image
+    return cv2.resize(image, geometry.resized_hw[::-1], out, interpolation=cv2.INTER_LINEAR)
 
 
 def _letterbox_tensor(image: torch.Tensor, geometry: Geometry, color: Sequence[float]) -> torch.Tensor:
@@ -75,8 +77,10 @@ def _letterbox_tensor(image: torch.Tensor, geometry: Geometry, color: Sequence[f
         else:
             # OpenCV rounds, saturates and extends a colour; one padded pixel shows the result.
             fill = cv2.copyMakeBorder(np.zeros((1, 1, 3), np.uint8), 1, 0, 0, 0, cv2.BORDER_CONSTANT, value=color)
-            pixels = PixelFormat(Layout.BGR, geometry.source_hw)
-            return draw(card, image.contiguous(), pixels, geometry, tuple(fill[0, 0].tolist()))
+            boxed = image.new_tensor(fill[0, 0]).repeat(*geometry.output_hw, 1)
+            resized = draw(card, image.contiguous(), PixelFormat(Layout.BGR, geometry.source_hw), geometry)
+            boxed[geometry.top :, geometry.left :][: resized.shape[0], : resized.shape[1]] = resized
+            return boxed
     return torch.from_numpy(letterbox_on_host(image.cpu().numpy(), geometry, color)).to(image.device)
 
 

@@ -1,5 +1,4 @@
-// Colour conversion, rotation, resize, padding and transposition in one pass, in the integer
-// arithmetic of swscale, libjpeg and cv::resize.
+// Colour conversion, rotation and resize in one pass, in the integer arithmetic of swscale, libjpeg and cv::resize.
 //
 // Build it without fused multiply-add: that would change the resize weights.
 
@@ -16,11 +15,10 @@ struct Job {
   const Node* table;  // For HDR: 65 nodes along each of red, green and blue.
   double step_y, step_x;
   int layout, orientation;
-  int stored_h, stored_w, resized_h, resized_w, output_h, output_w, top, left;
+  int stored_h, stored_w, resized_h, resized_w;
   int crop_h, crop_w, crop_x, crop_y;  // The part of the shown picture that is drawn.
   int black, luma, v_to_red, u_to_blue, u_to_green, v_to_green, chroma_down, chroma_right;
-  Byte fill[3];
-  Byte planar_rgb;
+  int as_rgb;
   int count;  // Pictures lie back to back, and so do their results. A layer of the grid serves each.
   long long source_bytes;
 };
@@ -243,7 +241,7 @@ __device__ inline Pixel resized_pixel(const Job& job, int column, int row) {
 
   const Tap x = tap(column, job.step_x, job.crop_w, true), y = tap(row, job.step_y, job.crop_h, false);
   const Pixel a = cropped_pixel<IS_MAPPED>(job, x.first, y.first);
-  if (IS_MAPPED && is_on_a_pixel(x) && is_on_a_pixel(y)) return a;  // As all are from 1920 to 640.
+  if (is_on_a_pixel(x) && is_on_a_pixel(y)) return a;  // As all are from 1920 to 640.
   const Pixel b = cropped_pixel<IS_MAPPED>(job, x.second, y.first);
   const Pixel c = cropped_pixel<IS_MAPPED>(job, x.first, y.second);
   const Pixel d = cropped_pixel<IS_MAPPED>(job, x.second, y.second);
@@ -253,24 +251,14 @@ __device__ inline Pixel resized_pixel(const Job& job, int column, int row) {
 
 template <bool IS_MAPPED>
 __device__ inline void draw_pixel(Job job) {
-  const int at = blockIdx.x * blockDim.x + threadIdx.x, area = job.output_h * job.output_w;
+  const int at = blockIdx.x * blockDim.x + threadIdx.x, area = job.resized_h * job.resized_w;
   if (at >= area || (int)blockIdx.z >= job.count) return;
   job.source += blockIdx.z * job.source_bytes;
-  job.output += blockIdx.z * 3LL * area;
-
-  const int column = at % job.output_w - job.left, row = at / job.output_w - job.top;
-  const bool inside = column >= 0 && column < job.resized_w && row >= 0 && row < job.resized_h;
-  const Pixel pixel =
-      inside ? resized_pixel<IS_MAPPED>(job, column, row) : Pixel{job.fill[0], job.fill[1], job.fill[2]};
-
-  if (job.planar_rgb) {
-    job.output[at] = pixel.r;
-    job.output[area + at] = pixel.g;
-    job.output[2LL * area + at] = pixel.b;
-  } else {
-    Byte* bgr = job.output + 3LL * at;
-    bgr[0] = pixel.b, bgr[1] = pixel.g, bgr[2] = pixel.r;
-  }
+  const Pixel pixel = resized_pixel<IS_MAPPED>(job, at % job.resized_w, at / job.resized_w);
+  Byte* output = job.output + 3 * ((long long)blockIdx.z * area + at);
+  output[0] = job.as_rgb ? pixel.r : pixel.b;
+  output[1] = pixel.g;
+  output[2] = job.as_rgb ? pixel.b : pixel.r;
 }
 
 #ifndef WITHOUT_DRAW_KERNELS

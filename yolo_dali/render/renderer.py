@@ -1,122 +1,142 @@
-"""Letterboxes runs of pictures in DALI: with render.cu where they are on the card, and with OpenCV on the host."""
+"""Makes letterboxes. render.cu or OpenCV converts and resizes the pictures, and DALI pads and permutes them."""
 
 from __future__ import annotations
 
-import functools
 import math
-import mmap
-from collections.abc import Iterator, Sequence
-from typing import Any
+import threading
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from ctypes import c_void_p
 
 import cv2
 import numpy as np
 import torch
-from nvidia.dali.python_function_plugin import current_dali_stream
-from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
 from yolo_dali.device.card import Card
-from yolo_dali.render.dali_pipeline import CardStage, Stage
+from yolo_dali.render.dali_pipeline import MAX_SAMPLES, Pipelines
 from yolo_dali.render.draw import DrawJob, launches
 from yolo_dali.render.geometry import Geometry
-from yolo_dali.render.letterbox import letterbox_on_host
-from yolo_dali.render.pictures import Pictures, PixelFormat, Pixels
+from yolo_dali.render.letterbox import resized_on_host
+from yolo_dali.render.pictures import Pictures
 
 HOST_RUN_BYTES = 24 * 2**20
 MAX_IDLE_BYTES = 32 * 2**20
 
 Placed = tuple[Pictures, Geometry]
+Group = Sequence[
+    Placed
+]  # Runs with the same `shapes_of`. They are one DALI sample, since each sample has a fixed cost.
+
+
+def shapes_of(run: Placed) -> Hashable:
+    pictures, geometry = run
+    return pictures.on_host, geometry.resized_hw, geometry.output_hw
 
 
 class Renderer:
-    """Any thread may use it. With `uploads`, what is made on the host goes to the card too."""
+    """Any thread may use it. Letterboxes are complete uint8 RGB tensors of the shape (N, 3, H, W)."""
 
-    def __init__(self, card: Card | None, uploads: bool) -> None:
-        self._card, self._uploads = card, uploads
-        self._host_stage = Stage(torch.device("cpu"))
+    def __init__(self, card: Card | None) -> None:
+        self._card, self._host_pipelines = card, Pipelines(torch.device("cpu"))
         # A small pipeline stays, so that a program that opens photo after photo is fast.
-        self._trim = card and card.when_dropped(self, card.keep(CardStage).release, MAX_IDLE_BYTES)
+        self._trim = card and card.when_dropped(self, card.keep(CardRenderer).release, MAX_IDLE_BYTES)
 
-    def letterboxes(self, runs: Sequence[Placed]) -> list[torch.Tensor]:
-        """A complete RGB (N, 3, H, W) tensor for each run."""
-        on_host, on_card = ([run for run in runs if run[0].on_host == side] for side in (True, False))
-        made = iter(_split(self._on_host(on_host), on_host) if on_host else ())
-        drawn = iter(_split(draw_on_card(self._card, on_card), on_card) if self._card and on_card else ())
-        return [next(made if run[0].on_host else drawn) for run in runs]
+    def letterboxes(self, runs: Sequence[Placed], uploads: bool) -> dict[Placed, torch.Tensor]:
+        """Returns each run's letterboxes. With `uploads`, those that are made on the host go to the GPU too."""
+        groups: dict[Hashable, list[Placed]] = defaultdict(list)
+        for run in dict.fromkeys(runs):
+            groups[shapes_of(run)].append(run)
+        on_host = [group for group in groups.values() if group[0][0].on_host]
+        on_card = [group for group in groups.values() if not group[0][0].on_host]
+        made = [*(self._on_host(group, uploads) for group in on_host), *self.on_card(on_card)]
+        letterboxes: dict[Placed, torch.Tensor] = {}
+        for group, images in zip((*on_host, *on_card), made, strict=True):
+            parts = images.split([len(pictures) for pictures, _ in group]) if len(group) > 1 else [images]
+            letterboxes.update(zip(group, parts, strict=True))
+        return letterboxes
+
+    def on_card(self, groups: Sequence[Group]) -> list[torch.Tensor]:
+        """Returns one tensor for each group of pictures on the GPU."""
+        made = []
+        for start in range(0, len(groups), MAX_SAMPLES):
+            assert self._card
+            made += self._card.keep(CardRenderer).letterboxes(groups[start : start + MAX_SAMPLES])
+        return made
 
     def close(self) -> None:
-        self._host_stage.release()
+        self._host_pipelines.release()
         if self._trim:
             self._trim()
 
-    def _on_host(self, runs: Sequence[Placed]) -> torch.Tensor:
-        """All their letterboxes, in one flat tensor."""
-        # Threads take turns at DALI, so all that is slow comes first: the resize, and faulting in fresh pages.
-        frames = [(image, geometry) for pictures, geometry in runs for image in pictures.arrays]
-        sizes_hw = [geometry.output_hw for _, geometry in frames]
-        boxed, images = (np.empty(3 * sum(map(math.prod, sizes_hw)), np.uint8) for _ in range(2))
-        for (image, geometry), place in zip(frames, _places(boxed, sizes_hw), strict=True):
-            letterbox_on_host(image, geometry, out=place)
-        images[:: mmap.PAGESIZE] = 0
-        with self._host_stage.running(boxed, functools.partial(_to_planar_rgb, images, sizes_hw)):
-            pass
-        if not (self._card and self._uploads):
+    def _on_host(self, group: Group, uploads: bool) -> torch.Tensor:
+        resized_shape, padded_shape = _sample_shapes(group)
+        resized, images = np.empty(resized_shape, np.uint8), np.empty(padded_shape, np.uint8)
+        frames = [(image, geometry) for pictures, geometry in group for image in pictures.arrays]
+        for (image, geometry), place in zip(frames, resized, strict=True):
+            cv2.cvtColor(resized_on_host(image, geometry, place), cv2.COLOR_BGR2RGB, place)
+        with self._host_pipelines.running([torch.from_numpy(resized)], [group[0][1].output_hw]) as letterboxes:
+            letterboxes.copy_to_external(c_void_p(images.ctypes.data))
+        if not (self._card and uploads):
             return torch.from_numpy(images)
         with self._card.working():
             return self._card.upload(torch.from_numpy(images))
 
 
-def _places(flat: Pixels, sizes_hw: Sequence[tuple[int, int]]) -> Iterator[Pixels]:
-    start = 0
-    for height, width in sizes_hw:
-        yield flat[start : (start := start + 3 * height * width)].reshape(height, width, 3)
+class CardRenderer:
+    """The renderer's part on one GPU, which all loaders share. Get it with `card.keep`."""
+
+    def __init__(self, card: Card) -> None:
+        self._card, self._pipelines = card, Pipelines(card.device)
+        self._turn = threading.Lock()  # One pipeline keeps up with the GPU, and each further one would hold memory.
+        self._held_bytes = 0  # DALI keeps its last input, and a buffer for its largest output.
+
+    def letterboxes(self, groups: Sequence[Group]) -> list[torch.Tensor]:
+        resized_shapes, padded_shapes = zip(*map(_sample_shapes, groups), strict=True)
+        with self._card.working():
+            resized, images, stream = (
+                self._empty(resized_shapes),
+                self._empty(padded_shapes),
+                self._card.thread_stream(),
+            )
+            self._card.launch(launches(_draw_jobs(groups, resized[0].data_ptr())), stream.handle)
+            stream.wait()
+            padded_hw = [shape[2:] for shape in padded_shapes]
+            with self._turn, self._pipelines.running(resized, padded_hw, stream.handle) as letterboxes:
+                self._held_bytes = max(self._held_bytes, images[0].untyped_storage().nbytes())
+                stream.copy_from_dali(images[0].data_ptr(), letterboxes)
+                stream.wait()
+        return images
+
+    def release(self, above_bytes: int = -1) -> None:
+        if self._held_bytes > above_bytes:
+            self._held_bytes = 0
+            self._pipelines.release()
+
+    def _empty(self, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
+        """Tensors that lie back to back, which is how DALI takes and gives a batch without a copy of its own."""
+        if len(shapes) == 1:
+            return [self._card.empty(*shapes[0])]
+        sizes = list(map(math.prod, shapes))
+        return [part.view(shape) for part, shape in zip(self._card.empty(sum(sizes)).split(sizes), shapes, strict=True)]
 
 
-def _to_planar_rgb(images: Pixels, sizes_hw: Sequence[tuple[int, int]], sample: Any) -> Any:
-    for boxed, place in zip(_places(from_dlpack(sample).numpy(), sizes_hw), _places(images, sizes_hw), strict=True):
-        cv2.split(boxed, list(place.reshape(3, *boxed.shape[:2])[::-1]))
-    return images[:1].__dlpack__()  # DALI copies what it is given, and nobody would read that.
+def _sample_shapes(group: Group) -> tuple[tuple[int, int, int, int], tuple[int, int, int, int]]:
+    """The shapes of a group before and after DALI."""
+    count, geometry = sum(len(pictures) for pictures, _ in group), group[0][1]
+    return (count, *geometry.resized_hw, 3), (count, 3, *geometry.output_hw)
 
 
-def draw_on_card(card: Card, runs: Sequence[Placed]) -> torch.Tensor:
-    """All their letterboxes in one complete tensor: (N, 3, H, W) if they have one shape, and otherwise flat."""
-    groups: list[tuple[int, PixelFormat, Geometry, int]] = []  # Runs that are alike and lie back to back make one job.
-    for pictures, geometry in runs:
-        address, count = pictures.planes.data_ptr(), len(pictures)
-        if groups and groups[-1][1:3] == (pictures.format, geometry):
-            start, pixels, _, earlier = groups[-1]
-            if start + earlier * pixels.nbytes == address:
-                address, count = start, count + groups.pop()[3]
-        groups.append((address, pictures.format, geometry, count))
-    nbytes = sum(count * 3 * math.prod(geometry.output_hw) for *_, geometry, count in groups)
-    first_hw, *other_hw = {geometry.output_hw for *_, geometry, _ in groups}
-    shape = (nbytes,) if other_hw else (sum(count for *_, count in groups), 3, *first_hw)
-    canvases: list[torch.Tensor] = []
-
-    def draw(sample: Any) -> Any:
-        canvases.append(canvas := card.empty(nbytes))  # DALI reads it after this returns.
-        output, jobs = canvas.data_ptr(), []
-        for address, pixels, geometry, count in groups:
-            jobs.append(DrawJob(address, output, pixels, geometry, count, planar_rgb=True))
-            output += count * 3 * math.prod(geometry.output_hw)
-        card.launch(launches(jobs), current_dali_stream())
-        return to_dlpack(canvas)
-
-    with card.working():
-        stage, planes = card.keep(CardStage), runs[0][0].planes  # The kernel finds the others where they lie.
-        images = card.empty(*shape)
-        # Flat, since DALI wants one rank throughout. And a plain capsule: torch's own export would synchronise.
-        with stage.running(to_dlpack(planes.view(-1)), draw, stage.stream.handle) as outputs:
-            stage.peak_bytes = max(stage.peak_bytes, planes.untyped_storage().nbytes(), images.nbytes)
-            stage.stream.copy_from_dali(images.data_ptr(), outputs)
-            stage.stream.wait()
-    return images
-
-
-def _split(images: torch.Tensor, runs: Sequence[Placed]) -> list[torch.Tensor]:
-    if images.ndim > 1:
-        return [images] if len(runs) == 1 else list(images.split([len(pictures) for pictures, _ in runs]))
-    shapes = [(len(pictures), 3, *geometry.output_hw) for pictures, geometry in runs]
-    return [part.view(shape) for part, shape in zip(images.split(list(map(math.prod, shapes))), shapes, strict=True)]
+def _draw_jobs(groups: Sequence[Group], output_address: int) -> list[DrawJob]:
+    """Runs that are alike and lie back to back make one job."""
+    jobs: list[DrawJob] = []
+    for pictures, geometry in (run for group in groups for run in group):
+        job = DrawJob(pictures.planes.data_ptr(), output_address, pictures.format, geometry, len(pictures), as_rgb=True)
+        output_address += job.layers * 3 * math.prod(geometry.resized_hw)
+        if jobs and job.continues(jobs[-1]):
+            jobs[-1] = jobs[-1]._replace(layers=jobs[-1].layers + job.layers)
+        else:
+            jobs.append(job)
+    return jobs
 
 
 def stack(parts: Sequence[torch.Tensor], card: Card | None) -> torch.Tensor:
