@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn
 from torch.utils.dlpack import from_dlpack
+from yolo_dali.decoders.choice import choose
 
 import yolo_dali
 from benchmarks.measure import FINISHED
 from yolo_dali.cli import plain_opencv
-from yolo_dali.decoders.choice import choose
 from yolo_dali.decoders.decoder_cache import DecoderCache
 from yolo_dali.decoders.nvdec import NvdecDecoder
 from yolo_dali.decoders.nvdec_session import video_limits

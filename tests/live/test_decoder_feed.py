@@ -4,7 +4,7 @@ import av
 import pytest
 
 from tests.live import servers
-from yolo_dali.decoders.nvdec import NvdecDecoder
+from yolo_dali.decoders.fallback import FIRST_CHOICE
 from yolo_dali.live.decoder_feed import play_with
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.mailbox import Mailbox, Slot
@@ -27,8 +27,7 @@ def test_a_backlog_gives_just_the_frames_that_can_be_seen(card, tmp_path, monkey
     with av.open(footage.path) as container:
         feed = Feed(group, slot, stride, 10, connected_at=-1e6)
         play_with(
-            NvdecDecoder,
-            "",
+            FIRST_CHOICE,
             feed,
             Placement(card.device, card, "", Origin()),
             container.streams.video[0],

@@ -20,12 +20,12 @@ from yolo_dali.cli import samples, torch_build
 from yolo_dali.cli.comparison import LoaderSettings, compare
 from yolo_dali.cli.table import print_table
 from yolo_dali.decoders import probes
+from yolo_dali.decoders.fallback import attempt
 from yolo_dali.decoders.jpeg_decoder import require_exact_jpeg
 from yolo_dali.decoders.nvdec import PROFILES
 from yolo_dali.decoders.nvdec_session import video_limits
 from yolo_dali.device import kernel
 from yolo_dali.device.card import Card, card_of
-from yolo_dali.pipeline.fallback import attempt
 from yolo_dali.render.draw import RESIZE_MISMATCH, require_exact_resize
 from yolo_dali.render.pictures import Siting
 from yolo_dali.runtime import arguments

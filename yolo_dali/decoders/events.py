@@ -11,6 +11,7 @@ import torch
 
 from yolo_dali.render.geometry import Geometry
 from yolo_dali.render.pictures import Pictures
+from yolo_dali.runtime.errors import NotExact
 from yolo_dali.video.file import VideoFile
 from yolo_dali.video.sampling import START, Position
 
@@ -86,6 +87,15 @@ class Remark(Event):
     """A warning about a file that is read whole."""
 
     text: str
+
+
+@dataclass(slots=True)
+class Refused(Event):
+    """A decoder gives no more of this video. Another goes on from the first frame that the caller has not had."""
+
+    video: VideoFile
+    route: Decoder
+    refusal: NotExact
 
 
 @dataclass(slots=True)

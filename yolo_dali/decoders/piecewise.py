@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TypeVar
 
 from yolo_dali.decoders import probes
 from yolo_dali.decoders.base import VideoDecoder
-from yolo_dali.decoders.choice import Candidate, choose
 from yolo_dali.decoders.events import Decoded, Decoder, NearEnd
+from yolo_dali.decoders.fallback import FIRST_CHOICE, choose
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.video.capture import open_capture
@@ -29,13 +29,13 @@ MIN_NEW_FRAMES, MAX_RUN_PACKETS = 4, 256
 class DecodableVideo:
     """A file with its decoder. Making one reads the first packet, and raises `NotExact` if no candidate takes it."""
 
-    def __init__(self, video: VideoFile, placement: Placement, among: Sequence[Candidate]) -> None:
+    def __init__(self, video: VideoFile, placement: Placement, route: Decoder = FIRST_CHOICE) -> None:
         if reason := why_opencv_must_read(live=False):
             raise NotExact(reason)
         if not (video.stream and video.tick_seconds):
             raise NotExact("the file cannot be opened")
         coded = _in_chunks(video.packets(), lambda packet: packet.size)
-        self.decoder, first, rest, passed_over = choose(among, placement, video.stream, coded)
+        self.decoder, first, rest, passed_over = choose(route, placement, video.stream, coded)
         self.pixels, self.route = first.format.pixels, Decoder(self.decoder.name, passed_over)
         if video.is_probed and self.pixels.stored_hw != video.stored_hw:
             raise NotExact("the container and the stream disagree on the picture's size")

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 import av
 import cv2
 
-from yolo_dali.decoders.choice import Candidate, candidates
 from yolo_dali.decoders.events import Decoder
+from yolo_dali.decoders.fallback import FIRST_CHOICE, Situation, attempt, successor
 from yolo_dali.device import captures
 from yolo_dali.live.address import Address, Kind, is_hls
 from yolo_dali.live.connection import Connection
@@ -25,11 +25,10 @@ from yolo_dali.live.gateway import address_for_opencv
 from yolo_dali.live.login import LOCKOUT_SECONDS, MAX_REFUSALS, Login
 from yolo_dali.live.mailbox import Slot
 from yolo_dali.live.opencv_feed import MayBeGarbled, play_directly
-from yolo_dali.pipeline.fallback import attempt
 from yolo_dali.render.placement import Placement
-from yolo_dali.runtime.errors import Damaged, Interrupted, Retouched, Unreadable
+from yolo_dali.runtime.errors import Damaged, Interrupted, NotExact, Retouched, Unreadable
 from yolo_dali.video.capture_options import why_opencv_must_read
-from yolo_dali.video.demux import codec_of, pixel_aspect_of
+from yolo_dali.video.demux import pixel_aspect_of
 from yolo_dali.video.tags import decode_alone
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.25, 5.0
@@ -113,22 +112,27 @@ class Camera:
         return ""
 
     def _play(self, feed: Feed) -> None:
-        kind, target = self.address.kind, self.address.resolve()
-        reason = "OpenCV reads local cameras" if kind is Kind.DEVICE else why_opencv_must_read(kind is not Kind.FILE)
-        if not reason or self.slot.is_interlaced:
-            reason = self._play_connection(feed, target)
-        if not reason:
-            return
+        target = self.address.resolve()
+        while reason := self._why_only_opencv() or self._play_connection(feed, target):
+            try:
+                return self._play_with_opencv(feed, target, reason)
+            except MayBeGarbled:  # Once the answer is known, it is not raised again.
+                self.slot.is_interlaced, feed.frames = _is_interlaced(feed, target), 0
+
+    def _why_only_opencv(self) -> str:
+        if self.slot.is_interlaced:
+            return ""
+        if self.address.kind is Kind.DEVICE:
+            return "OpenCV reads local cameras"
+        return why_opencv_must_read(live=self.address.kind is not Kind.FILE)
+
+    def _play_with_opencv(self, feed: Feed, target: str, reason: str) -> None:
         self.slot.decoder = Decoder("opencv", reason, self.slot.decoded if self.slot.is_finite else 0)
         feed.frames, feed.paced = 0, is_hls(target)
         if feed.paced and self.slot.is_finite:  # A finished playlist starts over.
             feed.played = self.slot.decoded
-        try:
-            with address_for_opencv(feed, target) as address:
-                is_short = play_directly(feed, kind, address)
-        except MayBeGarbled:
-            self.slot.is_interlaced, feed.frames = _is_interlaced(feed, target), 0
-            return self._play(feed)
+        with address_for_opencv(feed, target) as address:
+            is_short = play_directly(feed, self.address.kind, address)
         if is_short:
             self._retry_or_end(feed, "it stopped short of its duration")
 
@@ -152,31 +156,29 @@ class Camera:
             feed.played = self.slot.decoded if is_recording else 0
             if is_recording and not self.slot.is_interlaced and (reason := why_opencv_must_read(live=False)):
                 return reason
-            reason, unplayed = "", list[av.Packet]()
-            for candidate in candidates(codec_of(stream)):
-                if not (refusal := self._try(candidate, reason, feed, connection, unplayed)):
-                    self._warn_of_early_end(connection.shortfall)
-                    return ""
-                reason = refusal if feed.frames else reason or refusal
-                if is_recording and feed.frames:  # Only OpenCV is sure to count its frames as it has so far.
-                    feed.played = self.slot.decoded
-                    break
-            return reason
+            route, unplayed = FIRST_CHOICE, list[av.Packet]()
+            while refusal := self._try(route, feed, connection, unplayed):
+                situation = Situation.MID_RECORDING if is_recording and feed.frames else Situation.KEY_FRAME
+                route = successor(route, refusal, situation, feed.frames)
+                if route.name == "opencv":
+                    feed.played = self.slot.decoded if is_recording else 0
+                    return route.reason
+            self._warn_of_early_end(connection.shortfall)
+            return ""
 
-    def _try(
-        self, candidate: Candidate, reason: str, feed: Feed, connection: Connection, unplayed: list[av.Packet]
-    ) -> str:
-        """Plays the connection out, or returns why another has to, and leaves it the packets that gave no frame."""
+    def _try(self, route: Decoder, feed: Feed, connection: Connection, unplayed: list[av.Packet]) -> NotExact | None:
+        """Plays the connection out, or returns a lasting refusal. `unplayed` keeps the packets that gave no frame."""
         give_up_at, stutters = math.inf, 0
         while True:
             packets = itertools.chain(unplayed.copy(), connection.packets) if unplayed else connection.from_key_frame()
             unplayed.clear()
             frames_before = feed.frames
             if (first := next(packets, None)) is None:
-                return ""
-            kept = _kept(itertools.chain([first], packets), unplayed, feed)
-            if not (refusal := attempt(play_with, candidate, reason, feed, self.placement, connection.stream, kept)):
-                return ""
+                return None
+            unplayed.append(first)
+            kept = itertools.chain([first], _kept(packets, unplayed, feed, frames_before))
+            if not (refusal := attempt(play_with, route, feed, self.placement, connection.stream, kept)):
+                return None
             # After damage or a new format, a camera keeps its last good frame until the next key frame.
             gave_frames, now = feed.frames > frames_before, time.monotonic()
             give_up_at = math.inf if gave_frames else min(give_up_at, now + self.timeout_seconds)
@@ -184,7 +186,7 @@ class Camera:
             is_stutter = isinstance(refusal, Interrupted) and feed.frames - frames_before < STUTTER_FRAMES
             stutters = stutters + 1 if is_stutter else 0
             if connection.is_recording or isinstance(refusal, Retouched) or not may_pass or stutters == MAX_STUTTERS:
-                return str(refusal)
+                return refusal
             unplayed.clear()
 
 
@@ -195,9 +197,10 @@ def _is_interlaced(feed: Feed, target: str) -> bool:
     return False
 
 
-def _kept(packets: Iterable[av.Packet], unplayed: list[av.Packet], feed: Feed) -> Iterator[av.Packet]:
+def _kept(
+    packets: Iterable[av.Packet], unplayed: list[av.Packet], feed: Feed, frames_before: int
+) -> Iterator[av.Packet]:
     """Keeps the packets until they give a frame, as the next key frame may be far away."""
-    frames_before = feed.frames
     for packet in packets:
         if feed.frames == frames_before:
             unplayed.append(packet)

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import av
 
 from yolo_dali.decoders.base import Session
-from yolo_dali.decoders.choice import Candidate, choose
 from yolo_dali.decoders.events import Decoder
+from yolo_dali.decoders.fallback import start
 from yolo_dali.live.catch_up import in_runs
 from yolo_dali.live.feed import Feed
 from yolo_dali.render.pictures import Pictures
@@ -21,16 +21,11 @@ USUAL_CAMERA_RATE = 30
 
 
 def play_with(
-    candidate: Candidate,
-    reason: str,
-    feed: Feed,
-    placement: Placement,
-    stream: av.VideoStream,
-    coded: Iterator[av.Packet],
+    route: Decoder, feed: Feed, placement: Placement, stream: av.VideoStream, coded: Iterator[av.Packet]
 ) -> None:
     """The packets start at a key frame. Raises `NotExact` where the decoder has to stop."""
     slot = feed.slot
-    decoder, first_packet, rest, _ = choose([candidate], placement, stream, coded, True, not slot.is_finite)
+    decoder, first_packet, rest, reason = start(route, placement, stream, coded, True, not slot.is_finite)
     packets = itertools.chain([first_packet], rest)
     slot.decoder = Decoder(decoder.name, reason, slot.decoded if reason and slot.is_finite else 0)
     is_live = not (feed.slot.is_finite or feed.paced)  # The others have no backlog.

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 
 from yolo_dali.decoders.events import Decoded, Rendered
+from yolo_dali.decoders.fallback import attempt
 from yolo_dali.device.card import Card
-from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.to_host import Download
 from yolo_dali.render.crops import Cropping
 from yolo_dali.render.draw import require_exact_resize
@@ -53,18 +53,12 @@ class Finisher:
         return self.letterbox_bytes(pixels) + pixels.nbytes * self.outputs.originals
 
     def finish(self, runs: Sequence[Decoded]) -> list[Rendered]:
-        """Pictures on the host are uploaded and take the kernel. Where the card refuses, they stay."""
-        moved = self.uploaded(runs)
-        if moved is not runs and not isinstance(finished := fallback.attempt(self._finish, moved), NotExact):
-            return finished
+        """Pictures on the host are uploaded and take the kernel. If the GPU refuses that, they stay on the host."""
+        if (card := self._upload_card) and any(run.pictures.on_host for run in runs):
+            finished = attempt(lambda: self._finish(_uploaded(card, runs)))
+            if not isinstance(finished, NotExact):
+                return finished
         return self._finish(runs)
-
-    def uploaded(self, runs: Sequence[Decoded]) -> Sequence[Decoded]:
-        """The same sequence, if none is moved."""
-        if not (self._upload_card and any(run.pictures.on_host for run in runs)):
-            return runs
-        moved = fallback.attempt(_uploaded, self._upload_card, runs)
-        return runs if isinstance(moved, NotExact) else moved
 
     def in_parts(self, run: Decoded, most_bytes: int) -> Iterator[Rendered]:
         """Finishes a video's run a few frames at a time, where its letterboxes are too large to make at once."""

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Generator, Iterator, Sequence
 
 from yolo_dali.decoders.card_images import ArrayImages, JpegImages, is_array
 from yolo_dali.decoders.events import Decoded, Decoder, Event, Problem, Remark, Rendered, Routed
+from yolo_dali.decoders.fallback import FIRST_CHOICE, Situation, attempt, successor
 from yolo_dali.decoders.image_base import CardImageDecoder, Outcome, files_in
 from yolo_dali.decoders.opencv_image import CUT_OFF, FLATTENED, CutOff, Flattened, OpenCvImages
-from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events
 from yolo_dali.render.pictures import Pictures, PixelFormat
@@ -20,8 +19,6 @@ from yolo_dali.runtime.errors import NotExact
 from yolo_dali.sources.memory import Source
 from yolo_dali.video.sampling import START
 
-MAX_TURN_BYTES = 48 * 2**20
-
 
 class ImageReader:
     """Any thread may use it. `opencv_share` and `batch_files` tell what the latest images were like."""
@@ -30,7 +27,7 @@ class ImageReader:
         self._placement, self._finisher, self._opencv = placement, finisher, opencv
         self._jpegs, self._arrays = JpegImages(placement, batch_samples), ArrayImages(placement, batch_samples)
         self._latest: CardImageDecoder = self._jpegs
-        self._turn_bytes, self.opencv_share = min(batch_samples, MAX_TURN_BYTES), 0.0
+        self.opencv_share = 0.0
 
     @property
     def batch_files(self) -> float:
@@ -38,7 +35,7 @@ class ImageReader:
 
     def peek(self, source: Source) -> tuple[int, int] | None:
         """Takes a first impression. Returns the size, if the card is likely to decode the image."""
-        size_hw = fallback.attempt(self._decoder_for(source).peek, source)
+        size_hw = attempt(self._decoder_for(source).peek, source)
         self.opencv_share = float(isinstance(size_hw, NotExact))
         return None if isinstance(size_hw, NotExact) else size_hw
 
@@ -69,11 +66,11 @@ class ImageReader:
     def _on_card(self, file: int, sources: Sequence[Source]) -> tuple[Decoder, Sequence[Rendered | NotExact]]:
         """Deals with as many of them as make a batch."""
         decoder, alike = self._decoder_for(sources[0]), list(next(itertools.groupby(sources, is_array))[1])
-        if isinstance(outcomes := fallback.attempt(decoder.decode, alike), NotExact):
+        if isinstance(outcomes := attempt(decoder.decode, alike), NotExact):
             outcomes = [outcomes] * len(alike)
         count, refused = sum(map(files_in, outcomes)), sum(isinstance(outcome, NotExact) for outcome in outcomes)
         self.opencv_share = (self.opencv_share + refused / count) / 2
-        finished = fallback.attempt(self._finished, file, outcomes)
+        finished = attempt(self._finished, file, outcomes)
         return Decoder(decoder.name), [finished] * count if isinstance(finished, NotExact) else finished
 
     def _finished(self, file: int, outcomes: Sequence[Outcome]) -> list[Rendered | NotExact]:
@@ -100,43 +97,20 @@ class ImageReader:
         return [refusal or next(rendered) for refusal in turns]
 
     def _with_opencv(self, file: int, sources: Sequence[Source], refusals: Sequence[NotExact]) -> Iterator[Event]:
-        done, shares_turns = 0, self._finisher.uploads
-        while done < len(sources):
-            read = functools.partial(self._one_turn, file + done, sources[done:], refusals[done:])
-            outcome = fallback.attempt(read, True) if shares_turns else read(False)
-            if isinstance(outcome, NotExact):  # The card has failed, and the host no longer has those pictures.
-                shares_turns = False
-                continue
-            done += outcome[0]
-            yield from outcome[1]
-
-    def _one_turn(
-        self, file: int, sources: Sequence[Source], refusals: Sequence[NotExact], shares_turns: bool
-    ) -> tuple[int, list[Event]]:
-        """Reads and counts the images of one turn at DALI. Each is uploaded at once, so the next reuses its memory."""
-        events: list[Event] = []
-        runs: list[Decoded] = []
         done = 0
-        while True:
-            fresh: list[Event] = []
-            try:
-                for outcome in self._opencv.decode(sources[done:]):
-                    fresh += _opencv_events(file + done, outcome, refusals[done])
-                    done += 1
-            except Exception:
-                if not done:
-                    raise
-                break  # It comes again in the next turn, after these.
-            decoded = [event for event in fresh if isinstance(event, Decoded)]
-            runs += self._finisher.uploaded(decoded) if shares_turns else decoded
-            moved = iter(runs[len(runs) - len(decoded) :])
-            events += [next(moved) if isinstance(event, Decoded) else event for event in fresh]
-            del outcome, fresh, decoded
-            on_card = [run.pictures.nbytes for run in runs if not run.pictures.on_host]
-            if done == len(sources) or len(on_card) < len(runs) or sum(on_card) > self._turn_bytes:
-                break
-        rendered = iter(self._finisher.finish(runs))
-        return done, [next(rendered) if isinstance(event, Decoded) else event for event in events]
+        while done < len(sources):
+            count, events = self._opencv_batch(file + done, sources[done:], refusals[done:])
+            done += count
+            yield from events
+
+    def _opencv_batch(
+        self, file: int, sources: Sequence[Source], refusals: Sequence[NotExact]
+    ) -> tuple[int, list[Event]]:
+        """Reads as many as make a batch. Returns their number and their events."""
+        outcomes = self._opencv.decode(sources)
+        events = [event for each in map(_opencv_events, itertools.count(file), outcomes, refusals) for event in each]
+        rendered = iter(self._finisher.finish([event for event in events if isinstance(event, Decoded)]))
+        return len(outcomes), [next(rendered) if isinstance(event, Decoded) else event for event in events]
 
 
 def _opencv_events(file: int, outcome: Outcome, card_refusal: NotExact) -> list[Event]:
@@ -144,7 +118,8 @@ def _opencv_events(file: int, outcome: Outcome, card_refusal: NotExact) -> list[
         return [Problem(file, str(outcome), unreadable=True)]
     problems = [Problem(file, CUT_OFF)] * isinstance(outcome, CutOff)
     remarks = [Remark(file, FLATTENED)] * isinstance(outcome, Flattened)
-    return [*fallback.announcement(file, card_refusal), *problems, *remarks, _still(outcome, [file])]
+    route = successor(FIRST_CHOICE, card_refusal, Situation.STILL_IMAGE)
+    return [Routed(file, route), *problems, *remarks, _still(outcome, [file])]
 
 
 def _still(pictures: Pictures, files: Sequence[int]) -> Decoded:

@@ -9,10 +9,9 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from yolo_dali.decoders.events import Event, Failed, NearEnd, Rendered
+from yolo_dali.decoders.events import Event, Failed, NearEnd, Refused, Rendered
 from yolo_dali.device import captures
 from yolo_dali.device.card import Card
-from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.images import Image, ImageJobs
 from yolo_dali.pipeline.in_turn import InTurn
@@ -95,10 +94,10 @@ class Reading:
             self._ahead.append(Failed(-1, error))
 
     def _fetch(self, wait: bool) -> bool:
-        while isinstance(event := self._queue.take(wait), fallback.Refused):
+        while isinstance(event := self._queue.take(wait), Refused):
             if not self._reopen_if_grown(event.video):
                 last = self._last_frames.get(event.file)
-                self._queue.replace(self._videos.successor(event, last.number + 1 if last else 0))
+                self._queue.replace(self._videos.takeover(event, last.number + 1 if last else 0))
         if isinstance(event, Rendered):
             self._last_frames = {event.file: event.positions[-1]}
             if self._finisher.outputs.arrays:

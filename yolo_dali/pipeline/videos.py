@@ -9,26 +9,36 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import av
 import cv2
 
 from yolo_dali.decoders.base import VideoDecoder
-from yolo_dali.decoders.choice import candidates
-from yolo_dali.decoders.events import Decoded, Decoder, Event, NearEnd, Opened, Problem, Remark, Rendered, Routed
+from yolo_dali.decoders.events import (
+    Decoded,
+    Decoder,
+    Event,
+    NearEnd,
+    Opened,
+    Problem,
+    Refused,
+    Remark,
+    Rendered,
+    Routed,
+)
+from yolo_dali.decoders.fallback import FIRST_CHOICE, Situation, attempt, successor
 from yolo_dali.decoders.ffmpeg import FfmpegDecoder
 from yolo_dali.decoders.opencv_video import closing_events, read_video
 from yolo_dali.decoders.piecewise import DecodableVideo, decode_piece
-from yolo_dali.pipeline import fallback
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events, Job, Step
 from yolo_dali.render.pictures import Layout, PixelFormat
 from yolo_dali.render.placement import Placement
 from yolo_dali.render.renderer import HOST_RUN_BYTES
 from yolo_dali.runtime import switching
-from yolo_dali.runtime.errors import CardFailure, Damaged, NotExact, Retouched
+from yolo_dali.runtime.errors import Damaged, NotExact
 from yolo_dali.runtime.limits import usable_cores
 from yolo_dali.runtime.threads import ThreadGroup
 from yolo_dali.sources.memory import Source
@@ -37,6 +47,8 @@ from yolo_dali.video.file import VideoFile
 from yolo_dali.video.packet import Packet
 from yolo_dali.video.pieces import MIN_PIECE_PACKETS, Stretch, cut
 from yolo_dali.video.sampling import Position, Sampling
+
+T = TypeVar("T")
 
 VIDEOS_OPENED_AHEAD = 6
 MAX_PIECE_BYTES = 64 * 2**20
@@ -88,56 +100,47 @@ class VideoJobs:
                         yield [NearEnd(file.index, file)]
                     yield _opening_events(file, capture)
                     if isinstance(video, NotExact):
-                        yield self._opencv_job(file, fallback.announcement(file.index, video), 0)
+                        yield self._opencv_job(file, Decoder("opencv", str(video)))
                         continue
                     yield [Routed(file.index, video.route)]
-                    for step in fallback.until_refused(file, self._pieces(file, video, len(videos))):
-                        yield [step] if isinstance(step, fallback.Refused) else step
+                    for step in _until_refused(file, self._pieces(file, video, len(videos))):
+                        yield [step] if isinstance(step, Refused) else step
 
-    def successor(self, refused: fallback.Refused, first_number: int) -> Job:
-        """FFmpeg can skip to that frame. Where the stream itself is in doubt, only OpenCV shows what YOLOv5 gets."""
-        if refused.is_takeover or not isinstance(refused.refusal, (CardFailure, Retouched)):
-            news = fallback.announcement(refused.file, refused.refusal, first_number, is_takeover=True)
-            return self._opencv_job(refused.video, news, first_number)
-
-        def work() -> Events:
-            events = self._by_ffmpeg(refused.video, Decoder("ffmpeg", str(refused.refusal), first_number))
-            for count, event in enumerate(fallback.until_refused(refused.video, events, True)):
-                # If FFmpeg gives no frame either, the first cause is the one that users can act on.
-                is_futile = not count and isinstance(event, fallback.Refused) and not isinstance(event.refusal, Damaged)
-                yield replace(refused, is_takeover=True) if is_futile else event
-
-        return Job(refused.file, work, 0, RUNS_AHEAD * HOST_RUN_BYTES)
+    def takeover(self, refused: Refused, first_number: int) -> Job:
+        """The job that reads the rest of a video, from the first frame that the caller has not had."""
+        route = successor(refused.route, refused.refusal, Situation.MID_FILE, first_number)
+        if route.name == "ffmpeg":
+            events = _until_refused(refused.video, self._by_ffmpeg(refused.video, route), route)
+            return Job(refused.file, lambda: events, 0, RUNS_AHEAD * HOST_RUN_BYTES)
+        if isinstance(refused.refusal, Damaged):
+            damage = Problem(refused.file, f"damaged at or after frame {first_number}: {refused.refusal}")
+            return self._opencv_job(refused.video, route, damage)
+        return self._opencv_job(refused.video, route)
 
     def continuation(self, grown: VideoFile, last: Position | None) -> Job:
-        """Reads a file anew, from the frame after the `last` that the caller has had."""
+        """The job that reads a file anew, from the frame after the `last` that the caller has had."""
         first_number = last.number + 1 if last else 0
 
-        def events(file: VideoFile) -> Iterator[Event]:
-            if grown.unreadable_because:
-                yield from _opening_events(file, open_capture(file.path, 1))
-            if isinstance(
-                video := fallback.attempt(DecodableVideo, file, self.placement, candidates(file.codec)), NotExact
-            ):
-                yield from self._opencv_job(file, fallback.announcement(file.index, video), first_number).work()
-            else:
-                yield from fallback.until_refused(file, self._in_one_job(file, video, video.route))
-
         def work() -> Events:
-            with contextlib.closing(
-                VideoFile(grown.index, grown.path, grown.sampling.from_frame(first_number))
-            ) as file:
-                earlier = last
-                for event in events(file):
-                    if earlier and isinstance(event, Rendered):
-                        if event.positions[0].seconds <= earlier.seconds:
-                            yield Problem(
-                                file.index, f"frames before frame {first_number} were not yet written at their turn"
-                            )
-                        earlier = None
-                    yield event
+            earlier = last
+            for event in self._read_on(grown, first_number):
+                if earlier and isinstance(event, Rendered):
+                    if event.positions[0].seconds <= earlier.seconds:
+                        cause = f"frames before frame {first_number} were not yet written at their turn"
+                        yield Problem(grown.index, cause)
+                    earlier = None
+                yield event
 
         return Job(grown.index, work, 0, RUNS_AHEAD * HOST_RUN_BYTES)
+
+    def _read_on(self, grown: VideoFile, first_number: int) -> Iterator[Event]:
+        with _reopened(grown, first_number) as file:
+            if grown.unreadable_because:
+                yield from _opening_events(file, open_capture(file.path, 1))
+            if isinstance(video := attempt(DecodableVideo, file, self.placement), NotExact):
+                yield from self._opencv_job(file, Decoder("opencv", str(video), first_number)).work()
+            else:
+                yield from _until_refused(file, self._in_one_job(file, video, video.route))
 
     def _opened(self, videos: Sequence[Video]) -> Generator[_Opened, None, None]:
         if self.group is None:
@@ -158,7 +161,7 @@ class VideoJobs:
 
     def _open(self, video: Video) -> _Opened:
         file = VideoFile(video.file, video.source, video.sampling)
-        decodable = fallback.attempt(DecodableVideo, file, self.placement, candidates(file.codec))
+        decodable = attempt(DecodableVideo, file, self.placement)
         return _Opened(file, decodable, open_capture(video.source, 1) if video.with_capture else None)
 
     def _pieces(self, file: VideoFile, video: DecodableVideo, videos: int) -> Iterator[Step]:
@@ -168,7 +171,7 @@ class VideoJobs:
 
         def decode(decoder: VideoDecoder, first: Stretch, rest: Iterable[Packet]) -> Events:
             with contextlib.closing(decode_piece(decoder, file, first, rest, runs.frames)) as decoded:
-                yield from hurried(fallback.until_refused(file, self._finished(decoded, runs)))
+                yield from hurried(_until_refused(file, self._finished(decoded, runs)))
 
         for first, rest in self._cut(video, runs, hurried):
             if self.is_replaced(file.index):
@@ -202,10 +205,8 @@ class VideoJobs:
 
     def _by_ffmpeg(self, refused: VideoFile, route: Decoder) -> Iterator[Event]:
         """Without the card, which may be what has failed."""
-        file = VideoFile(refused.index, refused.path, refused.sampling.from_frame(route.from_frame))
-        with contextlib.closing(file):
-            video = DecodableVideo(file, self.placement._replace(card=None), [FfmpegDecoder])
-            yield from self._in_one_job(file, video, route)
+        with _reopened(refused, route.from_frame) as file:
+            yield from self._in_one_job(file, DecodableVideo(file, self.placement._replace(card=None), route), route)
 
     def _in_one_job(self, file: VideoFile, video: DecodableVideo, route: Decoder) -> Iterator[Event]:
         """Decodes the pieces one after another. The route is announced only once it gives a frame."""
@@ -221,14 +222,14 @@ class VideoJobs:
                     yield event
         yield from _ending_events(file, video)
 
-    def _opencv_job(self, file: VideoFile, news: Sequence[Event], first_number: int) -> Job:
+    def _opencv_job(self, file: VideoFile, route: Decoder, *problems: Problem) -> Job:
         pixels = PixelFormat(Layout.BGR, (max(file.stored_hw[0], 1), max(file.stored_hw[1], 1)))
         runs, group = self._runs(pixels), self.group
 
         def work() -> Events:
-            yield from news
+            yield from (*problems, Routed(file.index, route))
             frames = runs.frames if all(file.stored_hw) else 1
-            events = read_video(file, first_number, frames, lambda: not (group and group.stopped))
+            events = read_video(file, route.from_frame, frames, lambda: not (group and group.stopped))
             with contextlib.closing(events):
                 yield from self._finished(events, runs)
 
@@ -237,11 +238,8 @@ class VideoJobs:
         return Job(file.index, work, working_bytes, RUNS_AHEAD * runs.frames * runs.kept_bytes, concurrency)
 
     def _runs(self, pixels: PixelFormat) -> _Runs:
-        outputs, letterbox_bytes, share = (
-            self.finisher.outputs,
-            self.finisher.letterbox_bytes(pixels),
-            self.budget_bytes // 24,
-        )
+        outputs, share = self.finisher.outputs, self.budget_bytes // 24
+        letterbox_bytes = self.finisher.letterbox_bytes(pixels)
         if pixels.layout is Layout.BGR:
             fewest, nbytes = 1, HOST_RUN_BYTES
             if letterbox_bytes > pixels.nbytes and not self.finisher.uploads:
@@ -258,6 +256,22 @@ class VideoJobs:
             return self.finisher.in_parts(event, runs.drawn_bytes) if isinstance(event, Decoded) else [event]
 
         return itertools.chain.from_iterable(map(finished, events))
+
+
+def _until_refused(
+    video: VideoFile, events: Iterator[T], route: Decoder = FIRST_CHOICE
+) -> Generator[T | Refused, None, None]:
+    """Ends the events with `Refused` at a refusal, which so takes its turn behind the frames before it."""
+    while (outcome := attempt(next, events, None)) is not None:
+        if isinstance(outcome, NotExact):
+            yield Refused(video.index, video, route, outcome)
+            return
+        yield outcome
+        del outcome
+
+
+def _reopened(file: VideoFile, first_number: int) -> contextlib.closing[VideoFile]:
+    return contextlib.closing(VideoFile(file.index, file.path, file.sampling.from_frame(first_number)))
 
 
 def _opening_events(file: VideoFile, capture: cv2.VideoCapture | None) -> list[Event]:

@@ -1,5 +1,7 @@
 """The DALI pipeline that finishes every letterbox, on the GPU and on the host alike."""
 
+# mypy: disallow-untyped-decorators=false
+
 from __future__ import annotations
 
 import contextlib
