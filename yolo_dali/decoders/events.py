@@ -78,15 +78,23 @@ class Rendered(Event):
 
 @dataclass(slots=True)
 class Problem(Event):
+    """A file has lost frames, or gives none at all."""
+
     cause: str
     unreadable: bool = False
+
+    @property
+    def warning(self) -> str:
+        """The log's format, for the path and the cause."""
+        return "%s is skipped: %s" if self.unreadable else "%s: %s"
 
 
 @dataclass(slots=True)
 class Remark(Event):
     """A warning about a file that is read whole."""
 
-    text: str
+    cause: str
+    warning = "%s: %s"
 
 
 @dataclass(slots=True)

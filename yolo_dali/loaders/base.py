@@ -28,6 +28,7 @@ NO_GPU = "no CUDA device is available"
 FORKED = "CUDA was started before this process was forked; start children with the 'spawn' method"
 LIBRARIES = {"ffmpeg": "FFmpeg", "opencv": "OpenCV"}
 
+log = logging.getLogger("yolo_dali")
 fallback_log = logging.getLogger("yolo_dali.fallback")
 reasons_logged: set[str] = set()  # By all loaders, since a server makes one for each request.
 

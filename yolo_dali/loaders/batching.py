@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -39,6 +39,12 @@ class Slice(NamedTuple):
         assert images is not None
         return images if self.stop - self.start == len(self.run.positions) else images[self.start : self.stop]
 
+    def split(self, count: int) -> tuple[Slice, Slice]:
+        """Splits the slice after so many frames."""
+        middle = min(self.start + count, self.stop)
+        head = self._replace(stop=middle, paths=self.paths[:count])
+        return head, self._replace(start=middle, paths=self.paths[count:])
+
     def by_crop(self) -> list[Slice]:
         """Each frame's crops, in turn."""
         frames = enumerate(self.paths, self.start)
@@ -71,6 +77,18 @@ class Gathering(Generic[T]):
         self._size, self._kind_of, self._assemble, self._patience_bytes = size, kind_of, assemble, patience_bytes
         self._groups: dict[Hashable, _Group] = {}  # The oldest is first.
         self._count = self._nbytes = 0
+
+    def of(self, parts: Iterable[Slice]) -> Iterator[T]:
+        """Gathers slices of any length. An error comes after the batches of all frames before it."""
+        try:
+            for rest in parts:
+                while rest.paths:
+                    part, rest = rest.split(self.missing(rest.run))
+                    yield from self.add(part)
+        except Exception:
+            yield from self.flush()
+            raise
+        yield from self.flush()
 
     def missing(self, run: Rendered) -> int:
         """No slice of the run may have more frames."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ import torch
 
 from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Remark, Rendered, Routed
 from yolo_dali.loaders import base
-from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
+from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms, log
 from yolo_dali.loaders.batch import Batch
 from yolo_dali.loaders.batching import Gathering, Slice, make_batch, shape_of
 from yolo_dali.loaders.capture import Capture
@@ -36,8 +35,6 @@ T = TypeVar("T")
 Item = tuple[str, Any, Any, cv2.VideoCapture | None, str]
 FROM_CAPTURE = ("cap", "frames", "orientation")
 MAX_PATIENCE_BYTES = 2**30
-
-log = logging.getLogger("yolo_dali")
 
 
 class LoadImages(Loader):
@@ -287,7 +284,7 @@ class LoadImages(Loader):
             if (run := own.run) and own.used < len(run.positions):
                 return run
             own.run = None
-            if (event := self._next_event(own)) is None:
+            if (event := own.next_event()) is None:
                 self.count, self._video = self.nf, None
                 self._release_capture()
                 break
@@ -296,9 +293,6 @@ class LoadImages(Loader):
             else:
                 self._take_note(event)
         return None
-
-    def _next_event(self, own: Pass) -> Event | None:
-        return own.next_event()
 
     def _use(self, own: Pass, run: Rendered, most: int) -> Slice:
         """Moves the attributes on over the run's next frames."""
@@ -331,7 +325,7 @@ class LoadImages(Loader):
         elif isinstance(event, Problem):
             self._report(path, event, is_video)
         elif isinstance(event, Remark):
-            log.warning("%s: %s", path, event.text)
+            log.warning(event.warning, path, event.cause)
 
     def _release_capture(self) -> None:
         if capture := vars(self).get("cap"):
@@ -352,10 +346,9 @@ class LoadImages(Loader):
     def _report(self, path: str, problem: Problem, is_video: bool) -> None:
         if not problem.unreadable:
             self.damaged[path] = problem.cause
-            log.warning("%s: %s", path, problem.cause)
         elif is_video or self._skips_errors:
             self.skipped[path] = problem.cause
             self.damaged.pop(path, None)
-            log.warning("%s is skipped: %s", path, problem.cause)
         else:
             raise Unreadable(f"Image Not Found {path}: {problem.cause}")
+        log.warning(problem.warning, path, problem.cause)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import cv2
 import torch
@@ -12,14 +13,15 @@ from ultralytics.data.loaders import LoadImagesAndVideos
 from ultralytics.utils import LOGGER
 from ultralytics.utils.patches import imread
 
-from yolo_dali.decoders.events import Decoder, Event, Problem, Rendered
+from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Remark, Rendered, Routed
+from yolo_dali.loaders.base import Loader, Size, log
 from yolo_dali.loaders.batching import Gathering, Slice
-from yolo_dali.loaders.images import LoadImages
 from yolo_dali.loaders.passes import Pass
+from yolo_dali.pipeline.finish import Outputs
 from yolo_dali.pipeline.reading import default_budget
+from yolo_dali.pipeline.videos import Video
 from yolo_dali.render.letterbox import letterbox_on_host
 from yolo_dali.render.pictures import Pictures
-from yolo_dali.sources.finding import Inputs
 from yolo_dali.video.sampling import START, Sampling
 
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
@@ -30,64 +32,71 @@ class Header(NamedTuple):
     frames: int
 
 
-class Reader(LoadImages):
-    """`LoadImages`, with Ultralytics' rules where they differ from YOLOv5's."""
+class Reader(Loader):
+    """A loader beside `LoadImages`. It reads the same `Pass` of events, by Ultralytics' rules in place of YOLOv5's."""
 
-    def __init__(self, theirs: LoadImagesAndVideos, **settings: Any) -> None:
-        self._found = [(path, "image" if file < theirs.ni else "video") for file, path in enumerate(theirs.files)]
-        super().__init__([], vid_stride=theirs.vid_stride, output="torch", **settings)
-        self.fit, self.card = self._fit, self._card
-        self.budget_bytes = self._budget = default_budget(self.card)
+    def __init__(
+        self, theirs: LoadImagesAndVideos, img_size: Size, stride: int, auto: bool, device: torch.device
+    ) -> None:
+        super().__init__(img_size, stride, auto, None, device, "torch")
+        self.files, self.fit, self.card = theirs.files, self._fit, self._card
+        self.budget_bytes = default_budget(self.card)
+        self.decoders: dict[str, Decoder] = {}
         self.headers: dict[int, Header] = {}  # Of the videos so far.
+        self._image_count, self._sampling = theirs.ni, Sampling(theirs.vid_stride, phase=theirs.vid_stride - 1)
+        self._pass: Pass | None = None
 
     def slices(self, size: int) -> Iterator[list[Slice]]:
-        """Those of each batch. It has still images of any shapes, or frames of one video."""
-        own = self._start(batched=False)  # That opens the captures.
+        """Yields each batch's slices. A batch has still images of any shapes, or frames of one video."""
+        self.close()
+        items = [
+            (file, path) if file < self._image_count else Video(file, path, self._sampling, with_capture=True)
+            for file, path in enumerate(self.files)
+        ]
+        self._pass = Pass(items, Outputs(self.fit), self._placed(), self.budget_bytes)
         gathering = Gathering(size, lambda run: None if run.files else run.file, lambda slices, _: slices)
-        return own.closed_at_error(self._batches(own, gathering, None))
+        return self._pass.closed_at_error(gathering.of(self._usable_frames(self._pass)))
 
-    def _find(self, path: Inputs) -> Sequence[tuple[str, str]]:
-        return self._found
+    def close(self) -> None:
+        if self._pass:
+            self._pass.close()
 
-    def _sampling_of(self, file: int) -> Sampling:
-        return self._sampling._replace(phase=self.vid_stride - 1)
+    def _usable_frames(self, own: Pass) -> Iterator[Slice]:
+        decoder, frames_left = Decoder("opencv"), 0
+        for event in iter(own.next_event, None):
+            path = self.files[event.file]
+            if isinstance(event, Opened):
+                self.headers[event.file] = header = self._header(event.capture, path)
+                frames_left = header.frames if header.frames > 0 else sys.maxsize  # Ultralytics ends a video there.
+            elif isinstance(event, Routed):
+                self.decoders[path] = decoder = event.decoder
+                self._report_fallback(path, decoder)
+            elif self._may_differ(event, decoder):
+                self.decoders[path] = Decoder("opencv", event.cause) if isinstance(event, Problem) else decoder
+                if run := self._read_as_ultralytics_does(event.file):
+                    yield Slice(run, 0, 1, [path])
+            elif isinstance(event, Problem | Remark):
+                log.warning(event.warning, path, event.cause)
+            elif isinstance(event, Rendered) and event.files:
+                self.decoders |= dict.fromkeys(paths := [self.files[file] for file in event.files], decoder)
+                yield Slice(event, 0, len(paths), paths)
+            # Ultralytics also ends a video at its first failed read, even in mid-stride.
+            elif isinstance(event, Rendered) and event.positions[0].frames_read > event.positions[0].number:
+                count = min(len(event.positions), frames_left)
+                frames_left -= count
+                yield Slice(event, 0, count, [path] * count)
 
-    def _show(self, file: int, capture: cv2.VideoCapture) -> None:
-        if not capture.isOpened():
-            raise FileNotFoundError(f"Failed to open video {self.files[file]}")
-        super()._show(file, capture)
-        self.headers[file] = Header(capture.get(cv2.CAP_PROP_FPS), self.frames)
+    def _header(self, capture: cv2.VideoCapture | None, path: str) -> Header:
+        if not (capture and capture.isOpened()):
+            raise FileNotFoundError(f"Failed to open video {path}")
+        return Header(capture.get(cv2.CAP_PROP_FPS), int(capture.get(cv2.CAP_PROP_FRAME_COUNT) / self._sampling.stride))
 
-    def _next_run(self, own: Pass) -> Rendered | None:
-        while (run := super()._next_run(own)) and not self._usable_frames(run):
-            own.run = None
-        return run
-
-    def _use(self, own: Pass, run: Rendered, most: int) -> Slice:
-        return super()._use(own, run, min(most, self._usable_frames(run)))
-
-    def _usable_frames(self, run: Rendered) -> int:
-        """Ultralytics ends a video at the count in its header, or at the first failed read, even in mid-stride."""
-        if run.files:
-            return len(run.files)
-        if run.positions[0].frames_read <= run.positions[0].number:
-            return 0
-        return self.frames - self.frame if self.frames > 0 else len(run.positions)
-
-    def _next_event(self, own: Pass) -> Event | None:
-        while (event := super()._next_event(own)) and self._may_differ(event):
-            if isinstance(event, Problem):
-                self._decoder = Decoder("opencv", event.cause)
-            if run := self._read_as_ultralytics_does(event.file):
-                return run
-        return event
-
-    def _may_differ(self, event: Event) -> bool:
+    def _may_differ(self, event: Event, decoder: Decoder) -> bool:
         """We have OpenCV read an image's file, and Ultralytics gives it the bytes. They part on some bad files."""
-        if self.video_flag[event.file]:
+        if event.file >= self._image_count:
             return False
         if isinstance(event, Rendered):
-            return self._decoder.is_fallback and _is_unfinished_jpeg(self.files[event.file])
+            return decoder.is_fallback and _is_unfinished_jpeg(self.files[event.file])
         return isinstance(event, Problem) and event.unreadable
 
     def _read_as_ultralytics_does(self, file: int) -> Rendered | None:
