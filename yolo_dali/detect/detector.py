@@ -23,7 +23,7 @@ from yolo_dali.inference.nms import across_crops
 from yolo_dali.inference.replay import Replay
 from yolo_dali.inference.thresholds import Thresholds
 from yolo_dali.loaders.base import Device, Size
-from yolo_dali.loaders.frame import Frame
+from yolo_dali.loaders.frame import LazyOriginal
 from yolo_dali.render.crops import Crops
 from yolo_dali.render.draw import require_exact_resize
 from yolo_dali.runtime import arguments
@@ -166,9 +166,10 @@ def _numbered(feed: AnyFeed, detector: Detector, originals: bool, crops: Crops |
                 if len(by_crop[path, number]) < geometry.crop_count:
                     continue
                 boxes = across_crops(by_crop.pop((path, number)), detector.thresholds)
+            original = LazyOriginal(batch.originals[row]) if originals else None
             found = Found(
                 path, number, batch.timestamps[row], boxes, geometry.whole_hw or geometry.source_hw,
-                batch.fps[row], batch.originals[row] if originals else None, detector.names, detector.painter,
+                batch.fps[row], original, detector.names, detector.painter,
             )  # fmt: skip
             yield batch.indices[row] if batch.indices and crops is None else next(count), found
 
@@ -181,7 +182,7 @@ def _in_order(numbered: Iterator[tuple[int, Found]], keeps_originals: bool) -> I
         while (next_found := early.pop(due, None)) is not None:
             yield next_found
             due += 1
-            if not keeps_originals and isinstance(next_found._picture, Frame):
+            if not keeps_originals and next_found._picture and next_found._picture.unread:
                 next_found._picture = None  # Kept results would fill the card.
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from yolo_dali.loaders.frame import Frame
+from yolo_dali.loaders.frame import LazyOriginal
 from yolo_dali.render.pictures import Pixels
 
 
@@ -52,7 +52,7 @@ class Found:
     boxes: np.ndarray
     size_hw: tuple[int, int]
     fps: float
-    _picture: Frame | Pixels | None = field(default=None, repr=False)
+    _picture: LazyOriginal | None = field(default=None, repr=False)
     names: Mapping[int, str] = field(default_factory=dict, repr=False)
     _painter: Painter | None = field(default=None, repr=False)
 
@@ -76,9 +76,7 @@ class Found:
         """The BGR picture, which is fetched when it is first asked for."""
         if self._picture is None:
             raise RuntimeError("this original is gone; ask before taking the next result, or pass originals=True")
-        if isinstance(self._picture, Frame):
-            self._picture = self._picture.copy()
-        return self._picture
+        return self._picture.fetch()
 
     def plot(self, line_thickness: int = 3, hide_labels: bool = False, hide_conf: bool = False) -> Pixels:
         """Returns a BGR copy of the original with the boxes drawn, as `yolo-dali detect` saves it with these flags."""

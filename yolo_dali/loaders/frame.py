@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,3 +67,31 @@ class Frame:
 def pictures_of(frames: Sequence[Frame]) -> tuple[Card | None, list[Pictures]]:
     """For frames of one loader: its card, and a run of one for each."""
     return frames[0]._card, [frame._run.only(frame._index) for frame in frames]
+
+
+class LazyOriginal:
+    """Holds a `Frame` until its pixels are first needed, and from then on one array, which the caller may change."""
+
+    def __init__(self, picture: Frame | Pixels) -> None:
+        self.shape, self._picture, self._fetching = picture.shape, picture, threading.Lock()
+
+    @property
+    def unread(self) -> Frame | None:
+        """The frame, or None once its array has been handed out."""
+        return self._picture if isinstance(self._picture, Frame) else None
+
+    def is_shown_by(self, picture: object) -> bool:
+        return picture is self or picture is self._picture
+
+    def fetch(self) -> Pixels:
+        with self._fetching:
+            if isinstance(self._picture, Frame):
+                self._picture = self._picture.copy()
+            return self._picture
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Pixels:
+        array = self.fetch()
+        return array.astype(dtype or array.dtype, copy=bool(copy))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LazyOriginal, (self._picture,)

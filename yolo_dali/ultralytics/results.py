@@ -3,50 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from numpy.typing import DTypeLike
 from ultralytics.engine.results import Results
 
 from yolo_dali.ahead.window import Place
-from yolo_dali.loaders.frame import Frame
+from yolo_dali.loaders.frame import Frame, LazyOriginal
 from yolo_dali.render.pictures import Pixels
 
 BATCHES_IN_USE = 2  # The caller's loop still holds the last result while the next batch runs.
 
 
-class Original:
+class Original(LazyOriginal):
     """One picture, shared by all results that are made from it. `motion` is an estimate that awaits its tracker."""
 
     def __init__(self, frame: Frame, nbytes: int, frame_number: int, timestamp: float) -> None:
-        self.shape, self.nbytes, self.frame_number, self.timestamp = frame.shape, nbytes, frame_number, timestamp
-        self._picture: Frame | Pixels = frame
-        self._fetching = threading.Lock()
+        super().__init__(frame)
+        self.nbytes, self.frame_number, self.timestamp = nbytes, frame_number, timestamp
         self.motion: Any = None
-
-    @property
-    def unread(self) -> Frame | None:
-        """The frame, until its array has been handed out and so may have been changed."""
-        return self._picture if isinstance(self._picture, Frame) else None
-
-    def is_shown_by(self, picture: object) -> bool:
-        return picture is self or picture is self._picture
-
-    def fetch(self) -> Pixels:
-        """Always the same array."""
-        with self._fetching:
-            if isinstance(self._picture, Frame):
-                self._picture = self._picture.copy()
-            return self._picture
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Pixels:
-        array = self.fetch()
-        return array.astype(dtype or array.dtype, copy=bool(copy))
 
 
 # It is told a camera's or a file's next frames, ahead of the loop.
