@@ -15,7 +15,7 @@ PROGRAM = """if True:
     import torch, ultralytics
     from harness import corpus, ultralytics_oracle as oracle
     from yolo_dali.ahead import lookahead
-    from yolo_dali.ultralytics import parts, predictor
+    from yolo_dali.ultralytics import parts, predictor, probe
 
     lookahead.DEVICE_TYPES = ("cuda", "cpu")
     assert ultralytics.__version__ == "8.5.3"
@@ -25,7 +25,7 @@ PROGRAM = """if True:
     results = model.track(clip, predictor=predictor(model), **settings)
     assert len(results) == len(expected) and all(map(oracle.same_predictions, results, expected))
     trackers = {parts.Part.TRACKING: model.predictor.args.tracker}
-    print("differ:", json.dumps([part.name for part in parts.Part if not parts.is_proved(part, trackers.get(part))]))
+    print("differ:", json.dumps([part.name for part in parts.Part if not probe.is_proved(part, trackers.get(part))]))
 """
 NEWER = ("__init__.py", '"8.4.190"', '"8.5.3"')
 OTHER_NMS = ("utils/nms.py", "i = i[:max_det]", "i = i[1 : max_det + 1]")

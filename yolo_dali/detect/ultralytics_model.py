@@ -21,7 +21,8 @@ from yolo_dali.loaders.base import fallback_log
 from yolo_dali.loaders.batch import Batch
 from yolo_dali.ultralytics.inference import Backend
 from yolo_dali.ultralytics.nms import AnchorFreeSuppression
-from yolo_dali.ultralytics.parts import Part, is_proved
+from yolo_dali.ultralytics.parts import Part
+from yolo_dali.ultralytics.probe import is_proved
 
 LIBRARY = SimpleNamespace(
     Annotator=plotting.Annotator,

@@ -35,12 +35,12 @@ def predictor(model: Any, *, video_codec: str | None = None, on_error: str = "ra
         require_encoder(video_codec)
     if not (reason := why_too_old()):
         try:
-            from yolo_dali.ultralytics import predictors
+            from yolo_dali.ultralytics import predictors, probe
         except ImportError as error:
             reason = f"this release lacks a name that ours needs ({error.msg.partition(' (')[0]})"
         else:
             if theirs in predictors.SERVED:
-                return predictors.with_our_parts(theirs, video_codec, on_error)
+                return predictors.with_our_parts(theirs, video_codec, on_error, probe.is_proved)
             reason = f"{theirs.__name__} prepares its pictures in its own way"
     if video_codec:
         raise ValueError(f"video_codec needs our predictor, which cannot be used because {reason}")

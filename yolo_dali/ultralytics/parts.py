@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import enum
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from ultralytics.engine.predictor import BasePredictor
 
 from yolo_dali.ahead.lookahead import Lookahead, pays_on
-from yolo_dali.ultralytics import versions
 
 
 class Part(enum.Enum):
@@ -23,14 +23,6 @@ class Part(enum.Enum):
     SAVING = "drawing and writing videos"
 
 
-def is_proved(part: Part, tracker: str | None = None) -> bool:
-    if versions.is_tested():
-        return True
-    from yolo_dali.ultralytics.probe import agrees  # It runs the predictors that are made of these parts.
-
-    return agrees(part, tracker)
-
-
 class Parts(BasePredictor):
     """The base of the parts' mixins. The model keeps its predictor for later calls, so each source is judged afresh.
 
@@ -39,6 +31,7 @@ class Parts(BasePredictor):
 
     video_codec: ClassVar[str | None] = None
     on_error: ClassVar[str] = "raise"
+    is_proved: ClassVar[Callable[[Part, str | None], bool]]  # Takes the part, and the tracker that it is used with.
     on_trial: frozenset[Part] | None = None  # Set by the probe, which runs just these parts.
     dataset: Any
     _closing: contextlib.ExitStack
@@ -49,7 +42,7 @@ class Parts(BasePredictor):
     def _may_replace(self, part: Part) -> bool:
         if self.on_trial is not None:
             return part in self.on_trial
-        return is_proved(part, str(self.args.tracker) if part is Part.TRACKING else None)
+        return type(self).is_proved(part, str(self.args.tracker) if part is Part.TRACKING else None)
 
     def _may_work_ahead(self, part: Part) -> bool:
         return (self.on_trial is not None or pays_on(self.model.device)) and self._may_replace(part)

@@ -21,6 +21,7 @@ from ultralytics.utils import LOGGER
 
 from yolo_dali.encode.writers import OPENCV_WRITER
 from yolo_dali.loaders.base import fallback_log
+from yolo_dali.ultralytics import versions
 from yolo_dali.ultralytics.parts import Part
 from yolo_dali.ultralytics.predictors import with_our_parts
 
@@ -36,6 +37,10 @@ TRIALS: dict[Part, tuple[str, list[dict[str, Any]]]] = {
     Part.TRACKING: ("first.avi", [{"mode": "track"}]),
     Part.SAVING: ("first.avi", [{"save": True, "vid_stride": 2}]),
 }
+
+
+def is_proved(part: Part, tracker: str | None = None) -> bool:
+    return versions.is_tested() or agrees(part, tracker)
 
 
 @functools.cache
@@ -65,7 +70,7 @@ def _outcome(model: torch.nn.Module, source: Path, settings: dict[str, Any], par
     """All that a caller could see of one call. Without `parts`, of Ultralytics' own predictor."""
     with tempfile.TemporaryDirectory() as out:
         common = {"imgsz": SIZE, "device": "cpu", "batch": 1, "rect": True, "verbose": False, "save": False}
-        kind = DetectionPredictor if parts is None else with_our_parts(DetectionPredictor, None, "raise")
+        kind = DetectionPredictor if parts is None else with_our_parts(DetectionPredictor, None, "raise", is_proved)
         predictor = kind(overrides=common | {"mode": "predict", "conf": 0.25, "save_dir": out} | settings)
         predictor.callbacks, predictor.on_trial = collections.defaultdict(list), parts  # Theirs would report each call.
         if settings.get("mode") == "track":
