@@ -11,8 +11,6 @@ from nvidia.dali import fn, math, types
 from yolo_dali.render.geometry import PAD_GREY, Fit, leading_pad
 from yolo_dali.runtime import arguments
 
-__all__ = ["letterbox"]
-
 Node = Any  # DALI's own annotations do not cover arithmetic on its nodes.
 
 
