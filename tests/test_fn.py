@@ -47,6 +47,13 @@ def test_200_random_shapes_mixed_in_batches(where):
 
 
 @on_each_device
+@pytest.mark.parametrize("size_hw", [(1080, 1920), (481, 1920), (1920, 2), (640, 333), (3200, 1), (1, 1), (2, 1)])
+def test_sizes_at_which_an_axis_needs_one_tap(where, size_hw):
+    (actual,) = samples(build(where).run(images=[noise(*size_hw, 3)])[0])
+    assert_same_bytes(actual, expected(noise(*size_hw, 3)))
+
+
+@on_each_device
 def test_sequences(where):
     clips = [noise(3, 90, 161, 3), noise(1, 333, 200, 3), noise(5, 40, 41, 3)]
     outputs = build(where, "FHWC", img_size=[160, 250]).run(images=clips)[0]

@@ -1,4 +1,7 @@
-"""An exact letterbox for your own DALI graphs, made of stock operators only."""
+"""An exact letterbox for your own DALI graphs, made of stock operators only.
+
+Each operator costs DALI about the same however small its input is, so the two axes are worked out together.
+"""
 
 from __future__ import annotations
 
@@ -8,17 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from nvidia.dali import fn, math, types
 
-from yolo_dali.render.geometry import PAD_GREY, Fit, leading_pad
+from yolo_dali.render.geometry import PAD_GREY
 from yolo_dali.runtime import arguments
 
 Node = Any  # DALI's own annotations do not cover arithmetic on its nodes.
 
+ANY_SIZE = np.array([-1], np.int32)
+
 
 class _Taps(NamedTuple):
-    """For each output position on one axis: two source indices, and their 11-bit weights."""
+    """The source pixels that make each output position on one axis, and their 11-bit weights."""
 
-    indices: tuple[Node, Node]
-    weights: tuple[Node, Node]
+    shape: Node  # The number of taps, and the resized length.
+    indices: Node
+    weights: Node
 
 
 def letterbox(
@@ -40,66 +46,79 @@ def letterbox(
     `shape` gives the images' shapes as a CPU node. Only DALI's older executor needs it, and only for
     images on the GPU, whose shapes it cannot read.
     """
-    fit = Fit(arguments.size_hw("img_size", img_size), arguments.whole("stride", stride), bool(auto))
-    shape = _int(images.shape() if shape is None else shape)
-    source_hw = (_double(shape[-3]), _double(shape[-2]))
-    scale, resized_hw, output_hw = fit.solve(source_hw, math.min, math.max, _nearest_of_double)
-    output_hw = [_int(side) if auto else types.Constant(np.int32(side), device="cpu") for side in output_hw]
-    top, left = map(leading_pad, output_hw, resized_hw)
-    rows = _taps(source_hw[0], resized_hw[0], fit.target_hw[0], are_columns=False)
-    columns = _taps(source_hw[1], resized_hw[1], fit.target_hw[1], are_columns=True)
+    target_hw, stride = arguments.size_hw("img_size", img_size), arguments.whole("stride", stride)
+    target = _constant(target_hw, np.int32)
+    shape = images.shape(dtype=types.INT32) if shape is None else _int(shape)
+    source_hw = _double(shape[-3:-1])
+    ratios = target / source_hw
+    scale = math.min(ratios[0], ratios[1])
+    resized_hw = math.max(_nearest(source_hw * scale, 52), 1)
+    padded_hw = target - (target - resized_hw) // stride * stride if auto else target
 
-    # An image is handled as a sequence of one frame.
-    frames = fn.reshape(images, shape=fn.cat(np.array([-1], np.int32), shape[-3:]), layout="FHWC")
-    padded = fn.slice(
-        _resized(frames, rows, columns),
-        start=fn.stack(0 - top, 0 - left),
-        shape=fn.stack(*output_hw),
-        axes=[2, 3],
+    channels = shape[-1:]
+    frames = fn.reshape(images, shape=fn.cat(ANY_SIZE, shape[-3:]), layout="FHWC")  # An image is a sequence of one.
+    quarters = _resized(frames, channels, *_taps(source_hw, resized_hw, max(target_hw)))
+    padded = fn.crop_mirror_normalize(
+        quarters,
+        mean=-0.5,  # With this, rounding to the nearest takes a half upwards.
+        std=4,
+        dtype=types.UINT8,
+        output_layout="FCHW",
+        crop=fn.cast(padded_hw, dtype=types.FLOAT),
+        rounding="truncate",
         out_of_bounds_policy="pad",
         fill_values=PAD_GREY,
     )
-    output = fn.reshape(padded, shape=fn.cat(shape[:-3], fn.stack(shape[-1], *output_hw)))
+    output = fn.reshape(padded, shape=fn.cat(shape[:-3], channels, padded_hw))
     # The rank is known only at run time. Broadcasting labels an image CHW, and leaves a sequence FCHW.
     output = output | types.Constant(np.zeros((1, 1, 1), np.uint8), layout="CHW", device=images.device)
-    return (output, scale, fn.stack(left, top)) if return_geometry else output
+    return (output, scale, ((padded_hw - resized_hw) // 2)[::-1]) if return_geometry else output
 
 
-def _resized(frames: Node, rows: _Taps, columns: _Taps) -> Node:
-    """FHWC to FCHW, in the integer arithmetic of render.cu's `blend`."""
-    column_weights = [fn.reshape(weight, shape=[-1, 1, 1, 1]) for weight in columns.weights]
-    by_row = fn.transpose(frames, perm=[1, 0, 2, 3])
-    blended = 2
-    for row_index, row_weight in zip(*rows, strict=True):
-        by_column = fn.transpose(_take(by_row, row_index), perm=[2, 1, 3, 0])
-        first, second = (_take(by_column, index) for index in columns.indices)
-        line = (first * column_weights[0] + second * column_weights[1]) // 16
-        blended = blended + line * fn.reshape(row_weight, shape=[1, 1, 1, -1]) // 65536
-    return fn.transpose(fn.cast(blended // 4, dtype=types.UINT8), perm=[1, 2, 3, 0], output_layout="FCHW")
+def _resized(frames: Node, channels: Node, rows: _Taps, columns: _Taps) -> Node:
+    """Resizes FHWC as render.cu's `blend` does, into FCHW that counts quarters of a level."""
+    by_row = _take(fn.transpose(frames, perm=[1, 0, 2, 3], output_layout="FABC"), rows)
+    by_column = _take(fn.transpose(by_row, perm=[2, 1, 3, 0], output_layout="FABC"), columns)
+    by_column = fn.reshape(by_column, shape=fn.cat(columns.shape, ANY_SIZE))
+    lines = fn.reductions.sum(by_column * fn.reshape(columns.weights, src_dims=[1, 2, -1]), axes=0, dtype=types.INT32)
+    lines = fn.reshape(lines // 16, shape=fn.cat(columns.shape[1:], ANY_SIZE, channels, rows.shape))
+    blended = fn.reductions.sum(lines * rows.weights // 65536, axes=3, dtype=types.INT32)
+    return fn.transpose(blended, perm=[1, 2, 3, 0], output_layout="FCHW")
 
 
-def _take(data: Node, indices: Node) -> Node:
-    """Gathers along the first axis. DALI can do that only to frames, so the axis poses as one."""
-    return fn.sequence_rearrange(fn.reshape(data, layout="FABC"), new_order=indices)
+def _take(data: Node, taps: _Taps) -> Node:
+    """Gathers along the first axis. DALI can do that only to frames, so the axis has to be labelled F."""
+    return fn.sequence_rearrange(data, new_order=fn.reshape(taps.indices, shape=[-1]))
 
 
-def _taps(source: Node, resized: Node, limit: int, are_columns: bool) -> _Taps:
-    """render.cu's `tap`, with the same mix of double and float."""
-    centres = _double(types.Constant(np.arange(limit, dtype=np.float32) + 0.5, device="cpu")[:resized])
-    position = fn.cast(centres * (1 / (_double(resized) / source)) - 0.5, dtype=types.FLOAT)
-    fraction = position - math.floor(position)
-    first, last = _int(math.floor(position)), _int(source) - 1
-    if are_columns:
-        fraction = fraction * ((first >= 0) & (first < last))
-    return _Taps(
-        (math.clamp(first, 0, last), math.clamp(first + 1, 0, last)),
-        (_nearest_of_double(_double((1 - fraction) * 2048)), _nearest_of_double(_double(fraction * 2048))),
-    )
+def _taps(source_hw: Node, resized_hw: Node, longest: int) -> list[_Taps]:
+    """Works out render.cu's `tap` for rows and columns, in the same mix of double and float, as (axis, tap, place)."""
+    source, resized = (fn.reshape(sides, shape=[2, 1, 1]) for sides in (source_hw, resized_hw))
+    last = source - 1
+    position = _constant(np.arange(longest) + 0.5) * (1 / (resized / source)) - 0.5
+    position = fn.cast(math.min(position, last + _constant([[[np.inf]], [[0]]])), dtype=types.FLOAT)
+    first = math.floor(position)
+    fraction = position - first
+    indices = _int(math.clamp(first + _constant([[0], [1]]), 0, last))
+    weights = _nearest(fraction * _constant([[-2048], [2048]]) + _constant([[2048], [0]]), 23)
+    # If the first position lies on a pixel, then all do, as from 1920 to 640, and the second tap has no weight.
+    shapes = fn.stack((fraction[:, 0, 0] > 0) + 1, resized_hw, axis=1)
+
+    def on_axis(axis: int) -> _Taps:
+        shape = shapes[axis]
+        bounds = {"start": [axis, 0, 0], "shape": fn.cat(np.array([1], np.int32), shape), "axes": [0, 1, 2]}
+        return _Taps(shape, fn.slice(indices, **bounds), fn.slice(weights, **bounds))
+
+    return [on_axis(0), on_axis(1)]
 
 
-def _nearest_of_double(value: Node) -> Node:
-    """Rounds half to even, which DALI's cast does not: at this magnitude a double has no fraction."""
-    return _int(value + 1.5 * 2**52 - 1.5 * 2**52)
+def _nearest(value: Node, fraction_bits: int) -> Node:
+    """Rounds half to even, which DALI's cast does not. At this magnitude, the value's type has no fraction left."""
+    return _int(value + 1.5 * 2**fraction_bits - 1.5 * 2**fraction_bits)
+
+
+def _constant(value: Any, dtype: type = np.float32) -> Node:
+    return types.Constant(np.array(value, dtype), device="cpu")
 
 
 def _double(value: Node) -> Node:

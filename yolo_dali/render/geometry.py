@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 PAD_GREY = 114
 
@@ -24,12 +25,12 @@ class Geometry:
     @functools.cached_property
     def top(self) -> int:
         """Rows of padding above the picture."""
-        return int(leading_pad(self.output_hw[0], self.resized_hw[0]))
+        return (self.output_hw[0] - self.resized_hw[0]) // 2
 
     @functools.cached_property
     def left(self) -> int:
         """Columns of padding left of the picture."""
-        return int(leading_pad(self.output_hw[1], self.resized_hw[1]))
+        return (self.output_hw[1] - self.resized_hw[1]) // 2
 
 
 class Fit(NamedTuple):
@@ -46,31 +47,11 @@ class Fit(NamedTuple):
         if self.stretch and not self.auto:
             scale_y, scale_x = (t / s for t, s in zip(self.target_hw, source_hw, strict=True))
             return Geometry(source_hw, self.target_hw, self.target_hw, (scale_x, scale_y))
-        scale, resized_hw, output_hw = self.solve(source_hw, min, max, round)
-        return Geometry(source_hw, resized_hw, output_hw, (scale, scale))
-
-    def solve(self, source_hw: Any, smaller: Any, larger: Any, nearest: Any) -> tuple[Any, Any, Any]:
-        """Returns the scale, the resized size and the padded size.
-
-        It works on Python numbers and on DALI graph nodes alike, given their minimum, maximum
-        and round-half-to-even. That is also why it avoids `%`, which DALI lacks.
-        """
-        scale = smaller(self.target_hw[0] / source_hw[0], self.target_hw[1] / source_hw[1])
-        if not self.upscale:
-            scale = smaller(scale, 1.0)
-        resized_hw = tuple(larger(nearest(side * scale), 1) for side in source_hw)
-        if not self.auto:
-            return scale, resized_hw, self.target_hw
-        output_hw = tuple(
-            target - (target - side) // self.stride * self.stride
-            for target, side in zip(self.target_hw, resized_hw, strict=True)
-        )
-        return scale, resized_hw, output_hw
-
-
-def leading_pad(padded: Any, resized: Any) -> Any:
-    """The odd pixel goes to the bottom or the right."""
-    return (padded - resized) // 2
+        (height, width), (target_height, target_width) = source_hw, self.target_hw
+        scale = min(target_height / height, target_width / width, math.inf if self.upscale else 1.0)
+        height, width = max(round(height * scale), 1), max(round(width * scale), 1)
+        tight_hw = height + (target_height - height) % self.stride, width + (target_width - width) % self.stride
+        return Geometry(source_hw, (height, width), tight_hw if self.auto else self.target_hw, (scale, scale))
 
 
 def unchanged(source_hw: tuple[int, int]) -> Geometry:
