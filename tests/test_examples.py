@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from harness import corpus, reference
 from harness.compare import assert_same_bytes
@@ -15,7 +16,7 @@ from tests.detect import spots
 from tests.live.servers import free_port
 from tests.support import REPOSITORY, detect_py_boxes, run_python
 from tests.test_fn import expected, on_each_device, samples
-from yolo_dali import Detector
+from yolo_dali import Detector, LoadImages
 
 EXAMPLES = REPOSITORY / "docs/examples"
 recipes = runpy.run_path(str(EXAMPLES / "recipes.py"))
@@ -126,3 +127,16 @@ def test_counting_people(yolov5, folder, tmp_path, monkeypatch, capsys):
     for source, names in ((door, [str(door)]), ({"door": door, "yard": yard}, ["door", "yard"])):
         counts = {name: (line.in_count, line.out_count) for name, line in count(detector, source).items()}
         assert counts == dict(zip(names, [(2, 1), (0, 1)], strict=False))
+
+
+def test_your_own_graph_feeds_a_model_normalised_frames(folder):
+    example, seen = runpy.run_path(str(EXAMPLES / "own_graph.py")), []
+    model = torch.nn.Identity()
+    for path, frame, output in example["scores"](model, folder):
+        seen.append((path, frame, output.cpu().numpy()))
+    steps = list(reference.steps(LoadImages(folder).files, 224, auto=False))
+    assert [frame for _, frame, _ in seen] == [0, 0, 0, *range(8), *range(8), *range(8)]
+    mean, std = (np.reshape(example[name], (3, 1, 1)) for name in ("IMAGENET_MEAN", "IMAGENET_STD"))
+    for (path, _, output), step in zip(seen, steps, strict=True):
+        assert path == step.path
+        assert_same_bytes(np.rint(output * std + mean).astype(np.uint8), step.im)
