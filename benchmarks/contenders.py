@@ -20,7 +20,7 @@ import yolo_dali
 from benchmarks.measure import FINISHED
 from yolo_dali.cli import plain_opencv
 from yolo_dali.decoders.decoder_cache import DecoderCache
-from yolo_dali.decoders.nvdec import NvdecDecoder
+from yolo_dali.decoders.fallback import FIRST_CHOICE, start
 from yolo_dali.decoders.nvdec_session import video_limits
 from yolo_dali.device.card import Card
 from yolo_dali.render.pictures import Pixels
@@ -99,7 +99,7 @@ def nvdec_ceiling(file: str, card: Card) -> Counts:
     """All the decoders that the card can use, on the file's first packets, over and over. No frame is copied out."""
     with open_container(file) as container:
         stream = container.streams.video[0]
-        chosen = choose([NvdecDecoder], Placement(card.device, card, "", Origin()), stream, container.demux(stream))
+        chosen = start(FIRST_CHOICE, Placement(card.device, card, "", Origin()), stream, container.demux(stream))
         packets = [chosen.first, *itertools.islice(chosen.rest, CEILING_PACKETS - 1)]
     video_format = packets[0].format
     decoders, step = (
