@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn
 from torch.utils.dlpack import from_dlpack
-from yolo_dali.decoders.choice import choose
 
 import yolo_dali
 from benchmarks.measure import FINISHED
