@@ -6,9 +6,7 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from ctypes import c_void_p
 
-import cv2
 import numpy as np
 import torch
 
@@ -73,9 +71,10 @@ class Renderer:
         resized, images = np.empty(resized_shape, np.uint8), np.empty(padded_shape, np.uint8)
         frames = [(image, geometry) for pictures, geometry in group for image in pictures.arrays]
         for (image, geometry), place in zip(frames, resized, strict=True):
-            cv2.cvtColor(resized_on_host(image, geometry, place), cv2.COLOR_BGR2RGB, place)
+            if (made := resized_on_host(image, geometry, place)) is not place:
+                place[:] = made
         with self._host_pipelines.running([torch.from_numpy(resized)], [group[0][1].output_hw]) as letterboxes:
-            letterboxes.copy_to_external(c_void_p(images.ctypes.data))
+            images[:] = np.asarray(letterboxes[0])[:, ::-1]  # This copy turns the planes from BGR to RGB at no cost.
         if not (self._card and uploads):
             return torch.from_numpy(images)
         with self._card.working():
