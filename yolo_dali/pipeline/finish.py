@@ -54,11 +54,17 @@ class Finisher:
 
     def finish(self, runs: Sequence[Decoded]) -> list[Rendered]:
         """Pictures on the host are uploaded and take the kernel. If the GPU refuses that, they stay on the host."""
-        if (card := self._upload_card) and any(run.pictures.on_host for run in runs):
-            finished = attempt(lambda: self._finish(_uploaded(card, runs)))
-            if not isinstance(finished, NotExact):
-                return finished
+        moved = self.uploaded(runs)
+        if moved is not runs and not isinstance(finished := attempt(self._finish, moved), NotExact):
+            return finished
         return self._finish(runs)
+
+    def uploaded(self, runs: Sequence[Decoded]) -> Sequence[Decoded]:
+        """Returns the runs with their pictures on the GPU, or the same sequence if none is moved."""
+        if not (self._upload_card and any(run.pictures.on_host for run in runs)):
+            return runs
+        moved = attempt(_uploaded, self._upload_card, runs)
+        return runs if isinstance(moved, NotExact) else moved
 
     def in_parts(self, run: Decoded, most_bytes: int) -> Iterator[Rendered]:
         """Finishes a video's run a few frames at a time, where its letterboxes are too large to make at once."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 from yolo_dali.decoders.card_images import ArrayImages, JpegImages, is_array
 from yolo_dali.decoders.events import Decoded, Decoder, Event, Problem, Remark, Rendered, Routed
@@ -19,6 +20,8 @@ from yolo_dali.runtime.errors import NotExact
 from yolo_dali.sources.memory import Source
 from yolo_dali.video.sampling import START
 
+MAX_TURN_BYTES = 48 * 2**20
+
 
 class ImageReader:
     """Any thread may use it. `opencv_share` and `batch_files` tell what the latest images were like."""
@@ -27,7 +30,7 @@ class ImageReader:
         self._placement, self._finisher, self._opencv = placement, finisher, opencv
         self._jpegs, self._arrays = JpegImages(placement, batch_samples), ArrayImages(placement, batch_samples)
         self._latest: CardImageDecoder = self._jpegs
-        self.opencv_share = 0.0
+        self._turn_bytes, self.opencv_share = min(batch_samples, MAX_TURN_BYTES), 0.0
 
     @property
     def batch_files(self) -> float:
@@ -99,18 +102,48 @@ class ImageReader:
     def _with_opencv(self, file: int, sources: Sequence[Source], refusals: Sequence[NotExact]) -> Iterator[Event]:
         done = 0
         while done < len(sources):
-            count, events = self._opencv_batch(file + done, sources[done:], refusals[done:])
+            read = functools.partial(self._one_turn, file + done, sources[done:], refusals[done:])
+            outcome = attempt(read, self._turn_bytes)
+            # If the GPU fails after an upload, the host no longer has those pictures, and reads them again.
+            count, events = read(0) if isinstance(outcome, NotExact) else outcome
             done += count
             yield from events
+
+    def _one_turn(
+        self, file: int, sources: Sequence[Source], refusals: Sequence[NotExact], room_bytes: int
+    ) -> tuple[int, list[Event]]:
+        """Reads the images of one turn at DALI. Returns their number and their events.
+
+        While the GPU has room, each batch is uploaded at once, so that the next one reuses its memory on the host.
+        """
+        events: list[Event] = []
+        done = 0
+        while not done or (room_bytes > 0 and done < len(sources)):
+            try:
+                count, fresh = self._opencv_batch(file + done, sources[done:], refusals[done:])
+            except Exception:
+                if not done:
+                    raise
+                break  # The error comes again in the next turn, after these images.
+            if room_bytes > 0:
+                fresh = _with_runs_replaced(fresh, self._finisher.uploaded)
+            for pictures in [event.pictures for event in fresh if isinstance(event, Decoded)]:
+                room_bytes = 0 if pictures.on_host else room_bytes - pictures.nbytes
+            events += fresh
+            done += count
+        return done, _with_runs_replaced(events, self._finisher.finish)
 
     def _opencv_batch(
         self, file: int, sources: Sequence[Source], refusals: Sequence[NotExact]
     ) -> tuple[int, list[Event]]:
-        """Reads as many as make a batch. Returns their number and their events."""
         outcomes = self._opencv.decode(sources)
-        events = [event for each in map(_opencv_events, itertools.count(file), outcomes, refusals) for event in each]
-        rendered = iter(self._finisher.finish([event for event in events if isinstance(event, Decoded)]))
-        return len(outcomes), [next(rendered) if isinstance(event, Decoded) else event for event in events]
+        each = map(_opencv_events, itertools.count(file), outcomes, refusals)
+        return len(outcomes), list(itertools.chain.from_iterable(each))
+
+
+def _with_runs_replaced(events: list[Event], change: Callable[[list[Decoded]], Sequence[Event]]) -> list[Event]:
+    changed = iter(change([event for event in events if isinstance(event, Decoded)]))
+    return [next(changed) if isinstance(event, Decoded) else event for event in events]
 
 
 def _opencv_events(file: int, outcome: Outcome, card_refusal: NotExact) -> list[Event]:
