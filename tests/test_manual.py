@@ -98,3 +98,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], name
+
+
+def test_architecture_shows_the_real_pipeline():
+    (shown,) = re.findall(
+        r"^```py\n(.*?)^```", (REPOSITORY / "docs/architecture.md").read_text(), re.DOTALL | re.MULTILINE
+    )
+    assert shown in (REPOSITORY / "yolo_dali/render/dali_pipeline.py").read_text()

@@ -2,7 +2,7 @@
 
 `LoadImages`, `LoadStreams` and `LoadScreenshots` take the place of YOLOv5's own, and also give `Batch`es on the GPU.
 `work_ahead()` and `VideoWriter` speed up the rest of a script's loop, and `yolo_dali.ultralytics.predictor` that of
-Ultralytics. `Detector` goes from any source to boxes.
+Ultralytics. `Detector` goes from any source to boxes. `fn` has operators for your own DALI graphs.
 """
 
 from importlib import import_module
