@@ -114,6 +114,11 @@ def test_a_hub_models_settings_hold_unless_the_caller_gives_others(runs, source)
     assert boxes_of(given(clip)) == boxes_of(plain(clip))
 
 
+def test_a_call_cannot_change_the_letterbox(detector, source):
+    with pytest.raises(TypeError, match="auto follows from the Detector and its model"):
+        detector(source, auto=False)
+
+
 def test_a_list_keeps_its_order(detector, tmp_path):
     paths = [
         corpus.image(tmp_path / name, (64, width)) for name, width in (("c.jpg", 96), ("a.jpg", 300), ("b.png", 96))

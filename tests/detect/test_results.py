@@ -90,6 +90,12 @@ def test_folders_are_kept_on_request(runs, source):
     assert {"exp2/A/1.jpg", "exp2/labels/B/deep/2.txt"} <= set(files)
 
 
+def test_a_project_that_links_to_an_unmounted_disk(runs, tmp_path, capsys):
+    (tmp_path / "ours").symlink_to("unmounted")
+    runs.ours("", status=2)
+    assert "ours is not a folder, nor a link to one" in capsys.readouterr().err
+
+
 def test_a_list_says_that_it_saves_no_pictures(runs, source, caplog):
     Path("list.txt").write_text(f"{source}/a.jpg\n")
     assert "exp/a.jpg" not in runs.ours("--source list.txt")

@@ -101,6 +101,8 @@ class Detector:
         `crops` takes the place of the constructor's for this call.
         """
         given = {name: value for name, value in settings.items() if value is not None}
+        if fixed := given.keys() & self.model.loader_settings():
+            raise TypeError(f"{min(fixed)} follows from the Detector and its model, so a call cannot set it")
         feed = open_feed(source, **self.model.loader_settings(), **given)
         return Detections(feed, self, originals, self._crops if crops is None else crops)
 

@@ -54,9 +54,12 @@ class Invocation:
         missing = [each for each in (path, *path.parents) if not each.exists()]
         while not (options.exist_ok or options.resume):
             path = detector.model.library.increment_path(wished)
-            with contextlib.suppress(FileExistsError):  # Another run may take exp2 at the same moment.
+            try:
                 path.mkdir(parents=True)
                 break
+            except FileExistsError as error:  # Another run may take exp2 at the same moment.
+                if not path.exists():
+                    raise FileNotFoundError(f"{error.filename} is not a folder, nor a link to one") from None
         folder = Folder(path, settings_of(options, detector.device.type), bool(options.resume), detector.names)
         try:
             yield folder
