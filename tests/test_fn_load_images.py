@@ -81,7 +81,8 @@ def test_a_dropped_pipeline_stops_its_loader(long_clip):
     pipeline.run()
     assert our_threads()
     del pipeline
-    eventually(lambda: gc.collect() < 0 or not our_threads())
+    gc.collect()
+    eventually(lambda: not our_threads())
 
 
 def test_bad_input_is_named(folder, tmp_path):

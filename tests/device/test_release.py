@@ -1,5 +1,7 @@
 """What outlives a loader, and giving it back."""
 
+import gc
+
 import pytest
 import torch
 
@@ -64,3 +66,13 @@ def test_only_a_small_pipeline_serves_the_next_loader(
     check(corpus.video(tmp_path / "b.mp4"), device="cpu", img_size=160, output="torch")
     check(corpus.image(tmp_path / "c.jpg", (300, 200)), device="cpu", img_size=96)
     assert len(builds) == expected_builds
+
+
+def test_a_pass_that_has_ended_keeps_no_pipeline(long_clip):
+    before, loader = set(dali_pipeline._built), LoadImages(long_clip, 64, device="cpu")
+    items = iter(loader)
+    next(items)
+    assert len(set(dali_pipeline._built) - before) > 0
+    assert len(list(items)) == 299
+    gc.collect()
+    eventually(lambda: set(dali_pipeline._built) <= before)

@@ -17,8 +17,7 @@ from yolo_dali import LoadImages
 from yolo_dali.cli import difference, plain_opencv
 from yolo_dali.loaders.base import Output, fallback_log
 from yolo_dali.render.pictures import Pixels
-
-JPEG_START = b"\xff\xd8"
+from yolo_dali.sources.signatures import JPEG_START
 
 
 @dataclass(frozen=True)

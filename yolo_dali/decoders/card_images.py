@@ -1,4 +1,8 @@
-"""The decoders that leave still images on the GPU: one for JPEG, and one for the caller's arrays."""
+"""The decoders that leave still images on the GPU: one for JPEG, and one for the caller's arrays.
+
+`decode` takes as many of its sources as make a batch, and `batch_files` says how many would, if they were like the
+latest. `peek` gives an image's size without decoding it, or refuses it early.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from yolo_dali.decoders import jpeg_decoder, jpeg_files
-from yolo_dali.decoders.events import DecoderName
-from yolo_dali.decoders.image_base import Outcome
+from yolo_dali.decoders.events import DecoderName, Outcome
 from yolo_dali.device.card import Card
 from yolo_dali.device.pinned import PinnedBlocks
 from yolo_dali.render.pictures import Pictures

@@ -16,6 +16,7 @@ from yolo_dali.video.file import VideoFile
 from yolo_dali.video.sampling import START, Position
 
 DecoderName = Literal["nvdec", "nvjpeg", "array", "ffmpeg", "opencv"]
+Outcome = Pictures | NotExact  # What a decoder makes of still images: a run of alike neighbours, or one's refusal.
 
 
 @dataclass(frozen=True)

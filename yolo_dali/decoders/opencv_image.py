@@ -10,8 +10,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from yolo_dali.decoders.events import DecoderName
-from yolo_dali.decoders.image_base import Outcome
+from yolo_dali.decoders.events import DecoderName, Outcome
 from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.runtime.arguments import MAX_PIXELS

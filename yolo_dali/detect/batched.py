@@ -6,7 +6,6 @@ import contextlib
 import functools
 import logging
 import math
-from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from yolo_dali.inference.graph import WIDTH, free_bytes, power_of_two
 from yolo_dali.inference.replay import Replay
 from yolo_dali.inference.thresholds import Thresholds
 from yolo_dali.loaders.batch import Batch, scaled
+from yolo_dali.loaders.batching import one_behind
 
 MAX_BATCH, MAX_BATCH_PIXELS = 32, 32 * 640 * 640
 CPU_BATCH = 4  # On a CPU each frame runs alone, so a larger batch would only delay the results.
@@ -49,7 +49,7 @@ class Inference:
         If it `overlaps`, a batch's NMS waits until the model has the next batch to work on.
         """
         parts = (part for batch in batches for part in self._parts(batch, range(len(batch))))
-        for started in _one_behind(parts) if overlaps else parts:
+        for started in one_behind(parts) if overlaps else parts:
             for row, boxes in zip(started.rows, self._finish(started), strict=True):
                 yield started.batch, row, boxes
 
@@ -106,20 +106,6 @@ class Inference:
     def _new_replay(self) -> Replay | None:
         network = self._model.network
         return Replay(network, width=self._width) if network is not None and self._width else None
-
-
-def _one_behind(parts: Iterable[_Started]) -> Iterator[_Started]:
-    """Yields each part once the next has started. A failure is raised after the parts before it."""
-    held: deque[_Started] = deque()
-    try:
-        for part in parts:
-            held.append(part)
-            if len(held) > 1:
-                yield held.popleft()
-    except Exception:
-        yield from held
-        raise
-    yield from held
 
 
 def _sizes(model: Model) -> tuple[int, int]:

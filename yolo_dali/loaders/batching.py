@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
@@ -143,3 +144,17 @@ def make_batch(dtype: torch.dtype, card: Card | None, slices: list[Slice], indic
         [part.fps for part in slices for _ in part.paths],
         indices,
     )
+
+
+def one_behind(batches: Iterable[T]) -> Iterator[T]:
+    """Yields each batch once the next has been made, so that the work on both overlaps. An error waits for its turn."""
+    held: deque[T] = deque()
+    try:
+        for batch in batches:
+            held.append(batch)
+            if len(held) > 1:
+                yield held.popleft()
+    except Exception:
+        yield from held
+        raise
+    yield from held

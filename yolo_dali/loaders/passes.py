@@ -45,6 +45,7 @@ class Pass:
 
     def next_event(self) -> Event | None:
         """An error ends the pass, and releases all that it holds. After a Ctrl-C it can go on."""
+        self.check()
         try:
             return self._next_event()
         except KeyboardInterrupt:
@@ -65,6 +66,7 @@ class Pass:
             if (event := self._reading.next_event()) is None:
                 self.is_over = True
                 self._reading.stop()
+                self._finisher.release_pipelines()
             return event
 
     def closed_at_error(self, items: Iterator[T]) -> Iterator[T]:

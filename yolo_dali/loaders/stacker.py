@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
@@ -49,17 +48,19 @@ class Stacker:
         return [(picture, self.geometry(picture)) for picture in pictures]
 
     def tensor(self, rows: list[Placed]) -> torch.Tensor:
-        from_host, drawn = self._made_on_host(rows, uploads=True), self._drawn(rows)
-        if self._card and len(drawn) == 1 and not from_host:  # It is this batch's alone, so it needs no copy.
-            self._card.lend(drawn[0])
-            return drawn[0]
-        from_card = (row for images in drawn for row in images.split(1))
-        return stack([from_host[row] if row[0].on_host else next(from_card) for row in rows], self._card)
+        if self._card and _are_alike_on_card(rows):  # One tensor holds just this batch, so it needs no copy.
+            (images,) = self._renderer.on_card([rows])
+            self._card.lend(images)
+            return images
+        made = self._letterboxes(rows, uploads=True)
+        return stack([made[row] for row in rows], self._card)
 
     def array(self, rows: list[Placed]) -> Pixels:
-        from_host = self._made_on_host(rows, uploads=False)
-        downloaded = self._downloaded(self._drawn(rows))
-        return np.stack([from_host[row].numpy()[0] if row[0].on_host else next(downloaded) for row in rows])
+        if _are_alike_on_card(rows):
+            return np.stack(list(self._downloaded(self._renderer.on_card([rows]))))
+        made = self._letterboxes(rows, uploads=False)
+        downloaded = self._downloaded([made[row] for row in rows if not row[0].on_host])
+        return np.stack([made[row].numpy()[0] if row[0].on_host else next(downloaded) for row in rows])
 
     def frames(self, pictures: list[Pictures]) -> list[Frame]:
         return [Frame(picture, self._card) for picture in pictures]
@@ -72,15 +73,10 @@ class Stacker:
         self._from_host, self._download = {}, None
         self._renderer.close()
 
-    def _drawn(self, rows: list[Placed]) -> list[torch.Tensor]:
-        on_card = (row for row in rows if not row[0].on_host)
-        return self._renderer.on_card([list(alike) for _, alike in itertools.groupby(on_card, shapes_of)])
-
-    def _made_on_host(self, rows: list[Placed], uploads: bool) -> dict[Placed, torch.Tensor]:
-        on_host, kept = [row for row in rows if row[0].on_host], self._from_host
-        made = {row: kept[row, uploads] for row in on_host if (row, uploads) in kept}
-        made |= self._renderer.letterboxes([row for row in on_host if row not in made], uploads)
-        self._from_host = {(row, uploads): images for row, images in made.items()}
+    def _letterboxes(self, rows: list[Placed], uploads: bool) -> dict[Placed, torch.Tensor]:
+        made = {row: self._from_host[row, uploads] for row in rows if (row, uploads) in self._from_host}
+        made |= self._renderer.letterboxes([row for row in rows if row not in made], uploads)
+        self._from_host = {(row, uploads): images for row, images in made.items() if row[0].on_host}
         return made
 
     def _downloaded(self, runs: Sequence[Downloadable]) -> Iterator[Pixels]:
@@ -90,3 +86,7 @@ class Stacker:
         arrays = self._download.start(runs)
         self._download.wait()
         return iter(arrays)
+
+
+def _are_alike_on_card(rows: list[Placed]) -> bool:
+    return len(set(map(shapes_of, rows))) == 1 and not rows[0][0].on_host

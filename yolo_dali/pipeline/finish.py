@@ -90,6 +90,9 @@ class Finisher:
         if self._download:
             self._download.wait()
 
+    def release_pipelines(self) -> None:
+        self._renderer.host_pipelines.release()
+
     def close(self) -> None:
         if self._download:
             self._download.close()

@@ -7,9 +7,8 @@ import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 
 from yolo_dali.decoders.card_images import ArrayImages, JpegImages, is_array
-from yolo_dali.decoders.events import Decoded, Decoder, Event, Problem, Remark, Rendered, Routed
+from yolo_dali.decoders.events import Decoded, Decoder, Event, Outcome, Problem, Remark, Rendered, Routed
 from yolo_dali.decoders.fallback import FIRST_CHOICE, Situation, attempt, successor
-from yolo_dali.decoders.image_base import CardImageDecoder, Outcome, files_in
 from yolo_dali.decoders.opencv_image import CUT_OFF, FLATTENED, CutOff, Flattened, OpenCvImages
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events
@@ -29,7 +28,7 @@ class ImageReader:
     def __init__(self, placement: Placement, finisher: Finisher, batch_samples: int, opencv: OpenCvImages) -> None:
         self._placement, self._finisher, self._opencv = placement, finisher, opencv
         self._jpegs, self._arrays = JpegImages(placement, batch_samples), ArrayImages(placement, batch_samples)
-        self._latest: CardImageDecoder = self._jpegs
+        self._latest: JpegImages | ArrayImages = self._jpegs
         self._turn_bytes, self.opencv_share = min(batch_samples, MAX_TURN_BYTES), 0.0
 
     @property
@@ -62,7 +61,7 @@ class ImageReader:
                 done += len(refusals)
         return done
 
-    def _decoder_for(self, source: Source) -> CardImageDecoder:
+    def _decoder_for(self, source: Source) -> JpegImages | ArrayImages:
         self._latest = decoder = self._arrays if is_array(source) else self._jpegs
         return decoder
 
@@ -71,7 +70,8 @@ class ImageReader:
         decoder, alike = self._decoder_for(sources[0]), list(next(itertools.groupby(sources, is_array))[1])
         if isinstance(outcomes := attempt(decoder.decode, alike), NotExact):
             outcomes = [outcomes] * len(alike)
-        count, refused = sum(map(files_in, outcomes)), sum(isinstance(outcome, NotExact) for outcome in outcomes)
+        refused = sum(isinstance(outcome, NotExact) for outcome in outcomes)
+        count = refused + sum(len(outcome) for outcome in outcomes if isinstance(outcome, Pictures))
         self.opencv_share = (self.opencv_share + refused / count) / 2
         finished = attempt(self._finished, file, outcomes)
         return Decoder(decoder.name), [finished] * count if isinstance(finished, NotExact) else finished
@@ -100,12 +100,13 @@ class ImageReader:
         return [refusal or next(rendered) for refusal in turns]
 
     def _with_opencv(self, file: int, sources: Sequence[Source], refusals: Sequence[NotExact]) -> Iterator[Event]:
-        done = 0
+        done, room_bytes = 0, self._turn_bytes
         while done < len(sources):
             read = functools.partial(self._one_turn, file + done, sources[done:], refusals[done:])
-            outcome = attempt(read, self._turn_bytes)
-            # If the GPU fails after an upload, the host no longer has those pictures, and reads them again.
-            count, events = read(0) if isinstance(outcome, NotExact) else outcome
+            if isinstance(outcome := attempt(read, room_bytes), NotExact):
+                # The GPU has failed after an upload. The host no longer has those pictures, and reads them again.
+                room_bytes, outcome = 0, read(0)
+            count, events = outcome
             done += count
             yield from events
 

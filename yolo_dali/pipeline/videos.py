@@ -100,7 +100,7 @@ class VideoJobs:
                         yield [NearEnd(file.index, file)]
                     yield _opening_events(file, capture)
                     if isinstance(video, NotExact):
-                        yield self._opencv_job(file, Decoder("opencv", str(video)))
+                        yield self._opencv_job(file, Decoder("opencv", str(video)), 0)
                         continue
                     yield [Routed(file.index, video.route)]
                     for step in _until_refused(file, self._pieces(file, video, len(videos))):
@@ -114,8 +114,8 @@ class VideoJobs:
             return Job(refused.file, lambda: events, 0, RUNS_AHEAD * HOST_RUN_BYTES)
         if isinstance(refused.refusal, Damaged):
             damage = Problem(refused.file, f"damaged at or after frame {first_number}: {refused.refusal}")
-            return self._opencv_job(refused.video, route, damage)
-        return self._opencv_job(refused.video, route)
+            return self._opencv_job(refused.video, route, first_number, damage)
+        return self._opencv_job(refused.video, route, first_number)
 
     def continuation(self, grown: VideoFile, last: Position | None) -> Job:
         """The job that reads a file anew, from the frame after the `last` that the caller has had."""
@@ -138,7 +138,7 @@ class VideoJobs:
             if grown.unreadable_because:
                 yield from _opening_events(file, open_capture(file.path, 1))
             if isinstance(video := attempt(DecodableVideo, file, self.placement), NotExact):
-                yield from self._opencv_job(file, Decoder("opencv", str(video), first_number)).work()
+                yield from self._opencv_job(file, Decoder("opencv", str(video)), first_number).work()
             else:
                 yield from _until_refused(file, self._in_one_job(file, video, video.route))
 
@@ -222,14 +222,14 @@ class VideoJobs:
                     yield event
         yield from _ending_events(file, video)
 
-    def _opencv_job(self, file: VideoFile, route: Decoder, *problems: Problem) -> Job:
+    def _opencv_job(self, file: VideoFile, route: Decoder, first_number: int, *problems: Problem) -> Job:
         pixels = PixelFormat(Layout.BGR, (max(file.stored_hw[0], 1), max(file.stored_hw[1], 1)))
         runs, group = self._runs(pixels), self.group
 
         def work() -> Events:
             yield from (*problems, Routed(file.index, route))
             frames = runs.frames if all(file.stored_hw) else 1
-            events = read_video(file, route.from_frame, frames, lambda: not (group and group.stopped))
+            events = read_video(file, first_number, frames, lambda: not (group and group.stopped))
             with contextlib.closing(events):
                 yield from self._finished(events, runs)
 

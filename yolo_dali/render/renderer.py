@@ -35,7 +35,7 @@ class Renderer:
     """Any thread may use it. Letterboxes are complete uint8 RGB tensors of the shape (N, 3, H, W)."""
 
     def __init__(self, card: Card | None) -> None:
-        self._card, self._host_pipelines = card, Pipelines(torch.device("cpu"))
+        self._card, self.host_pipelines = card, Pipelines(torch.device("cpu"))
         # A small pipeline stays, so that a program that opens photo after photo is fast.
         self._trim = card and card.when_dropped(self, card.keep(CardRenderer).release, MAX_IDLE_BYTES)
 
@@ -62,7 +62,7 @@ class Renderer:
         return made
 
     def close(self) -> None:
-        self._host_pipelines.release()
+        self.host_pipelines.release()
         if self._trim:
             self._trim()
 
@@ -73,7 +73,7 @@ class Renderer:
         for (image, geometry), place in zip(frames, resized, strict=True):
             if (made := resized_on_host(image, geometry, place)) is not place:
                 place[:] = made
-        with self._host_pipelines.running([torch.from_numpy(resized)], [group[0][1].output_hw]) as letterboxes:
+        with self.host_pipelines.running([torch.from_numpy(resized)], [group[0][1].output_hw]) as letterboxes:
             images[:] = np.asarray(letterboxes[0])[:, ::-1]  # This copy turns the planes from BGR to RGB at no cost.
         if not (self._card and uploads):
             return torch.from_numpy(images)

@@ -10,7 +10,7 @@ import torch
 from ultralytics.data.loaders import LoadImagesAndVideos
 
 from yolo_dali.ahead.window import Place, Upcoming
-from yolo_dali.loaders.batching import Slice
+from yolo_dali.loaders.batching import Slice, one_behind
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.render.geometry import PAD_GREY
 from yolo_dali.render.renderer import stack
@@ -59,9 +59,9 @@ class Dataset(LoadImagesAndVideos):
 
     def __iter__(self) -> Iterator[TheirBatch]:
         video, groups = None, self._groups()
-        for slices, originals in itertools.chain.from_iterable(
-            _one_ahead(groups) if self.frames_ahead or self.foresee else groups
-        ):
+        if self.frames_ahead or self.foresee:
+            groups = one_behind(groups)
+        for slices, originals in itertools.chain.from_iterable(groups):
             paths, run = [path for part in slices for path in part.paths], slices[0].run
             if run.files:
                 numbers = [file + 1 for part in slices for file in part.run.files[part.start : part.stop]]
@@ -107,16 +107,3 @@ class Dataset(LoadImagesAndVideos):
 
 def _each_frame(part: Slice) -> Iterator[Slice]:
     return (Slice(part.run, at, at + 1, [path]) for at, path in enumerate(part.paths, part.start))
-
-
-def _one_ahead(groups: Iterator[list[Prepared]]) -> Iterator[list[Prepared]]:
-    """Gives each group once the next has been read. An error in reading that one waits for its turn."""
-    group = next(groups, None)
-    while group:
-        try:
-            following = next(groups, None)
-        except Exception:
-            yield group
-            raise
-        yield group
-        group = following

@@ -22,9 +22,8 @@ from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.pipeline.videos import Video
 from yolo_dali.render.letterbox import letterbox_on_host
 from yolo_dali.render.pictures import Pictures
+from yolo_dali.sources.signatures import JPEG_END, JPEG_START
 from yolo_dali.video.sampling import START, Sampling
-
-JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 
 class Header(NamedTuple):
@@ -111,7 +110,7 @@ class Reader(Loader):
 
 def _is_unfinished_jpeg(path: str) -> bool:
     with open(path, "rb") as file:
-        if file.read(2) != JPEG_START:
+        if file.read(len(JPEG_START)) != JPEG_START:
             return False
         file.seek(-2, os.SEEK_END)
         return file.read() != JPEG_END
