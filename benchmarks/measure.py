@@ -24,7 +24,7 @@ WARM_UP_SECONDS, PEER_WARM_UP_SECONDS = 1.5, 0.2
 
 # Yields how many frames it has just made ready. FINISHED stops the clock before it cleans up.
 FINISHED = -1
-Run = Callable[[], Generator[int, None, None]]
+Contender = Callable[[], Generator[int, None, None]]
 
 
 @dataclass
@@ -104,7 +104,7 @@ class Bench:
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def measure(self, workload: str, contender: str, run: Run, sampled: bool = False) -> Result:
+    def measure(self, workload: str, contender: str, run: Contender, sampled: bool = False) -> Result:
         """Times whole runs, start-up included.
 
         A `sampled` contender is too slow for that. It gets a short run, timed from its first frame.
@@ -124,7 +124,7 @@ class Bench:
         memory = peaks.gpu_mib, peaks.host_mib, peaks.host_before_mib + peaks.host_mib
         return Result(workload, contender, rate, min(rates), max(rates), *medians, *memory)
 
-    def _time(self, run: Run, limit_seconds: float, sampled: bool) -> tuple[float, float, float]:
+    def _time(self, run: Contender, limit_seconds: float, sampled: bool) -> tuple[float, float, float]:
         begun = start = time.perf_counter()
         cpu_start = time.process_time()
         with contextlib.closing(run()) as counts:

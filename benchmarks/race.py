@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks import contenders, peers, verify
-from benchmarks.measure import OURS, YOLOV5, Bench, Result, Run
+from benchmarks.measure import OURS, YOLOV5, Bench, Contender, Result
 from benchmarks.media import Footage
 from yolo_dali.cli.difference import differing_bytes
 from yolo_dali.decoders.nvdec_session import video_limits
@@ -93,7 +93,7 @@ class Race:
     def ceiling(self, video: str, card: Card) -> Result:
         return self.measure("ceiling", partial(contenders.nvdec_ceiling, video, card), sampled=True)
 
-    def measure(self, name: str, run: Run, sampled: bool = False) -> Result:
+    def measure(self, name: str, run: Contender, sampled: bool = False) -> Result:
         result = self.bench.measure(self.workload, name, run, sampled)
         rate = self.rates[name] = result.frames_per_second
         result.times_yolov5 = rate / self.rates.get(YOLOV5, rate)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import yolo_dali
+from benchmarks import main as benchmarks
 from harness import corpus
 from tests.detect.spots import Spots, picture
 from tests.support import REPOSITORY
@@ -62,10 +63,11 @@ COMMAND_LINES = {
     "--save-txt --save-conf --save-csv --save-crop --nosave --view-img --agnostic-nms --augment --exist-ok "
     "--hide-labels --hide-conf --half --dnn --save-table --resume --interval 1 --start 1 --end 2 --video-codec c",
     "doctor": "--device cuda",
-    "bench": "source --repeats 2 --scale 0.5 --device cpu --out o "
-    "--only memory 1080p 4k 432p clips 10-bit jpeg small-jpeg mixed-jpeg other-images interval span tiles requests "
-    "single operator cameras",
+    "bench": "source --repeats 2 --device cpu --out o",
 }
+# CHANGELOG.md sends these flags of `yolo-dali bench` to `python -m benchmarks`.
+BENCHMARKS = """--repeats 2 --scale 0.5 --device cpu --out o --only memory 1080p 4k 432p clips 10-bit jpeg small-jpeg
+    mixed-jpeg other-images interval span tiles requests single operator cameras"""
 
 
 def lacks(instance, names):
@@ -130,6 +132,10 @@ def test_commands_and_flags(command):
     parser = argparse.ArgumentParser(allow_abbrev=False)
     COMMANDS[command].add_arguments(parser)
     assert parser.parse_known_args(COMMAND_LINES[command].split())[1] == []
+
+
+def test_the_benchmarks_take_the_flags_that_moved():
+    assert benchmarks.make_parser().parse_known_args(BENCHMARKS.split())[1] == []
 
 
 def test_the_package_takes_its_version_from_the_module():

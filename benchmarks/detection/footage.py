@@ -29,7 +29,7 @@ SHORT_SIDE_SHARES = {480: 0.34, 427: 0.26, 426: 0.1, 428: 0.06, 360: 0.05, 512: 
 UPRIGHT_SHARE = 0.25
 
 
-class Source(NamedTuple):
+class Input(NamedTuple):
     path: Path
     frames: int
 
@@ -37,8 +37,8 @@ class Source(NamedTuple):
 class Repeated(NamedTuple):
     """`whole` is `part` over and over. `twins` maps the stem of each of its outputs to that of its like in `part`."""
 
-    part: Source
-    whole: Source
+    part: Input
+    whole: Input
     twins: dict[str, str]
     untimed_frames: int = 1
 
@@ -65,16 +65,16 @@ class Footage:
         return Repeated(part, whole, {stem: stem} | _frame_twins(stem, whole.frames, stem, part.frames))
 
     @functools.cache  # noqa: B019  It lives as long as the command.
-    def looped(self, frames: int) -> Source:
+    def looped(self, frames: int) -> Input:
         loops = max(round(self.media.scaled(frames) / self.loop_frames), 1)
-        return Source(write_looped(self._new_folder() / "pan.mp4", self.loop, loops), loops * self.loop_frames)
+        return Input(write_looped(self._new_folder() / "pan.mp4", self.loop, loops), loops * self.loop_frames)
 
-    def stills(self) -> Source:
+    def stills(self) -> Input:
         """The loop as OpenCV decodes it, under its labels' names. BMP is lossless, and far quicker than PNG."""
         folder = self._new_folder()
         for number, frame in enumerate(plain_opencv.frames(str(self.loop)), 1):
             cv2.imwrite(str(folder / f"pan_{number}.bmp"), frame)
-        return Source(folder, self.loop_frames)
+        return Input(folder, self.loop_frames)
 
     @functools.cached_property
     def clips(self) -> Repeated:
@@ -119,7 +119,7 @@ class Footage:
         return path
 
     def _linked(self, distinct: list[Path], part_files: int, whole_files: int, frames_each: int = 1) -> Repeated:
-        part, whole = (Source(self._new_folder(), files * frames_each) for files in (part_files, whole_files))
+        part, whole = (Input(self._new_folder(), files * frames_each) for files in (part_files, whole_files))
         for folder, files in ((part.path, part_files), (whole.path, whole_files)):
             for index, original in zip(range(files), itertools.cycle(distinct)):
                 _link(original, folder / f"{index:05}{original.suffix}")

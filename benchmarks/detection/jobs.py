@@ -17,7 +17,7 @@ from benchmarks.detection import loops, tracked_cameras
 from benchmarks.detection.children import JobFailed, memory_held
 from benchmarks.detection.compare import compare, frame_count, psnr
 from benchmarks.detection.footage import Footage, Repeated
-from benchmarks.detection.programs import FALLBACK_MARK, Programs, Run
+from benchmarks.detection.programs import FALLBACK_MARK, Finished, Programs
 from benchmarks.measure import OURS, Result
 from benchmarks.media import LOOP_FRAMES
 from yolo_dali.runtime.limits import usable_cores
@@ -117,7 +117,7 @@ def _race(setup: Setup, workload: str, footage: Repeated, flags: tuple[str, ...]
     shutil.rmtree(ours.folder)  # The saved photos take gigabytes.
 
 
-def _their_part(setup: Setup, footage: Repeated, flags: tuple[str, ...]) -> Run:
+def _their_part(setup: Setup, footage: Repeated, flags: tuple[str, ...]) -> Finished:
     return _shared_script(setup.programs, footage.part, flags, footage.untimed_frames)
 
 
@@ -133,18 +133,18 @@ def _drawn_loop(setup: Setup) -> list[Path]:
     return sorted(drawn, key=lambda path: int(path.stem.rpartition("_")[2]))
 
 
-def _median_process(runs: Sequence[Run], frames: int) -> Run:
+def _median_process(runs: Sequence[Finished], frames: int) -> Finished:
     seconds = statistics.median(run.whole_seconds for run in runs)
     start_up = statistics.median(run.start_up_seconds for run in runs)
     return replace(runs[-1], whole_seconds=seconds, start_up_seconds=start_up, frames_per_second=frames / seconds)
 
 
-def _their_row(workload: str, run: Run) -> Result:
+def _their_row(workload: str, run: Finished) -> Result:
     rate, notes = run.frames_per_second, {"boxes a frame": run.boxes_per_frame, "start-up s": run.start_up_seconds}
     return Result(workload, THEIRS, rate, rate, rate, times_yolov5=1, notes=notes)
 
 
-def _our_row(workload: str, contender: str, ours: Run, theirs: Run, footage: Repeated) -> Result:
+def _our_row(workload: str, contender: str, ours: Finished, theirs: Finished, footage: Repeated) -> Result:
     row = replace(_their_row(workload, ours), contender=contender)
     row.times_yolov5 = ours.frames_per_second / theirs.frames_per_second
     files, row.compared_bytes, row.differing_bytes, row.failure = compare(ours.folder, theirs.folder, footage.twins)
@@ -157,7 +157,7 @@ def _failed_row(workload: str, contender: str, error: JobFailed) -> Result:
     return Result(workload, contender, 0, 0, 0, failure=str(error).partition("\n")[0])
 
 
-def _note_whole_processes(rows: Sequence[Result], runs: Sequence[Run]) -> None:
+def _note_whole_processes(rows: Sequence[Result], runs: Sequence[Finished]) -> None:
     for row, run in zip(rows, runs, strict=True):
         row.notes["whole process s"] = run.whole_seconds
     rows[1].notes["x whole process"] = runs[0].whole_seconds / runs[1].whole_seconds
@@ -177,7 +177,7 @@ class Job(NamedTuple):
     untimed_run: Callable[[Setup], object] | None = None
 
 
-def _large_labels(setup: Setup) -> Run:
+def _large_labels(setup: Setup) -> Finished:
     return _their_part(setup, setup.footage.video(LOOP_FRAMES, SMALL_CARD_FRAMES), LARGE_LABELS)
 
 

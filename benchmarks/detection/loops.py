@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from benchmarks.detection.children import memory_held
 from benchmarks.detection.compare import compare, frame_count
-from benchmarks.detection.footage import Footage, Repeated, Source
-from benchmarks.detection.programs import Programs, Run
+from benchmarks.detection.footage import Footage, Input, Repeated
+from benchmarks.detection.programs import Finished, Programs
 from benchmarks.measure import OURS, Result
 from benchmarks.media import LOOP_FRAMES
 from yolo_dali.runtime.limits import usable_cores
@@ -34,7 +34,7 @@ class Loop(NamedTuple):
     def codecs(self) -> list[str | None]:
         return [None, H264] if self.saves else [None]
 
-    def run(self, programs: Programs, source: Source, is_ours: bool, codec: str | None = None) -> Run:
+    def run(self, programs: Programs, source: Input, is_ours: bool, codec: str | None = None) -> Finished:
         if self.method:
             ours = {"video_codec": codec} if is_ours else None
             return programs.ultralytics(source, self.method, {**self.settings, "save": self.saves}, ours)
@@ -84,13 +84,13 @@ def on_a_small_card(programs: Programs, footage: Footage) -> Iterator[Result]:
                 yield row
 
 
-def _row(title: str, contender: str, run: Run) -> Result:
+def _row(title: str, contender: str, run: Finished) -> Result:
     notes = {"boxes a frame": run.boxes_per_frame, "whole process s": run.whole_seconds}
     rate = run.frames_per_second
     return Result(title, contender, rate, rate, rate, notes=notes)
 
 
-def _our_row(title: str, ours: Run, theirs: Run, video: Repeated, codec: str | None) -> Result:
+def _our_row(title: str, ours: Finished, theirs: Finished, video: Repeated, codec: str | None) -> Result:
     """A video from their writer has to have their bytes, and one from ours their number of frames."""
     row = _row(title, f"{OURS}, {codec}" if codec else OURS, ours)
     labels = compare(ours.folder / "labels", theirs.folder / "labels", video.twins)
@@ -104,5 +104,5 @@ def _our_row(title: str, ours: Run, theirs: Run, video: Repeated, codec: str | N
     return row
 
 
-def _videos(run: Run) -> list[Path]:
+def _videos(run: Finished) -> list[Path]:
     return [path for path in run.folder.iterdir() if path.is_file()]

@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.detection import children, ultralytics_loop
 from benchmarks.detection.children import JobFailed
-from benchmarks.detection.footage import Source
+from benchmarks.detection.footage import Input
 
 GPU_TIMEOUT_SECONDS, CPU_TIMEOUT_SECONDS = 150, 3600
 SUMMARY = re.compile(r"(\d+) frames and (\d+) boxes in ([\d.]+) s, .* start-up of ([\d.]+) s")
@@ -33,7 +33,7 @@ runpy.run_module("yolo_dali", run_name="__main__")
 
 
 @dataclass(frozen=True)
-class Run:
+class Finished:
     folder: Path
     lines: list[str]
     whole_seconds: float
@@ -56,7 +56,9 @@ class Programs:
     def timeout(self) -> float:
         return GPU_TIMEOUT_SECONDS if self.device.type == "cuda" else CPU_TIMEOUT_SECONDS
 
-    def script(self, source: Source, flags: Sequence[str], untimed_frames: int = 1, through: Sequence[str] = ()) -> Run:
+    def script(
+        self, source: Input, flags: Sequence[str], untimed_frames: int = 1, through: Sequence[str] = ()
+    ) -> Finished:
         """detect.py, timed by its log and by its video's last write. `through` is a command of ours that runs it."""
         program = [*(("-m", "yolo_dali", *through) if through else ()), self.yolov5 / "detect.py"]
         folder, log, seconds = self._run(" ".join([*through, "detect.py"]), program, source, flags)
@@ -66,9 +68,9 @@ class Programs:
         written = [path.stat().st_mtime - (time.time() - seconds) for path in folder.glob("*.mp4")]
         rate = (len(times) - untimed_frames) / (max([times[-1], *written]) - times[untimed_frames - 1])
         boxes = sum(len(path.read_bytes().splitlines()) for path in folder.glob("labels/*.txt"))
-        return Run(folder, lines, seconds, times[0], rate, boxes / len(times))
+        return Finished(folder, lines, seconds, times[0], rate, boxes / len(times))
 
-    def detect(self, source: Source, flags: Sequence[str], marks_fallbacks: bool = False) -> Run:
+    def detect(self, source: Input, flags: Sequence[str], marks_fallbacks: bool = False) -> Finished:
         """`yolo-dali detect`, timed by its summary."""
         start = ("-c", MARKING_FALLBACKS) if marks_fallbacks else ("-m", "yolo_dali")
         folder, log, seconds = self._run("detect", [*start, "detect", "--yolov5", self.yolov5], source, flags)
@@ -79,11 +81,11 @@ class Programs:
         if frames != source.frames:
             raise JobFailed(f"detect did {frames:.0f} frames of {source.frames}", lines)
         rate = frames / max(working_seconds, 0.01)  # It prints hundredths.
-        return Run(folder, lines, seconds, start_up_seconds, rate, boxes / frames)
+        return Finished(folder, lines, seconds, start_up_seconds, rate, boxes / frames)
 
     def ultralytics(
-        self, source: Source, method: str, settings: Mapping[str, Any], ours: Mapping[str, Any] | None
-    ) -> Run:
+        self, source: Input, method: str, settings: Mapping[str, Any], ours: Mapping[str, Any] | None
+    ) -> Finished:
         """A loop over `predict` or `track`. `ours` has the arguments of our predictor, or is None for theirs."""
         folder, began_at = Path(tempfile.mkdtemp(dir=self.scratch)), time.time()
         device = {"device": "cpu"} if self.device.type == "cpu" else {}
@@ -94,12 +96,12 @@ class Programs:
         figures = json.loads(next(line for line in reversed(lines) if line.startswith("{")))
         if figures["frames"] != source.frames:
             raise JobFailed(f"{method} gave {figures['frames']} results of {source.frames}", lines)
-        return Run(
+        return Finished(
             folder, lines, seconds, figures["first at"] - began_at, figures["rate"], figures["boxes"] / source.frames
         )
 
     def _run(
-        self, name: str, program: Sequence[object], source: Source, flags: Sequence[str]
+        self, name: str, program: Sequence[object], source: Input, flags: Sequence[str]
     ) -> tuple[Path, list[tuple[float, str]], float]:
         """Returns the results' folder, and what `_logged` does."""
         project = Path(tempfile.mkdtemp(dir=self.scratch))

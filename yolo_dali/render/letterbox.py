@@ -18,21 +18,21 @@ from yolo_dali.runtime import arguments
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.runtime.once import once
 
-Image = TypeVar("Image", Pixels, torch.Tensor)
+Picture = TypeVar("Picture", Pixels, torch.Tensor)
 GREY = (PAD_GREY, PAD_GREY, PAD_GREY)
 
 log = logging.getLogger("yolo_dali")
 
 
 def letterbox(
-    im: Image,
+    im: Picture,
     new_shape: int | Sequence[int] = (640, 640),
     color: Sequence[float] = GREY,
     auto: bool = True,
     scaleFill: bool = False,  # noqa: N803  YOLOv5's spelling.
     scaleup: bool = True,
     stride: int = 32,
-) -> tuple[Image, tuple[float, float], tuple[float, float]]:
+) -> tuple[Picture, tuple[float, float], tuple[float, float]]:
     """Resizes and pads an HWC image, as YOLOv5's does. Returns it, the (x, y) scale, and half the (x, y) padding.
 
     `new_shape` is a number or (height, width). `auto` pads only to a multiple of `stride`. Without it, `scaleFill`

@@ -13,7 +13,7 @@ import cv2
 from yolo_dali.sources.memory import AsFile, InMemory
 from yolo_dali.sources.signatures import JPEG_START, boxed_photo_format, is_animated
 
-Kind = Literal["image", "video"]
+MediaKind = Literal["image", "video"]
 
 TEXT_ART = ("adf", "bin", "idf", "tty", "xbin")  # FFmpeg would draw a label file as a video of its text.
 # These hold all their data themselves. Playlists and the like would have FFmpeg open other files and addresses.
@@ -29,7 +29,7 @@ CONTAINER_STARTS = {
 CONVERT = "convert it to JPEG or PNG"
 
 
-def kind_by_content(path: str, **limits: str) -> Kind | None:
+def kind_by_content(path: str, **limits: str) -> MediaKind | None:
     """Raises `OSError` if the file cannot be read. `limits` are FFmpeg's options."""
     if boxed_photo_format(path):
         return "image"
@@ -47,7 +47,7 @@ def why_photo_is_unreadable(path: str) -> str:
     return ""
 
 
-def examine(source: InMemory) -> Kind:
+def examine(source: InMemory) -> MediaKind:
     """Returns the source's kind. Content that cannot be read gets a `problem`, and counts as an image."""
     content = source.content
     if not isinstance(content, bytes) or (content.startswith(JPEG_START) and not is_animated(content)):
@@ -60,7 +60,7 @@ def examine(source: InMemory) -> Kind:
     return kind
 
 
-def examine_file(path: str) -> tuple[Kind, str]:
+def examine_file(path: str) -> tuple[MediaKind, str]:
     """Returns the file's kind by its content alone, and why the file is not worth opening, if it is not."""
     if kind := kind_by_content(path, format_whitelist=SELF_CONTAINED):
         return kind, why_photo_is_unreadable(path)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
 from yolo_dali.runtime.errors import Unreadable
-from yolo_dali.sources.content import CONVERT, Kind, examine, kind_by_content, why_photo_is_unreadable
+from yolo_dali.sources.content import CONVERT, MediaKind, examine, kind_by_content, why_photo_is_unreadable
 from yolo_dali.sources.memory import Content, InMemory, Source, is_content, snapshot
 from yolo_dali.sources.redaction import without_secrets
 
@@ -51,7 +51,7 @@ def suffix_of(path: PathLike) -> str:
     return os.fspath(path).rpartition(".")[2].lower()
 
 
-def kind_of(path: str) -> Kind | None:
+def kind_of(path: str) -> MediaKind | None:
     """Returns what a file that is named outright is read as. The content decides where the suffix does not."""
     if suffix_of(path) in IMG_FORMATS:
         return "image"
@@ -83,7 +83,7 @@ def is_collection(value: object) -> TypeGuard[Iterable[Any]]:
     return isinstance(value, Iterable) and not isinstance(value, (str, os.PathLike, Mapping)) and not is_content(value)
 
 
-def find_sources(inputs: Inputs, keeps_order: bool = False) -> list[tuple[Source, Kind]]:
+def find_sources(inputs: Inputs, keeps_order: bool = False) -> list[tuple[Source, MediaKind]]:
     """Returns the sources in YOLOv5's order, or in the caller's with `keeps_order` or if any is held in memory."""
     # Content is copied at once, since a generator may reuse its array or close its file.
     items = [
@@ -91,7 +91,7 @@ def find_sources(inputs: Inputs, keeps_order: bool = False) -> list[tuple[Source
         for place, item in enumerate(inputs if is_collection(inputs) else [inputs])
     ]
     given = items if is_collection(inputs) else inputs
-    sources: list[tuple[Source, Kind]] = []
+    sources: list[tuple[Source, MediaKind]] = []
     if keeps_order or any(isinstance(item, InMemory) for item in items):
         for item in items:
             sources += [(item, examine(item))] if isinstance(item, InMemory) else _files_of(_entries([item]))
@@ -121,9 +121,9 @@ def image_source(path: str) -> Source:
     return InMemory(path, b"", problem) if problem else path
 
 
-def _files_of(entries: Sequence[PathLike], may_be_walk: bool = False) -> list[tuple[Source, Kind]]:
+def _files_of(entries: Sequence[PathLike], may_be_walk: bool = False) -> list[tuple[Source, MediaKind]]:
     """Lists images, then videos. Files that YOLOv5 skips come last, as a video's place decides a stride's frames."""
-    found: dict[Kind, list[str]] = {"image": [], "video": []}
+    found: dict[MediaKind, list[str]] = {"image": [], "video": []}
     named, unnamed = [], []
     real_folder = functools.cache(os.path.realpath)  # Resolving each file from the root would slow a long list.
     walked = {_in_real_folder(entry, real_folder) for entry in entries} if may_be_walk else set()
@@ -145,7 +145,7 @@ def _files_of(entries: Sequence[PathLike], may_be_walk: bool = False) -> list[tu
             (found[kind] if kind else passed_over["neither an image nor a video"]).append(path)
         except OSError as error:
             passed_over[str(error.strerror).lower()].append(path)
-    sources: list[tuple[Source, Kind]] = [(image_source(path), "image") for path in found["image"]]
+    sources: list[tuple[Source, MediaKind]] = [(image_source(path), "image") for path in found["image"]]
     for path in found["video"]:
         if _is_pipe_or_device(path):  # FFmpeg would wait on a pipe for ever, and nothing could interrupt it.
             passed_over["not a regular file"].append(path)

@@ -19,7 +19,7 @@ STRETCH_FRAMES = 4  # Each stretch has to look at the frame before it too.
 State = dict[str, Any]
 
 
-class Step(NamedTuple):
+class Estimate(NamedTuple):
     """What `GMC.apply` returned for a frame, and its attributes before and after."""
 
     before: State
@@ -29,7 +29,7 @@ class Step(NamedTuple):
 
 class Foreseen(NamedTuple):
     frame: Frame
-    steps: Future[list[Step]]
+    steps: Future[list[Estimate]]
     index: int  # type: ignore[assignment]
 
 
@@ -71,15 +71,15 @@ class Motions:
         self._pool.shutdown(cancel_futures=True)
         self._latest.clear()
 
-    def _estimate(self, last: Foreseen | None, frames: Sequence[Frame]) -> list[Step]:
+    def _estimate(self, last: Foreseen | None, frames: Sequence[Frame]) -> list[Estimate]:
         if last and len(frames) == 1:  # Looking at the last frame again would double a lone frame's work.
             return [self._estimate_after(last, frames[0])]
         gmc = copy.deepcopy(self._fresh)
         if last:
             gmc.apply(last.frame.copy())
-        return [Step(dict(vars(gmc)), gmc.apply(frame.copy()), _frozen_state(gmc)) for frame in frames]
+        return [Estimate(dict(vars(gmc)), gmc.apply(frame.copy()), _frozen_state(gmc)) for frame in frames]
 
-    def _estimate_after(self, last: Foreseen, frame: Frame) -> Step:
+    def _estimate_after(self, last: Foreseen, frame: Frame) -> Estimate:
         def earlier_state() -> State:
             return vars(self._fresh) if last.steps.exception() else last.steps.result()[last.index].after
 
@@ -88,7 +88,7 @@ class Motions:
         settings = {name: value for name, value in vars(self._fresh).items() if name not in vars(gmc)}
         gmc.__dict__ = settings | {"_earlier_state": earlier_state}
         warp = gmc.apply(frame.copy())
-        return Step(earlier_state(), warp, _frozen_state(gmc))
+        return Estimate(earlier_state(), warp, _frozen_state(gmc))
 
 
 def _frozen_state(gmc: Any) -> State:

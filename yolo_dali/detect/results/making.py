@@ -33,7 +33,7 @@ class Shot(NamedTuple):
 
 
 @dataclass
-class Stretch:
+class ResultStretch:
     """Frames of one video, or some still images, and all that is written with them.
 
     The `files` have relative paths, and a crop gets its name only when it is written. The `ended` videos and the
@@ -53,7 +53,7 @@ class Maker:
     def __init__(self, options: Namespace, saves: Saves, detector: Detector) -> None:
         self._options, self._saves, self._detector = options, saves, detector
 
-    def make(self, stretch: Stretch) -> Iterator[Pixels]:
+    def make(self, stretch: ResultStretch) -> Iterator[Pixels]:
         """Fills in the stretch's files, crops and rows as it goes, and yields the drawn frames of a video."""
         frames = [(shot.source, shot.found) for shot in stretch.shots]
         stretch.rows = {table: table.lines(frames) for table in tables_of(self._saves)}

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from yolo_dali.detect.detector import Detector
 from yolo_dali.detect.results import files, record
-from yolo_dali.detect.results.making import Maker, Shot, Stretch
+from yolo_dali.detect.results.making import Maker, ResultStretch, Shot
 from yolo_dali.detect.results.names import Saves
 from yolo_dali.detect.results.record import Entry
 from yolo_dali.device.card import card_of
@@ -52,7 +52,7 @@ class Writer:
         threads = min(usable_cores(), MAX_THREADS) if self.needs_originals else 1
         self._making = ThreadPoolExecutor(threads, "yolo_dali drawing")
         self._writing = InOrder(threads * 3 // 2 + 8, self._budget_bytes)
-        self._stretch, self._has_failed = Stretch(), False
+        self._stretch, self._has_failed = ResultStretch(), False
         self._movies: dict[Entry, Movie] = {}
         self._open_movies: set[Movie] = set()
         self._begun: set[Entry] = set()
@@ -80,7 +80,7 @@ class Writer:
         self._stretch.finished.append((source, why_skipped, why_damaged))
 
     def flush(self, waits: bool = False) -> None:
-        stretch, self._stretch = self._stretch, Stretch()
+        stretch, self._stretch = self._stretch, ResultStretch()
         shots, pictures, encode = stretch.shots, self._maker.make(stretch), None
         if shots and self._saves.pictures and (source := shots[0].source).is_video:
             if source not in self._movies:
@@ -109,7 +109,7 @@ class Writer:
     def _bytes_of(self, shot: Shot) -> int:
         return 3 * math.prod(shot.found.size_hw) * self.needs_originals
 
-    def _write(self, stretch: Stretch, made: Future[Encoded]) -> None:
+    def _write(self, stretch: ResultStretch, made: Future[Encoded]) -> None:
         if self._has_failed:
             return
         self._has_failed = True  # The last line takes this back.
