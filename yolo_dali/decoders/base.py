@@ -25,7 +25,7 @@ class Session(Protocol):
 
 
 class VideoDecoder(Protocol):
-    """It is made for one stream. Making it, and each call, raises `NotExact` if it cannot give OpenCV's bytes."""
+    """Decodes one stream. The constructor and each call raise `NotExact` if it cannot give OpenCV's bytes."""
 
     name: DecoderName
     concurrency: int  # How many sessions keep it busy.
@@ -33,7 +33,7 @@ class VideoDecoder(Protocol):
     def framer(self) -> Framer: ...
 
     def pixel_format(self, key_packet: av.Packet) -> PixelFormat:
-        """Of the pictures from this key frame on."""
+        """Returns the format of the pictures from this key frame on."""
 
     def working_bytes(self, pixels: PixelFormat) -> int: ...
 

@@ -22,7 +22,7 @@ class Painter:
     def draw(
         self, picture: Pixels, boxes: np.ndarray, line_thickness: int, hide_labels: bool, hide_conf: bool
     ) -> Pixels:
-        """It may draw on the picture that it is given."""
+        """Returns the picture with its boxes. The given array may be drawn on."""
         pen = self._annotator(picture, line_width=line_thickness, example=self._all_names)
         for *corners, score, kind in boxes[::-1].tolist():
             caption = self._names[int(kind)] + ("" if hide_conf else f" {score:.2f}")

@@ -32,7 +32,7 @@ class Capture:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """For `isinstance`. A true subclass of OpenCV's type corrupts the heap."""
+        """This satisfies `isinstance`. A true subclass of OpenCV's type corrupts the heap."""
         return cv2.VideoCapture
 
     def get(self, propId: int) -> float:  # noqa: N803  OpenCV's spelling.

@@ -65,7 +65,7 @@ class Frame:
 
 
 def pictures_of(frames: Sequence[Frame]) -> tuple[Card | None, list[Pictures]]:
-    """For frames of one loader: its card, and a run of one for each."""
+    """Returns the GPU of some frames from one loader, and each frame as a run of its own."""
     return frames[0]._card, [frame._run.only(frame._index) for frame in frames]
 
 

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class Pass:
-    """`run` is the one that the caller is working through, and `used` counts the frames that it has had of it."""
+    """Reads files once. The caller is working through `run`, and has had `used` of its frames."""
 
     def __init__(
         self, items: Sequence[Image | Video], outputs: Outputs, placement: Placement, budget_bytes: int | None
@@ -70,7 +70,7 @@ class Pass:
             return event
 
     def closed_at_error(self, items: Iterator[T]) -> Iterator[T]:
-        """For a generator, which no error leaves able to go on."""
+        """Closes the pass at any error from `items`, since a generator cannot go on after one."""
         try:
             yield from items
         except GeneratorExit:

@@ -16,7 +16,7 @@ from yolo_dali.render.renderer import Placed, Renderer, shapes_of, stack
 
 
 class Stacker:
-    """For one thread at a time. What it returns belongs to the caller."""
+    """Makes the cameras' batches, on one thread at a time. What it returns belongs to the caller."""
 
     def __init__(self, card: Card | None, fit: Fit) -> None:
         self._card, self._fit, self._batch_hw = card, fit, fit.target_hw

@@ -75,7 +75,7 @@ class Finisher:
             yield self.finish([Decoded(run.file, pictures, run.positions[part])])[0]
 
     def start_arrays(self, run: Rendered) -> None:
-        """On the reader's thread, so that what waits takes no host memory. See `wait_for_arrays`."""
+        """Starts the run's download. The caller's thread does it, so that waiting runs take no host memory."""
         assert run.pictures
         images: Sequence[object] | None
         if self._download and not run.pictures.on_host:

@@ -23,7 +23,7 @@ MAX_TURN_BYTES = 48 * 2**20
 
 
 class ImageReader:
-    """Any thread may use it. `opencv_share` and `batch_files` tell what the latest images were like."""
+    """Reads images for any thread. `opencv_share` and `batch_files` tell what the latest images were like."""
 
     def __init__(self, placement: Placement, finisher: Finisher, batch_samples: int, opencv: OpenCvImages) -> None:
         self._placement, self._finisher, self._opencv = placement, finisher, opencv

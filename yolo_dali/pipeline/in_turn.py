@@ -9,7 +9,7 @@ from yolo_dali.pipeline.ordered import Events, Job, Step
 
 
 class InTurn:
-    """It is read as an `OrderedQueue` is."""
+    """Stands in for an `OrderedQueue`, and does each job when its events are asked for."""
 
     total_bytes = 0
 
@@ -39,7 +39,7 @@ class InTurn:
         return None
 
     def stop(self) -> None:
-        """Nothing here waits."""
+        """There is no thread to stop."""
 
     def close(self) -> None:
         self._events.close()

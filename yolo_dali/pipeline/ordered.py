@@ -18,7 +18,7 @@ Events = Generator[Event, None, None]
 
 
 class Job(NamedTuple):
-    """It needs `working_bytes` while it runs, and pauses while `result_bytes` of its frames wait."""
+    """Work on one file. It needs `working_bytes` to run, and pauses while `result_bytes` of its frames wait."""
 
     file: int
     work: Callable[[], Events]
@@ -105,7 +105,7 @@ class OrderedQueue:
             self._add(_Entry(first.file, events=deque([first, *others]), is_complete=True), lambda: True)
 
     def complete(self, error: BaseException | None = None) -> None:
-        """Nothing more will be submitted. An error takes its turn like any event."""
+        """Says that nothing more will be submitted. An error takes its turn like any event."""
         with self.group.lock:
             if error:
                 self._entries.append(_Entry(-1, events=deque([Failed(-1, error)]), is_complete=True))
@@ -116,7 +116,7 @@ class OrderedQueue:
         return file <= self._replaced_file
 
     def replace(self, job: Job) -> None:
-        """For the reader: the job takes the place of all that is, or will be, queued for the file being read."""
+        """Puts the job in the place of all that is, or will be, queued for the file that is being read."""
         with self.group.lock:
             self._replaced_file = job.file
             while self._entries and self._entries[0].file == job.file:

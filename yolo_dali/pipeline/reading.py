@@ -25,8 +25,9 @@ from yolo_dali.video.sampling import Position
 
 
 class Reading:
-    """Its threads stop when it is closed or dropped. Any thread may `stop` it; the rest is for one at a time.
+    """Reads ahead on threads, which stop when it is closed or dropped.
 
+    Any thread may call `stop`, and only one at a time may call the other methods.
     A lone image is read on the caller's thread, as anything is without a `budget_bytes` to look ahead with.
     """
 

@@ -41,7 +41,7 @@ class _Part(NamedTuple):
 
 
 class Download:
-    """One thread at a time asks for arrays. They are complete after `wait`."""
+    """Copies runs into arrays, for one thread at a time. The arrays are complete after `wait`."""
 
     def __init__(self, card: Card) -> None:
         self._card, self._group = card, ThreadGroup()
@@ -51,7 +51,7 @@ class Download:
             self._scratches = [card.empty(0)] * min(usable_cores(), MAX_THREADS)  # One for each thread.
 
     def make_room(self, pictures: Pictures) -> None:
-        """For their BGR. A decoding thread asks first, since only there can a full card still fall back."""
+        """Reserves GPU memory to convert them in. A decoding thread does it, since only that can still fall back."""
         starts, nbytes = _starts(pictures), math.prod(_shape(pictures))
         for thread in range(min(len(starts), len(self._scratches))):
             self._scratch(thread, min(starts.step, len(pictures)) * nbytes)

@@ -19,7 +19,7 @@ Crops = Iterable[Sequence[int]] | Callable[[tuple[int, int]], Iterable[Sequence[
 
 
 class Cropping:
-    """Any thread may use it. The caller's function is asked once for each size."""
+    """Places the caller's crops, for any thread. The caller's function is asked once for each size."""
 
     def __init__(self, crops: Crops, fit: Fit) -> None:
         fixed = [] if callable(crops) else _checked(crops)
@@ -34,7 +34,7 @@ class Cropping:
         return self._most or MAX_CROPS
 
     def of(self, size_hw: tuple[int, int]) -> list[Geometry]:
-        """None where they are bad. `require` tells the caller why, once it has had the frames before."""
+        """Returns the crops for this size, or an empty list if they are bad. `require` then raises the reason."""
         outcome = self._outcome(size_hw)
         return outcome if isinstance(outcome, list) else []
 

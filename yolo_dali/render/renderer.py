@@ -32,7 +32,7 @@ def shapes_of(run: Placed) -> Hashable:
 
 
 class Renderer:
-    """Any thread may use it. Letterboxes are complete uint8 RGB tensors of the shape (N, 3, H, W)."""
+    """Makes letterboxes for any thread, as complete uint8 RGB tensors of the shape (N, 3, H, W)."""
 
     def __init__(self, card: Card | None) -> None:
         self._card, self.host_pipelines = card, Pipelines(torch.device("cpu"))

@@ -56,7 +56,7 @@ class Motions:
         self._latest: dict[Hashable, tuple[str, Foreseen]] = {}
 
     def start(self, camera: Hashable, path: str, originals: Sequence[Original]) -> None:
-        """For a camera's or a video's next frames, which nobody has seen yet."""
+        """Starts the estimates for a camera's or a video's next frames, which nobody has seen yet."""
         for at in range(0, len(originals), STRETCH_FRAMES):
             stretch = originals[at : at + STRETCH_FRAMES]
             frames = [frame for original in stretch if (frame := original.unread)]

@@ -83,7 +83,7 @@ class LazyResults(Results):
 
 
 def made_lazy(result: Results, of: object) -> Results:
-    """It gets the frame's number and time from `of`. An array from Ultralytics' own loader has none."""
+    """Makes the result lazy, with the number and time of `of`. An array from Ultralytics' own loader has none."""
     result.__class__ = LazyResults
     result.frame_number, result.timestamp = getattr(of, "frame_number", None), getattr(of, "timestamp", None)
     return result
