@@ -1,7 +1,5 @@
 """Video that FFmpeg decodes for us, beside a card and without one."""
 
-import threading
-
 import numpy as np
 import pytest
 
@@ -9,7 +7,6 @@ from harness import corpus, reference
 from harness.compare import assert_same_bytes
 from yolo_dali import FallbackError, LoadImages
 from yolo_dali.decoders.ffmpeg import FfmpegSession
-from yolo_dali.pipeline import reading
 
 B_FRAMES = {"bf": "2", "g": "15"}
 DISPLAY = "G(13250,34500)B(7500,3000)R(34000,16000)WP(15635,16450)L(10000000,50)"
@@ -75,11 +72,3 @@ def test_gops_without_a_wanted_frame_are_not_decoded(long_clip, device, monkeypa
 def test_it_counts_as_a_fallback(long_clip, card):
     with pytest.raises(FallbackError, match="mpeg4"):
         list(LoadImages(long_clip, 64, fallback=False))
-
-
-def test_one_request_needs_no_thread(long_clip, device, monkeypatch):
-    start = reading.Reading.__init__
-    monkeypatch.setattr(reading.Reading, "__init__", lambda self, *given: start(self, *given[:3], 0))
-    monkeypatch.setattr(threading.Thread, "start", lambda thread: pytest.fail(f"{thread.name} was started"))
-    frames = [item[2] for item in LoadImages(long_clip, 64, device=device, vid_stride=50)]
-    assert_same_bytes(np.stack(frames), np.stack(reference.frames(long_clip)[49::50]))

@@ -6,6 +6,7 @@ import itertools
 import os
 import pickle
 import socket
+import threading
 
 import cv2
 import numpy as np
@@ -138,3 +139,13 @@ def test_errors_never_quote_the_data(source, error, message, card):
     with pytest.raises(error, match=message) as raised:
         list(LoadImages(source))
     assert "SECRET" not in str(raised.value)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+def test_a_lone_image_needs_no_thread(suffix, tmp_path, device, monkeypatch):
+    photo = corpus.image(tmp_path / f"photo.{suffix}", (90, 130))
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: pytest.fail(f"{thread.name} was started"))
+    ((_, im, im0, _, _),) = LoadImages(photo.read_bytes(), 64, device=device)
+    (expected,) = reference.steps([photo], 64)
+    assert_same_bytes(im, expected.im)
+    assert_same_bytes(im0, expected.im0)

@@ -11,7 +11,7 @@ from yolo_dali.loaders.base import refuse_if_inherited
 from yolo_dali.loaders.capture import Capture, rest_of
 from yolo_dali.pipeline.finish import Finisher, Outputs
 from yolo_dali.pipeline.images import Image
-from yolo_dali.pipeline.reading import Reading
+from yolo_dali.pipeline.reading import LoneImage, Reading
 from yolo_dali.pipeline.videos import Video
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.forks import Origin, leak_at_fork
@@ -35,7 +35,7 @@ class Pass:
         self._items, self._budget_bytes, self._finisher = items, budget_bytes, Finisher(outputs, placement.card)
         self._taken: Iterator[Event] | None = None
         self._busy = threading.RLock()  # Lets another thread call close().
-        self._reading = Reading(items, self._finisher, placement, budget_bytes)
+        self._reading = self._start_reading()
         leak_at_fork(self)
 
     def check(self) -> None:
@@ -54,6 +54,11 @@ class Pass:
             self.close()
             raise
 
+    def _start_reading(self) -> Reading | LoneImage:
+        if len(self._items) == 1 and not isinstance(self._items[0], Video):
+            return LoneImage(self._items[0], self._finisher, self.placement)
+        return Reading(self._items, self._finisher, self.placement, self._budget_bytes)
+
     def _next_event(self) -> Event | None:
         with self._busy:
             if self.is_over:
@@ -62,7 +67,7 @@ class Pass:
                 if event := next(self._taken, None):
                     return event
                 self._taken = None
-                self._reading = Reading(self._items, self._finisher, self.placement, self._budget_bytes)
+                self._reading = self._start_reading()
             if (event := self._reading.next_event()) is None:
                 self.is_over = True
                 self._reading.stop()

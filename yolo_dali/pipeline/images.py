@@ -45,11 +45,8 @@ class ImageJobs:
 
     def jobs(self, images: Sequence[Image]) -> Iterator[Job]:
         """The images are consecutive files."""
-        if len(images) == 1:
-            yield self._job(images, self._job_bytes, 1)
-            return
         cores, start, cropping = min(usable_cores(), MAX_OPENCV_THREADS), 0, self._outputs.cropping
-        if images and (size_hw := self._reader.peek(images[0][1])) and cropping:
+        if len(images) > 1 and (size_hw := self._reader.peek(images[0][1])) and cropping:
             cropping.of(size_hw)  # Shows how many crops to expect.
         while start < len(images):
             letterbox_bytes = 3 * math.prod(self._outputs.fit.target_hw) * (cropping.most if cropping else 1)
@@ -63,9 +60,6 @@ class ImageJobs:
                 threads, nbytes = CARD_THREADS, self._job_bytes
                 most = min(most, max(math.ceil(len(images) / threads), UNSPLIT_IMAGES))
             own = images[start : start + max(int(most), 1)]
-            yield self._job(own, nbytes, threads)
+            work = functools.partial(self._reader.read, own[0][0], [source for _, source in own])
+            yield Job(own[0][0], work, nbytes, 2 * nbytes, threads)
             start += len(own)
-
-    def _job(self, images: Sequence[Image], nbytes: int, threads: int) -> Job:
-        file, sources = images[0][0], [source for _, source in images]
-        return Job(file, functools.partial(self._reader.read, file, sources), nbytes, 2 * nbytes, threads)

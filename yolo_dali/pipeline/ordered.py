@@ -58,12 +58,6 @@ class OrderedQueue:
     def start(self, steps: Generator[Step, None, None]) -> None:
         self.group.serve("demuxing", self._submit_all, steps)
 
-    def stop(self) -> None:
-        self.group.stop()
-
-    def close(self) -> None:
-        self.group.close()
-
     def _submit_all(self, steps: Generator[Step, None, None]) -> None:
         try:
             with contextlib.closing(steps):

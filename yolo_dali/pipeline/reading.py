@@ -14,7 +14,6 @@ from yolo_dali.device import captures
 from yolo_dali.device.card import Card
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.images import Image, ImageJobs
-from yolo_dali.pipeline.in_turn import InTurn
 from yolo_dali.pipeline.ordered import OrderedQueue, Step
 from yolo_dali.pipeline.videos import Video, VideoJobs
 from yolo_dali.render.placement import Placement
@@ -28,7 +27,6 @@ class Reading:
     """Reads ahead on threads, which stop when it is closed or dropped.
 
     Any thread may call `stop`, and only one at a time may call the other methods.
-    A lone image is read on the caller's thread, as anything is without a `budget_bytes` to look ahead with.
     """
 
     def __init__(
@@ -37,22 +35,16 @@ class Reading:
         self._finisher, self._ahead = finisher, deque[Event]()
         self._last_frames: dict[int, Position] = {}  # Of the file that is being read.
         self._reopened_at: tuple[int, Position | None] | None = None
-        self._group: ThreadGroup | None = None
-        self._queue: OrderedQueue | InTurn
-        if budget_bytes == 0 or (len(items) == 1 and not isinstance(items[0], Video)):
-            budget_bytes, self._queue = 0, InTurn()
-        else:
-            budget_bytes, self._group = budget_bytes or default_budget(placement.card), ThreadGroup()
-            self._queue = OrderedQueue(self._group, budget_bytes)
-            self._group.stop_with(self)
-            self._group.serve(
-                "clean-up", _tidy_up, self._queue, bool(placement.card) and any(isinstance(i, Video) for i in items)
-            )
+        budget_bytes, self._group = budget_bytes or default_budget(placement.card), ThreadGroup()
+        self._queue = OrderedQueue(self._group, budget_bytes)
+        self._group.stop_with(self)
+        may_start_decoders = bool(placement.card) and any(isinstance(item, Video) for item in items)
+        self._group.serve("clean-up", _tidy_up, self._queue, may_start_decoders)
         self._videos = VideoJobs(placement, finisher, budget_bytes, self._queue.is_replaced, self._group)
         try:
             self._queue.start(_steps(ImageJobs(placement, finisher, budget_bytes), self._videos, items))
         except BaseException:
-            self._queue.close()
+            self._group.close()
             raise
 
     @property
@@ -72,18 +64,17 @@ class Reading:
                 self._finisher.wait_for_arrays()
                 self._prefetch()
         except Stopped:
-            if self._group:
-                self._group.raise_failure()
+            self._group.raise_failure()
             return None
         if isinstance(event, Failed):
             raise event.error
         return event
 
     def stop(self) -> None:
-        self._queue.stop()
+        self._group.stop()
 
     def close(self) -> None:
-        self._queue.close()
+        self._group.close()
         self._ahead.clear()
 
     def _prefetch(self) -> None:
@@ -115,6 +106,23 @@ class Reading:
         self._reopened_at = place
         self._queue.replace(self._videos.continuation(video, place[1]))
         return True
+
+
+class LoneImage:
+    """Stands in for a `Reading` of one image, which is done sooner on the caller's thread than others could start."""
+
+    total_bytes = 0
+
+    def __init__(self, image: Image, finisher: Finisher, placement: Placement) -> None:
+        (job,) = ImageJobs(placement, finisher, budget_bytes=0).jobs([image])
+        self._finisher, self._events = finisher, job.work()
+        self.close, self.stop = self._events.close, lambda: None
+
+    def next_event(self) -> Event | None:
+        if isinstance(event := next(self._events, None), Rendered) and self._finisher.outputs.arrays:
+            self._finisher.start_arrays(event)
+            self._finisher.wait_for_arrays()
+        return event
 
 
 def default_budget(card: Card | None) -> int:

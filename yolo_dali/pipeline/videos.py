@@ -90,7 +90,7 @@ class VideoJobs:
     finisher: Finisher
     budget_bytes: int
     is_replaced: Callable[[int], bool]
-    group: ThreadGroup | None
+    group: ThreadGroup
 
     def steps(self, videos: Sequence[Video]) -> Iterator[Step]:
         with contextlib.closing(self._opened(videos)) as opened:
@@ -143,9 +143,6 @@ class VideoJobs:
                 yield from _until_refused(file, self._in_one_job(file, video, video.route))
 
     def _opened(self, videos: Sequence[Video]) -> Generator[_Opened, None, None]:
-        if self.group is None:
-            yield from map(self._open, videos)
-            return
         unopened, opening = iter(videos), deque[Future[_Opened]]()
         try:
             while True:
@@ -190,11 +187,10 @@ class VideoJobs:
         self, video: DecodableVideo, runs: _Runs, hurried: Callable[[Iterator[Stretch]], Iterator[Stretch]] = iter
     ) -> Iterator[tuple[Stretch, Iterator[Packet] | None]]:
         """The pieces that hold wanted frames. One that is too large to hold comes with the rest of its packets."""
-        most_bytes = min(self.budget_bytes // 64, MAX_PIECE_BYTES) if self.group else MAX_PIECE_BYTES
+        most_bytes = min(self.budget_bytes // 64, MAX_PIECE_BYTES)
         stretches = hurried(cut(video.packets, max(MIN_PIECE_PACKETS, runs.frames * 3 // 4), most_bytes))
         for stretch in stretches:
-            if self.group:
-                self.group.check()
+            self.group.check()
             # Where the job of a piece that was too large has failed, the rest of that piece follows.
             if not (stretch.packets and stretch.packets[0].signature):
                 return
@@ -224,12 +220,12 @@ class VideoJobs:
 
     def _opencv_job(self, file: VideoFile, route: Decoder, first_number: int, *problems: Problem) -> Job:
         pixels = PixelFormat(Layout.BGR, (max(file.stored_hw[0], 1), max(file.stored_hw[1], 1)))
-        runs, group = self._runs(pixels), self.group
+        runs = self._runs(pixels)
 
         def work() -> Events:
             yield from (*problems, Routed(file.index, route))
             frames = runs.frames if all(file.stored_hw) else 1
-            events = read_video(file, first_number, frames, lambda: not (group and group.stopped))
+            events = read_video(file, first_number, frames, lambda: not self.group.stopped)
             with contextlib.closing(events):
                 yield from self._finished(events, runs)
 
