@@ -16,9 +16,8 @@ from yolo_dali.live import gateway, hls, rtsp_relay, tls
 from yolo_dali.live.address import is_hls
 from yolo_dali.live.feed import Feed, duration_slack
 from yolo_dali.live.interrupt import clock_lent, interrupted_when
-from yolo_dali.live.login import credentials_of, without_login
-from yolo_dali.live.playlist import Playlist
-from yolo_dali.live.web import WebClient, is_web
+from yolo_dali.live.login import credentials_of
+from yolo_dali.live.web import is_web
 from yolo_dali.video.capture import open_container, open_with_pyav
 from yolo_dali.video.capture_options import capture_options, transport_options
 from yolo_dali.video.demux import across_joins
@@ -28,6 +27,8 @@ MAX_PROBE_SECONDS = 5.0
 MAX_PACKET_GAP_SECONDS = 10.0  # A longer step is a jump of the clock.
 # FFmpeg would fetch what a playlist refers to without our checks.
 ALL_BUT_PLAYLISTS = ",".join(sorted(av.formats_available - {"hls", "dash"}))
+# A playlist from the gateway names only the gateway. On a kept connection, a lost segment makes FFmpeg abort.
+GATEWAY_OPTIONS = {"format_whitelist": f"{ALL_BUT_PLAYLISTS},hls", "http_proxy": "none", "http_persistent": "0"}
 BARE_JPEG_FORMATS = ("image2", "jpeg_pipe")
 
 
@@ -96,7 +97,7 @@ class Connection:
     def _open_with_login(self, url: str, options: dict[str, str]) -> av.container.InputContainer:
         login, open_url = self._feed.login, self._open_on_web if is_web(url) else self._open_with_ffmpeg
         try:
-            if login.suits_ffmpeg or is_hls(url):
+            if login.suits_ffmpeg:
                 return open_url(url, options)
         except (av.error.HTTPUnauthorizedError, av.error.HTTPForbiddenError):
             if not credentials_of(url):
@@ -113,34 +114,20 @@ class Connection:
     def _open_by_gateway(self, url: str, options: dict[str, str]) -> av.container.InputContainer:
         served = self._resources.enter_context(gateway.served(self._feed, url, options))
         self._fetcher = served.fetcher
-        # An HLS playlist from the gateway names nothing but the gateway.
-        settings = self._probing | {"http_proxy": "none", "format_whitelist": f"{ALL_BUT_PLAYLISTS},hls"}
+        settings = self._probing | GATEWAY_OPTIONS
         return open_with_pyav(served.url, container_options=settings, timeout=self._feed.timeout_seconds)
 
     def _open_on_web(self, url: str, options: dict[str, str]) -> av.container.InputContainer:
-        """Opens a playlist through our fetcher, and the rest with FFmpeg. A URL's suffix is only a hint."""
-        refusal = None
+        """Opens playlists and snapshots through the gateway, and the rest with FFmpeg. A suffix is only a hint."""
         if not is_hls(url):
             try:
                 if (container := self._open_with_ffmpeg(url, options)).format.name not in BARE_JPEG_FORMATS:
                     return container
                 container.close()
-                return self._open_by_gateway(url, options)
             except av.FFmpegError as error:
                 if error.errno != errno.EINVAL and not isinstance(error, av.InvalidDataError):
                     raise
-                refusal = error
-        client = WebClient(url, options, self._feed.timeout_seconds, self._feed.login)
-        self._resources.callback(client.close)
-        self._fetcher = hls.Fetcher(self._feed, client, self._wants_out)
-        if isinstance(found := self._fetcher.begin(without_login(url)), Playlist):
-            return self._fetcher.open(without_login(url), found)
-        found.response.close()
-        if refusal:
-            raise refusal
-        if not self._feed.login.suits_ffmpeg:
-            return self._open_by_gateway(url, options)
-        return self._open_with_ffmpeg(*client.for_ffmpeg(found.response.url))
+        return self._open_by_gateway(url, options)
 
     def _open_with_ffmpeg(self, url: str, options: dict[str, str]) -> av.container.InputContainer:
         rules = tls.Trust.of(options).for_ffmpeg() | ({"format_whitelist": ALL_BUT_PLAYLISTS} if is_web(url) else {})

@@ -1,7 +1,7 @@
 """Serves a web source on the loopback address, so that every connection out is made by our client.
 
 OpenCV always needs that: it takes TLS settings only from the environment, and before 5.1 checks neither HLS segments
-nor IP addresses. PyAV needs it for a login that it cannot answer, and for a camera that gives one JPEG at a time.
+nor IP addresses. PyAV needs it for HLS, for snapshot URLs, and for a login that it cannot answer.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import hmac
 import itertools
 import re
 import secrets
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import wait
@@ -23,6 +24,7 @@ from yolo_dali.live.feed import Feed
 from yolo_dali.live.hls import Body, Fetcher
 from yolo_dali.live.playlist import Playlist
 from yolo_dali.live.web import LOOPBACK, POLL_SECONDS, WebClient, is_web, proxy_for
+from yolo_dali.runtime.threads import start_daemon
 from yolo_dali.sources.finding import suffix_of
 from yolo_dali.sources.signatures import JPEG_START, MAX_MJPEG_FRAME_BYTES, is_animated
 from yolo_dali.video.capture_options import capture_options
@@ -75,13 +77,14 @@ def _why_opencv_cannot_reach_us(options: dict[str, str]) -> str:
 class Gateway(ThreadingTCPServer):
     """An HTTP server that answers only to names that it gave out, which other users of the machine cannot guess."""
 
-    daemon_threads, timeout = True, POLL_SECONDS
+    timeout = POLL_SECONDS
 
     def __init__(self, feed: Feed, client: WebClient, target: str) -> None:
         super().__init__((LOOPBACK, 0), _Handler)
         self._client, self._target, self.is_done = client, target, False
         self.fetcher = Fetcher(feed, client, self._wants_out)
         self._group, self._key = feed.group, secrets.token_bytes()
+        self._replying: list[threading.Thread] = []
         self._references: dict[str, dict[str, str]] = {}  # By playlist, the URL behind each of our paths.
         self.source_path = self._path_of(target, re.sub(r"\W", "", _suffix(target)))
         self.url = f"http://{LOOPBACK}:{self.server_address[1]}{self.source_path}"
@@ -91,6 +94,12 @@ class Gateway(ThreadingTCPServer):
             self.handle_request()
         self.socket.close()  # Closing the socket and the client ends a read that OpenCV is waiting in.
         self._client.close()
+        for thread in self._replying:
+            thread.join(3 * POLL_SECONDS)  # A client that never reads or asks must not hold the camera up.
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        thread, _ = start_daemon("web reply", self.process_request_thread, request, client_address)
+        self._replying = [*filter(threading.Thread.is_alive, self._replying), thread]
 
     def snapshots(self, url: str) -> Iterator[bytes]:
         asked_at = time.monotonic()

@@ -3,35 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import itertools
 import logging
 import re
-import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
 
-import av
 import requests
 
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.login import LoginRefused
 from yolo_dali.live.playlist import Playlist, span_of
 from yolo_dali.live.web import POLL_SECONDS, ErrorStatus, Hopeless, WebClient, body_of, in_time
-from yolo_dali.video.capture import open_with_pyav
 
 MAX_PLAYLIST_BYTES, MAX_SEGMENT_BYTES = 16 << 20, 256 << 20
 PLAYLIST_MARK = re.compile(rb"(\xef\xbb\xbf)?#EXTM3U")
 TS_MARK, TS_PACKET_BYTES = b"\x47", 188
 RETRY_PAUSES_SECONDS = (0.0, 0.2, 0.8)
 GONE_STATUSES = (404, 410)
-DEMUXER_OPTIONS = {
-    "http_persistent": "0",  # This and the next need FFmpeg's own connections.
-    "http_multiple": "0",
-    "extension_picky": "0",  # This and the next guard local files, which we never open.
-    "allowed_extensions": "ALL",
-}
 
 log = logging.getLogger("yolo_dali")
 
@@ -79,7 +69,6 @@ class Fetcher:
         self._feed, self._client, self._wants_out = feed, client, wants_out
         self._playlists: dict[str, Playlist] = {}
         self._next_numbers: dict[str, int] = {}  # The segment that each playlist should be asked for next.
-        self._unread: Playlist | None = None
 
     def begin(self, url: str, byte_range: str | None = None) -> Playlist | Body:
         """Asks for the source, which may turn out not to be a playlist."""
@@ -90,11 +79,6 @@ class Fetcher:
 
         found = in_time(self._client.hang_up, work, self._feed.timeout_seconds, self._wants_out)
         return self._note(url, found) if isinstance(found, Playlist) else found
-
-    def open(self, url: str, playlist: Playlist) -> av.container.InputContainer:
-        self._unread = playlist
-        settings = {"container_options": DEMUXER_OPTIONS, "timeout": self._feed.timeout_seconds}
-        return open_with_pyav(url, format="hls", io_open=self._open_for_pyav, **settings)
 
     def fetch(self, url: str) -> bytes | Playlist:
         """Fetches a playlist, key or segment, with retries. Returns no bytes if it is lost."""
@@ -165,17 +149,6 @@ class Fetcher:
     def _warn_of_loss(self, cause: str) -> None:
         log.warning("%s lost segments, and goes on without their frames (%s)", self._feed.slot.shown_address, cause)
 
-    def _open_for_pyav(self, url: str, flags: int, request: dict[str, str]) -> io.BytesIO:
-        """This callback must not raise: PyAV would print the exception, and FFmpeg would go on."""
-        fetched, self._unread = self._unread or self.fetch(url.removeprefix("crypto+")), None
-        if isinstance(fetched, Playlist):
-            return io.BytesIO(fetched.rewritten())
-        try:
-            return io.BytesIO(_decrypted(fetched, request) if fetched and url.startswith("crypto+") else fetched)
-        except (av.FFmpegError, OSError, KeyError):
-            self.outage = "a segment cannot be decrypted"
-            return io.BytesIO()
-
 
 def _inline(url: str) -> bytes:
     try:
@@ -183,12 +156,3 @@ def _inline(url: str) -> bytes:
             return bytes(data.read())
     except (OSError, ValueError):
         raise Hopeless("its playlist holds a malformed key") from None
-
-
-def _decrypted(data: bytes, request: dict[str, str]) -> bytes:
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(data)
-        file.flush()
-        options = {"key": request["key"], "iv": request["iv"]}
-        with open_with_pyav(f"crypto:{file.name}", format="data", container_options=options) as segment:
-            return b"".join(map(bytes, segment.demux()))

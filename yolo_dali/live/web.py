@@ -112,17 +112,6 @@ class WebClient:
                     return reply
             raise Hopeless("it redirects without end")
 
-    def for_ffmpeg(self, url: str) -> tuple[str, dict[str, str]]:
-        """Returns the URL and the options that make FFmpeg send the same login, headers and cookies as this client."""
-        request = self._session.prepare_request(requests.Request("GET", url))
-        headers = self._headers_for(url) | (
-            {"Cookie": str(cookie)} if (cookie := request.headers.get("Cookie")) else {}
-        )
-        options = {key: value for key, value in self._options.items() if key != "cookies"}
-        options["headers"] = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        login = self._login_for(url)
-        return url.replace("://", "://{}:{}@".format(*login), 1) if login else url, options
-
     def close(self) -> None:
         self._adapter.is_closed = True
         self.hang_up()
