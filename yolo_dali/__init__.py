@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import cv2  # noqa: F401  Before PyAV: in the other order, cv2.imshow hangs.
 
-from yolo_dali.runtime import printable
+from yolo_dali.runtime import logs
 
 __version__ = "0.2.0"
 
@@ -64,4 +64,4 @@ else:
         return sorted({*globals(), *_HOMES})
 
 
-printable.escape_logs()
+logs.escape_logs()

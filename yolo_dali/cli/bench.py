@@ -19,7 +19,7 @@ from yolo_dali.cli.flags import MOVED_BENCH_FLAGS
 from yolo_dali.cli.table import print_table
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.limits import usable_cores
-from yolo_dali.runtime.printable import printable
+from yolo_dali.runtime.logs import printable
 
 SIZE_HW, CLIP_FRAMES, PHOTOS_PER_CORE, BATCH = (1080, 1920), 120, 32, 32
 

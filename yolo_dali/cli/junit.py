@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 from xml.etree import ElementTree
 
-from yolo_dali.runtime.printable import printable
+from yolo_dali.runtime.logs import printable
 
 
 class Case(NamedTuple):

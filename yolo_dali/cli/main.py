@@ -11,7 +11,7 @@ from typing import NoReturn
 from yolo_dali import __version__
 from yolo_dali.cli.flags import COMMANDS
 from yolo_dali.runtime.errors import Unreadable
-from yolo_dali.runtime.printable import printable
+from yolo_dali.runtime.logs import printable
 
 BAD_INPUT = (Unreadable, OSError, ValueError)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from yolo_dali.runtime.printable import printable
+from yolo_dali.runtime.logs import printable
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:

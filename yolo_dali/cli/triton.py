@@ -10,7 +10,7 @@ from yolo_dali.cli.flags import MAX_FRAMES, MAX_FRAMES_OF_BOXES
 from yolo_dali.detect.heads import is_ultralytics
 from yolo_dali.detect.yolov5 import find
 from yolo_dali.runtime import arguments
-from yolo_dali.runtime.printable import printable
+from yolo_dali.runtime.logs import printable
 from yolo_dali.triton import repository
 
 MAX_REPLY_BYTES = 2**31 - 2**20  # gRPC can carry no more.

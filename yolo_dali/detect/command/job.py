@@ -26,7 +26,7 @@ from yolo_dali.detect.results.writer import Writer
 from yolo_dali.detect.stopping import Stop
 from yolo_dali.encode.movie import Movie
 from yolo_dali.runtime import switching
-from yolo_dali.runtime.printable import printable
+from yolo_dali.runtime.logs import printable
 
 
 @dataclass
