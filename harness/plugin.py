@@ -24,6 +24,7 @@ pytest.register_assert_rewrite("harness.compare", "harness.yolov5_oracle")
 from harness import cache, compare, emulator, reference, report, yolov5_oracle  # noqa: E402
 from yolo_dali import LoadImages  # noqa: E402
 from yolo_dali.loaders import base  # noqa: E402
+from yolo_dali.runtime.logs import fallback_log  # noqa: E402
 
 pytest_plugins = ["harness.detect_runs"]
 
@@ -101,7 +102,7 @@ def pytest_terminal_summary(terminalreporter, config):
 @pytest.fixture(autouse=True)
 def fallbacks_are_logged():
     """The commands silence this logger, and a process gives each reason once."""
-    base.fallback_log.setLevel(logging.NOTSET)
+    fallback_log.setLevel(logging.NOTSET)
     base.reasons_logged.clear()
 
 

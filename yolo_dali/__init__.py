@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import cv2  # noqa: F401  Before PyAV: in the other order, cv2.imshow hangs.
 
-from yolo_dali.runtime import logs
-
 __version__ = "0.2.0"
 
 # Each is imported at its first use, so that the command line can answer without torch and DALI.
@@ -62,6 +60,3 @@ else:
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_HOMES})
-
-
-logs.escape_logs()

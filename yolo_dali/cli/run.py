@@ -7,7 +7,6 @@ import ast
 import functools
 import importlib.abc
 import importlib.machinery
-import logging
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -17,12 +16,11 @@ import cv2
 
 from yolo_dali import LoadImages, LoadScreenshots, LoadStreams, work_ahead
 from yolo_dali.encode.writers import writer_of
+from yolo_dali.runtime.logs import log
 
 LOADERS = {loader.__name__: loader for loader in (LoadImages, LoadScreenshots, LoadStreams)}
 YOLOV5_MODULE = ".utils.dataloaders"
 PASS_ITEMS_ON = ("enumerate", "iter", "next", "tqdm", "tqdm.tqdm")
-
-log = logging.getLogger("yolo_dali")
 
 
 def execute(options: argparse.Namespace) -> Callable[[], int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -18,12 +17,11 @@ from yolo_dali.inference.replay import Replay
 from yolo_dali.inference.thresholds import Thresholds
 from yolo_dali.loaders.batch import Batch, scaled
 from yolo_dali.loaders.batching import one_behind
+from yolo_dali.runtime.logs import fallback_log
 
 MAX_BATCH, MAX_BATCH_PIXELS = 32, 32 * 640 * 640
 CPU_BATCH = 4  # On a CPU each frame runs alone, so a larger batch would only delay the results.
 ANCHORS_PER_PIXEL = 1 / 16
-
-log = logging.getLogger("yolo_dali.fallback")
 
 
 class _Started(NamedTuple):
@@ -100,7 +98,7 @@ class Inference:
         if failed_size <= self.batch_size:
             self.batch_size, self._width = max(failed_size // 2, 1), min(self._width, failed_size // 2)
             self._replay = self._new_replay()
-            log.warning("The GPU ran out of memory; going on with batches of %d", self.batch_size)
+            fallback_log.warning("The GPU ran out of memory; going on with batches of %d", self.batch_size)
         torch.cuda.empty_cache()
 
     def _new_replay(self) -> Replay | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,11 +19,10 @@ from yolo_dali.detect import yolov5 as installed
 from yolo_dali.inference.nms import Suppression
 from yolo_dali.inference.thresholds import OF_DETECT_PY, Thresholds
 from yolo_dali.loaders.batch import Batch
+from yolo_dali.runtime.logs import log
 from yolo_dali.sources.redaction import without_secrets
 
 MIN_STRIDE = 32
-
-log = logging.getLogger("yolo_dali")
 
 
 class ModelError(ValueError):

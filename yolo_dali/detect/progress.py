@@ -14,6 +14,8 @@ from tqdm import tqdm
 from tqdm.contrib import DummyTqdmFile
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from yolo_dali.runtime.logs import log
+
 
 @contextlib.contextmanager
 def progress_bar(**settings: Any) -> Iterator[tqdm]:
@@ -35,8 +37,8 @@ def log_with_times() -> Iterator[None]:
     formatter.converter = time.gmtime
     handler: Any = type(logging.lastResort)()  # It writes to whatever `sys.stderr` is at the time.
     handler.setFormatter(formatter)
-    logging.getLogger("yolo_dali").addHandler(handler)
+    log.addHandler(handler)
     try:
         yield
     finally:
-        logging.getLogger("yolo_dali").removeHandler(handler)
+        log.removeHandler(handler)

@@ -17,8 +17,8 @@ from ultralytics.utils import ASSETS, checks, files, ops, plotting
 
 from yolo_dali.detect.model import Model, ModelError, blamed, hidden
 from yolo_dali.inference.thresholds import Thresholds
-from yolo_dali.loaders.base import fallback_log
 from yolo_dali.loaders.batch import Batch
+from yolo_dali.runtime.logs import fallback_log
 from yolo_dali.ultralytics.inference import Backend
 from yolo_dali.ultralytics.nms import AnchorFreeSuppression
 from yolo_dali.ultralytics.parts import Part

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
 from ctypes import c_double, c_int, c_int64, c_void_p
 
@@ -12,11 +11,11 @@ import torch
 from yolo_dali.inference.stock import is_stock_nms
 from yolo_dali.inference.thresholds import Thresholds
 from yolo_dali.runtime import core
+from yolo_dali.runtime.logs import fallback_log
 
 MAX_CANDIDATES = 30_000
 CLASS_SPACING = 7680  # YOLOv5 moves the classes this far apart, and the rounding of that decides close overlaps.
 
-log = logging.getLogger("yolo_dali.fallback")
 
 _suppress = core.function("suppress", None, *[c_void_p] * 3, c_int, c_double, c_int64, c_void_p, waits=True)
 
@@ -27,7 +26,7 @@ class Suppression:
     def __init__(self, theirs: Callable[..., list[torch.Tensor]], warns: bool = True) -> None:
         self._theirs, self.is_batched = theirs, is_stock_nms(theirs)
         if warns and not self.is_batched:
-            log.warning("NMS runs frame by frame, because this YOLOv5's is not one that we know")
+            fallback_log.warning("NMS runs frame by frame, because this YOLOv5's is not one that we know")
 
     def __call__(self, predictions: torch.Tensor, limits: Thresholds) -> list[np.ndarray]:
         """Returns each image's rows of x1, y1, x2, y2, score and class, the best first."""

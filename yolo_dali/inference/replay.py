@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import logging
 import threading
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -17,6 +16,7 @@ from yolo_dali.device.card import Card, card_of
 from yolo_dali.inference.graph import WIDTH, Graph, joined, same_bits
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.errors import NotExact
+from yolo_dali.runtime.logs import fallback_log
 
 MAX_GRAPHS = 32
 MISSES_TO_DISPLACE = 8  # If each miss displaced a graph, a cycle of many shapes would be slower than no graphs.
@@ -24,7 +24,6 @@ LONE_FRAMES_TO_CAPTURE = 3  # A capture costs about as much as three plain passe
 MAX_FAILURES = 3  # One failed capture proves nothing, as a thread that waits for the whole GPU also breaks it.
 MIN_WIDE_FRAMES = 3  # Fewer frames run faster one after another than padded to the graph's width.
 
-log = logging.getLogger("yolo_dali.fallback")
 
 _calling = threading.local()
 
@@ -135,7 +134,7 @@ class Replay:
     def _report_fallback(self, reason: str) -> None:
         if reason != self.reason:
             self.reason = reason
-            log.warning("The model is called frame by frame, because %s", reason)
+            fallback_log.warning("The model is called frame by frame, because %s", reason)
 
     def _width(self, images: torch.Tensor) -> int:
         return self._full_width if len(images) >= min(MIN_WIDE_FRAMES, self._full_width) else 1

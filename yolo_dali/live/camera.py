@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
 import math
 import random
 import time
@@ -27,14 +26,13 @@ from yolo_dali.live.mailbox import Slot
 from yolo_dali.live.opencv_feed import MayBeGarbled, play_directly
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.errors import Damaged, Interrupted, NotExact, Retouched, Unreadable
+from yolo_dali.runtime.logs import log
 from yolo_dali.video.capture_options import why_opencv_must_read
 from yolo_dali.video.demux import pixel_aspect_of
 from yolo_dali.video.tags import decode_alone
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.25, 5.0
 STUTTER_FRAMES, MAX_STUTTERS = 8, 3  # A stream that breaks off this soon after each key frame is made that way.
-
-log = logging.getLogger("yolo_dali")
 
 
 @dataclass

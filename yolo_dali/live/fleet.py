@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from yolo_dali.live.address import Address, Kind
 from yolo_dali.live.camera import Camera
 from yolo_dali.live.mailbox import Mailbox, Slot, View
 from yolo_dali.render.placement import Placement
+from yolo_dali.runtime.logs import log
 from yolo_dali.runtime.threads import Stopped, ThreadGroup
 from yolo_dali.sources.redaction import without_secrets
 
@@ -20,8 +20,6 @@ CLOSED = "this LoadStreams is closed, so its cameras cannot change; make a new o
 
 OnError = Literal["raise", "retry", "skip"]
 Vet = Callable[[Slot], None]  # Looks at a camera that has started, and may raise.
-
-log = logging.getLogger("yolo_dali")
 
 
 class Fleet:

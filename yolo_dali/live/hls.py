@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
 import re
 import time
 import urllib.request
@@ -16,14 +15,13 @@ from yolo_dali.live.feed import Feed
 from yolo_dali.live.login import LoginRefused
 from yolo_dali.live.playlist import Playlist, span_of
 from yolo_dali.live.web import POLL_SECONDS, ErrorStatus, Hopeless, WebClient, body_of, in_time
+from yolo_dali.runtime.logs import log
 
 MAX_PLAYLIST_BYTES, MAX_SEGMENT_BYTES = 16 << 20, 256 << 20
 PLAYLIST_MARK = re.compile(rb"(\xef\xbb\xbf)?#EXTM3U")
 TS_MARK, TS_PACKET_BYTES = b"\x47", 188
 RETRY_PAUSES_SECONDS = (0.0, 0.2, 0.8)
 GONE_STATUSES = (404, 410)
-
-log = logging.getLogger("yolo_dali")
 
 
 class Body:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import threading
 import time
@@ -15,14 +14,13 @@ from typing import NamedTuple
 from yolo_dali.decoders.events import Decoder
 from yolo_dali.live.catch_up import Turn
 from yolo_dali.render.pictures import Pictures
+from yolo_dali.runtime.logs import log
 from yolo_dali.runtime.threads import ThreadGroup
 
 BUFFERED_FRAMES = 64
 CATCH_UP_FRAMES = 5
 ALIKE_SHARE = 0.9  # A camera with this share of another's frame rate counts as equally fast.
 WARNING_SECONDS = 60.0  # A camera warns of dropped frames at most this often.
-
-log = logging.getLogger("yolo_dali")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 import time
 from collections import deque
@@ -17,6 +16,7 @@ from yolo_dali.decoders.mended import MendedCapture
 from yolo_dali.live.address import Kind
 from yolo_dali.live.feed import Feed, duration_slack
 from yolo_dali.render.pictures import Pictures, Pixels
+from yolo_dali.runtime.logs import log
 
 DECODER_THREADS = 2  # Each further thread delays every frame by one more.
 OPENCV_TIMEOUT_SECONDS = 30.0  # This is OpenCV's default. One read may have to last until the next key frame.
@@ -26,7 +26,6 @@ MAX_PAUSED_READS = 1000  # They pass over about a day of sound without a picture
 # OpenCV opens one stream at a time. Queueing here instead lets a thread give up when it is stopped.
 _opening = threading.Lock()
 
-log = logging.getLogger("yolo_dali")
 
 AnyCapture = cv2.VideoCapture | MendedCapture
 

@@ -16,6 +16,7 @@ from yolo_dali.render.placement import Placement
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.errors import CardFailure
 from yolo_dali.runtime.forks import Origin
+from yolo_dali.runtime.logs import fallback_log
 
 Device = torch.device | str | int | None
 Output = Literal["numpy", "torch"]
@@ -28,8 +29,6 @@ NO_GPU = "no CUDA device is available"
 FORKED = "CUDA was started before this process was forked; start children with the 'spawn' method"
 LIBRARIES = {"ffmpeg": "FFmpeg", "opencv": "OpenCV"}
 
-log = logging.getLogger("yolo_dali")
-fallback_log = logging.getLogger("yolo_dali.fallback")
 reasons_logged: set[str] = set()  # By all loaders, since a server makes one for each request.
 
 

@@ -13,7 +13,7 @@ import torch
 
 from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Remark, Rendered, Routed
 from yolo_dali.loaders import base
-from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms, log
+from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.loaders.batch import Batch
 from yolo_dali.loaders.batching import Gathering, Slice, make_batch, shape_of
 from yolo_dali.loaders.capture import Capture
@@ -26,6 +26,7 @@ from yolo_dali.render.crops import Cropping, Crops
 from yolo_dali.render.renderer import stack
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.errors import Unreadable
+from yolo_dali.runtime.logs import log
 from yolo_dali.sources.finding import Inputs, find_sources
 from yolo_dali.sources.memory import InMemory, Source
 from yolo_dali.video.capture import open_capture

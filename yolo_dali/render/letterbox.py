@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -16,12 +15,11 @@ from yolo_dali.render.geometry import PAD_GREY, Fit, Geometry
 from yolo_dali.render.pictures import Layout, PixelFormat, Pixels
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.errors import NotExact
+from yolo_dali.runtime.logs import log
 from yolo_dali.runtime.once import once
 
 Picture = TypeVar("Picture", Pixels, torch.Tensor)
 GREY = (PAD_GREY, PAD_GREY, PAD_GREY)
-
-log = logging.getLogger("yolo_dali")
 
 
 def letterbox(

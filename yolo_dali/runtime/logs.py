@@ -1,10 +1,8 @@
-"""Keeps a file name from breaking a line or steering a terminal, in our logs and on the command line."""
-
-from __future__ import annotations
+"""The package's two loggers. A file name in a message cannot break a line or steer a terminal."""
 
 import logging
 
-LOGGERS = ("yolo_dali", "yolo_dali.fallback")  # A logger's filter does not see its children's records.
+log, fallback_log = logging.getLogger("yolo_dali"), logging.getLogger("yolo_dali.fallback")
 
 
 def printable(text: str) -> str:
@@ -12,12 +10,11 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-def escape_logs() -> None:
-    for name in LOGGERS:
-        logging.getLogger(name).addFilter(_escape_arguments)
-
-
 def _escape_arguments(record: logging.LogRecord) -> bool:
     if isinstance(record.args, tuple):
         record.args = tuple(value if str(value).isprintable() else printable(str(value)) for value in record.args)
     return True
+
+
+log.addFilter(_escape_arguments)
+fallback_log.addFilter(_escape_arguments)  # A logger's filter does not see its children's records.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import glob
-import logging
 import os
 import re
 from collections import defaultdict
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
 from yolo_dali.runtime.errors import Unreadable
+from yolo_dali.runtime.logs import log
 from yolo_dali.sources.content import CONVERT, MediaKind, examine, kind_by_content, why_photo_is_unreadable
 from yolo_dali.sources.memory import Content, InMemory, Source, is_content, snapshot
 from yolo_dali.sources.redaction import without_secrets
@@ -43,8 +43,6 @@ MAX_LINE_CHARACTERS = 2**16  # A signed URL may be longer than any path.
 
 PathLike = str | os.PathLike[str]
 Inputs = PathLike | Content | Iterable[PathLike | Content]
-
-log = logging.getLogger("yolo_dali")
 
 
 def suffix_of(path: PathLike) -> str:

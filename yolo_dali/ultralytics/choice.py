@@ -6,8 +6,8 @@ import functools
 from typing import Any
 
 from yolo_dali.encode.encoder import require_encoder
-from yolo_dali.loaders.base import fallback_log
 from yolo_dali.runtime import arguments
+from yolo_dali.runtime.logs import fallback_log
 from yolo_dali.ultralytics.versions import OWN_LOADER, why_too_old
 
 

@@ -11,8 +11,8 @@ import torch
 from ultralytics.data.build import check_source
 from ultralytics.data.loaders import LoadImagesAndVideos
 
-from yolo_dali.loaders.base import fallback_log
 from yolo_dali.loaders.batch import scaled
+from yolo_dali.runtime.logs import fallback_log
 from yolo_dali.sources.finding import suffix_of
 from yolo_dali.ultralytics.cameras import Cameras
 from yolo_dali.ultralytics.dataset import Dataset

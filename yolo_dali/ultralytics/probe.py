@@ -20,7 +20,7 @@ from ultralytics.models.yolo.detect import DetectionPredictor
 from ultralytics.utils import LOGGER
 
 from yolo_dali.encode.writers import OPENCV_WRITER
-from yolo_dali.loaders.base import fallback_log
+from yolo_dali.runtime.logs import fallback_log, log
 from yolo_dali.ultralytics import versions
 from yolo_dali.ultralytics.parts import Part
 from yolo_dali.ultralytics.predictors import with_our_parts
@@ -133,7 +133,7 @@ def _leaving_no_trace() -> Iterator[None]:
         restoring.callback(torch.set_num_threads, torch.get_num_threads())
         if tracks and hasattr(tracks, "_count"):
             restoring.callback(setattr, tracks, "_count", tracks._count)
-        for log in (LOGGER, logging.getLogger("yolo_dali"), fallback_log):
-            restoring.callback(log.setLevel, log.level)
-            log.setLevel(logging.ERROR)
+        for each in (LOGGER, log, fallback_log):
+            restoring.callback(each.setLevel, each.level)
+            each.setLevel(logging.ERROR)
         yield

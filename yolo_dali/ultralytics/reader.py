@@ -14,7 +14,7 @@ from ultralytics.utils import LOGGER
 from ultralytics.utils.patches import imread
 
 from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Remark, Rendered, Routed
-from yolo_dali.loaders.base import Loader, Size, log
+from yolo_dali.loaders.base import Loader, Size
 from yolo_dali.loaders.batching import Gathering, Slice
 from yolo_dali.loaders.passes import Pass
 from yolo_dali.pipeline.finish import Outputs
@@ -22,6 +22,7 @@ from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.pipeline.videos import Video
 from yolo_dali.render.letterbox import letterbox_on_host
 from yolo_dali.render.pictures import Pictures
+from yolo_dali.runtime.logs import log
 from yolo_dali.sources.signatures import JPEG_END, JPEG_START
 from yolo_dali.video.sampling import START, Sampling
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import logging
 from argparse import Namespace
 from collections.abc import Iterator
 
@@ -16,8 +15,7 @@ from yolo_dali.detect.detector import Detector
 from yolo_dali.detect.feeds import is_camera, is_screen
 from yolo_dali.detect.stopping import Stop
 from yolo_dali.detect.web_files import download
-
-log = logging.getLogger("yolo_dali")
+from yolo_dali.runtime.logs import log
 
 
 def detect(options: Namespace, stop: Stop) -> int:

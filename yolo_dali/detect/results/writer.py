@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import logging
 import math
 import os
 from argparse import Namespace
@@ -25,12 +24,11 @@ from yolo_dali.encode.movie import Encoded, Movie
 from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.limits import usable_cores
+from yolo_dali.runtime.logs import log
 
 MAX_THREADS = 32
 MIN_STRETCH_FRAMES, STRETCH_FRAMES, DRAWN_STILLS = 8, 60, 8
 RESERVED_FRAMES = 10_000  # A camera's numbers are recorded ahead of their use, so that none is used twice after a kill.
-
-log = logging.getLogger("yolo_dali")
 
 
 class Writer:
