@@ -21,7 +21,7 @@ from harness.cache import made_once
 from harness.stand_in_driver import StandInDriver
 from yolo_dali.device import kernel
 from yolo_dali.device.card import Card, card_of
-from yolo_dali.runtime.once import once
+from yolo_dali.runtime.forks import once
 
 COMPILER = os.environ.get("CXX", "c++")
 

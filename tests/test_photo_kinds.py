@@ -12,7 +12,7 @@ from PIL import Image
 from harness import corpus, reference
 from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages, LoadStreams
-from yolo_dali.sources import signatures
+from yolo_dali.sources import content
 
 
 def box(name, *parts):
@@ -106,10 +106,10 @@ def test_an_animation_gives_all_its_frames_however_it_comes(tmp_path, suffix, ma
 
 @pytest.mark.parametrize("step_bytes", [2, 64, 2**18])
 def test_the_second_frame_is_found_at_any_offset(monkeypatch, step_bytes):
-    monkeypatch.setattr(signatures, "SEARCH_STEP_BYTES", step_bytes)
+    monkeypatch.setattr(content, "SEARCH_STEP_BYTES", step_bytes)
     frame = encoded("JPEG", *pictures(1, (16, 16)))
-    assert all(signatures.is_animated(frame + bytes(padding) + frame) for padding in range(66))
-    assert not any(signatures.is_animated((frame * 2)[:length]) for length in range(0, len(frame) + 20, 3))
+    assert all(content.is_animated(frame + bytes(padding) + frame) for padding in range(66))
+    assert not any(content.is_animated((frame * 2)[:length]) for length in range(0, len(frame) + 20, 3))
 
 
 def test_a_photo_with_further_pictures_stays_one_image(tmp_path, monkeypatch):

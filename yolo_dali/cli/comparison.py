@@ -18,7 +18,7 @@ from yolo_dali.cli import difference, plain_opencv
 from yolo_dali.loaders.base import Output
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.logs import fallback_log
-from yolo_dali.sources.signatures import JPEG_START
+from yolo_dali.sources.content import JPEG_START
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,7 @@ from yolo_dali.render.pictures import Layout, Pictures, PixelFormat, Pixels
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.errors import Damaged, Interrupted, NotExact, Retouched
 from yolo_dali.runtime.limits import usable_cores
-from yolo_dali.video import mpeg
-from yolo_dali.video.bitstream import Framer, PassingFramer, PlainFramer, framer_for
+from yolo_dali.video.bitstream import MPEG_CODECS, Framer, MpegFramer, PassingFramer, PlainFramer, framer_for
 from yolo_dali.video.demux import codec_of
 from yolo_dali.video.packet import IN_ANY_PLACE, MAX_HELD_FRAMES, UNWANTED, Packet
 from yolo_dali.video.tags import TAGS, ColourTags, decode_alone, padded_packet
@@ -70,8 +69,8 @@ class FfmpegDecoder:
         context = self._stream.codec_context
         if self._is_live:
             return PassingFramer()
-        if self._codec in mpeg.CODECS:
-            return mpeg.MpegFramer(self._codec, context.extradata or b"", context.reorder_depth)
+        if self._codec in MPEG_CODECS:
+            return MpegFramer(self._codec, context.extradata or b"", context.reorder_depth)
         if self._codec in ("h264", "hevc", "vp8", "vp9"):
             is_trusted = self._codec.startswith("vp") or ffmpeg_probes.adds_grain_alike()
             return framer_for(self._codec, context.extradata or b"", context.reorder_depth, is_trusted)

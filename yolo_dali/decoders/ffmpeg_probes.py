@@ -12,7 +12,7 @@ from av.video.reformatter import VideoReformatter
 from yolo_dali.decoders import probes
 from yolo_dali.render.pictures import Orientation, Pixels
 from yolo_dali.runtime.errors import NotExact
-from yolo_dali.runtime.once import once
+from yolo_dali.runtime.forks import once
 from yolo_dali.video.tags import TAGS
 
 # The standards of these codecs leave a decoder no freedom.

@@ -20,10 +20,9 @@ from yolo_dali.decoders import ffmpeg_probes, probes
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.errors import Damaged, NotExact
 from yolo_dali.sources.memory import AsFile, Source
-from yolo_dali.video.capture import open_capture, open_container
+from yolo_dali.video.capture import open_capture, open_container, video_tracks
 from yolo_dali.video.packet import MAX_HELD_FRAMES
 from yolo_dali.video.tags import decode_alone
-from yolo_dali.video.tracks import video_tracks
 
 SAMPLED = np.s_[::15, ::15]  # The step is odd, so as to meet both fields.
 ATTEMPTS_VARIABLE, DEFAULT_ATTEMPTS = "OPENCV_FFMPEG_READ_ATTEMPTS", 4096

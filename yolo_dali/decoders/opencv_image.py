@@ -15,8 +15,8 @@ from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.runtime.arguments import MAX_PIXELS
 from yolo_dali.runtime.errors import NotExact
+from yolo_dali.sources.content import JPEG_END, JPEG_START
 from yolo_dali.sources.memory import AsFile, InMemory, Source
-from yolo_dali.sources.signatures import JPEG_END, JPEG_START
 from yolo_dali.video.capture import read_image
 
 WITHOUT_WAITING = os.O_RDONLY | os.O_NONBLOCK  # Opening a pipe waits for a writer, and nothing interrupts that.

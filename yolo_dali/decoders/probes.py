@@ -22,7 +22,7 @@ from yolo_dali.device.card import Card
 from yolo_dali.render.draw import draws_the_same
 from yolo_dali.render.pictures import CENTRED, Conversion, Layout, Orientation, PixelFormat, Pixels, Siting
 from yolo_dali.runtime.errors import NotExact
-from yolo_dali.runtime.once import once
+from yolo_dali.runtime.forks import once
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.tags import LAYOUTS, TAGS, ColourTags, padded_packet, samples_of
 

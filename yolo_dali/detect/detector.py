@@ -24,8 +24,8 @@ from yolo_dali.inference.replay import Replay
 from yolo_dali.inference.thresholds import Thresholds
 from yolo_dali.loaders.base import Device, Size
 from yolo_dali.loaders.frame import LazyOriginal
-from yolo_dali.render.crops import Crops
 from yolo_dali.render.draw import require_exact_resize
+from yolo_dali.render.geometry import Crops
 from yolo_dali.runtime import arguments
 
 USUAL_SIZE_HW = 640, 640

@@ -17,8 +17,7 @@ from yolo_dali.loaders.batch import Batch
 from yolo_dali.loaders.images import LoadImages
 from yolo_dali.loaders.screenshots import LoadScreenshots
 from yolo_dali.loaders.streams import LoadStreams
-from yolo_dali.render.crops import Crops
-from yolo_dali.render.geometry import Fit
+from yolo_dali.render.geometry import Crops, Fit
 from yolo_dali.sources.finding import find_sources
 from yolo_dali.sources.memory import Source
 

@@ -13,7 +13,7 @@ import torch
 from cuda.bindings import driver as cuda
 
 from yolo_dali.runtime import core
-from yolo_dali.runtime.lending import WhileNeeded
+from yolo_dali.runtime.forks import WhileNeeded
 
 POLL_SECONDS = 0.005
 

@@ -21,11 +21,10 @@ from cuda.bindings import driver as cuda
 from nvidia.dali.backend import ReleaseUnusedMemory
 
 from yolo_dali.device import driver, kernel
-from yolo_dali.device.driver import check
-from yolo_dali.device.stream import CudaStream
+from yolo_dali.device.driver import CudaStream, check
 from yolo_dali.runtime import core, forks
 from yolo_dali.runtime.errors import CardFailure, NotExact
-from yolo_dali.runtime.once import once
+from yolo_dali.runtime.forks import once
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from cuda.bindings import nvrtc
 from yolo_dali.device import driver
 from yolo_dali.device.driver import check
 from yolo_dali.runtime.errors import NotExact
-from yolo_dali.runtime.once import once
+from yolo_dali.runtime.forks import once
 
 PACKAGE = Path(__file__).parents[1]
 RENDER, CUT_OUT, JPEG = PACKAGE / "render/render.cu", PACKAGE / "render/cut_out.cu", PACKAGE / "decoders/jpeg.cu"

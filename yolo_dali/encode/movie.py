@@ -18,9 +18,8 @@ import av
 
 from yolo_dali.encode.encoder import DEFAULT_CODEC, NOMINAL_RATE, SQUARE, Encoder, EncoderRefusal
 from yolo_dali.render.pictures import Pixels
-from yolo_dali.video.capture import open_container
+from yolo_dali.video.capture import open_container, video_tracks
 from yolo_dali.video.demux import pixel_aspect_of
-from yolo_dali.video.tracks import video_tracks
 
 Encoded: TypeAlias = Encoder | None  # The encoder holds the packets to write. Without pictures there is none.
 

@@ -9,11 +9,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
-from yolo_dali.sources.content import why_photo_is_unreadable
+from yolo_dali.sources.content import boxed_photo_format, why_photo_is_unreadable
 from yolo_dali.sources.finding import VIDEO_SUFFIXES, PathLike, is_collection, kind_of, read_list, suffix_of
 from yolo_dali.sources.memory import is_content
 from yolo_dali.sources.redaction import SCHEME, without_secrets
-from yolo_dali.sources.signatures import boxed_photo_format
 
 YOUTUBE_HOSTS = ("youtube.com", "www.youtube.com", "m.youtube.com", "youtu.be")
 BOXED_PHOTO_SUFFIXES = ("avif", "heic", "heif", "hif")

@@ -25,8 +25,8 @@ from yolo_dali.live.hls import Body, Fetcher
 from yolo_dali.live.playlist import Playlist
 from yolo_dali.live.web import LOOPBACK, POLL_SECONDS, WebClient, is_web, proxy_for
 from yolo_dali.runtime.threads import start_daemon
+from yolo_dali.sources.content import JPEG_START, MAX_MJPEG_FRAME_BYTES, is_animated
 from yolo_dali.sources.finding import suffix_of
-from yolo_dali.sources.signatures import JPEG_START, MAX_MJPEG_FRAME_BYTES, is_animated
 from yolo_dali.video.capture_options import capture_options
 
 SNAPSHOTS_PER_SECOND = 5  # A camera encodes each one on demand, and more would slow its other work.

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 
 import av.container.core
 
-from yolo_dali.runtime.lending import WhileNeeded
+from yolo_dali.runtime.forks import WhileNeeded
 
 LEAP_SECONDS = 1e9
 

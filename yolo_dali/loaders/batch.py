@@ -10,9 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from yolo_dali.loaders.boxes import clipped
 from yolo_dali.loaders.frame import Frame, pictures_of
-from yolo_dali.render.cut_out import cut_out
+from yolo_dali.render.cut_out import clipped, cut_out
 from yolo_dali.render.geometry import Geometry
 from yolo_dali.runtime import arguments
 

@@ -22,7 +22,7 @@ from yolo_dali.loaders.passes import Pass
 from yolo_dali.pipeline.finish import Outputs
 from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.pipeline.videos import Video
-from yolo_dali.render.crops import Cropping, Crops
+from yolo_dali.render.geometry import Cropping, Crops
 from yolo_dali.render.renderer import stack
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.errors import Unreadable

@@ -20,8 +20,7 @@ from yolo_dali.loaders.base import Device, FallbackError, Loader, Output, Size, 
 from yolo_dali.loaders.batch import Batch, scaled
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.stacker import Stacker
-from yolo_dali.render.crops import Cropping, Crops
-from yolo_dali.render.geometry import Geometry
+from yolo_dali.render.geometry import Cropping, Crops, Geometry
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.forks import leak_at_fork

@@ -13,9 +13,8 @@ from yolo_dali.decoders.events import Decoded, Rendered
 from yolo_dali.decoders.fallback import attempt
 from yolo_dali.device.card import Card
 from yolo_dali.pipeline.to_host import Download
-from yolo_dali.render.crops import Cropping
 from yolo_dali.render.draw import require_exact_resize
-from yolo_dali.render.geometry import Fit, Geometry
+from yolo_dali.render.geometry import Cropping, Fit, Geometry
 from yolo_dali.render.pictures import Pictures, PixelFormat
 from yolo_dali.render.renderer import Placed, Renderer
 from yolo_dali.render.upload import upload

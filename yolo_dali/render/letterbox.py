@@ -15,8 +15,8 @@ from yolo_dali.render.geometry import PAD_GREY, Fit, Geometry
 from yolo_dali.render.pictures import Layout, PixelFormat, Pixels
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.errors import NotExact
+from yolo_dali.runtime.forks import once
 from yolo_dali.runtime.logs import log
-from yolo_dali.runtime.once import once
 
 Picture = TypeVar("Picture", Pixels, torch.Tensor)
 GREY = (PAD_GREY, PAD_GREY, PAD_GREY)

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from yolo_dali.runtime.lending import WhileNeeded
+from yolo_dali.runtime.forks import WhileNeeded
 
 SHORT_SECONDS = 0.0001
 

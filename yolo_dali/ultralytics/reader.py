@@ -23,7 +23,7 @@ from yolo_dali.pipeline.videos import Video
 from yolo_dali.render.letterbox import letterbox_on_host
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.runtime.logs import log
-from yolo_dali.sources.signatures import JPEG_END, JPEG_START
+from yolo_dali.sources.content import JPEG_END, JPEG_START
 from yolo_dali.video.sampling import START, Sampling
 
 

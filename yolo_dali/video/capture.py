@@ -1,9 +1,11 @@
-"""Opens files with OpenCV and PyAV in the one way that all callers need."""
+"""Opens a file's video with OpenCV or PyAV. A cover picture is a stream too, and is passed over."""
 
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -15,11 +17,14 @@ import cv2
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.sources.memory import AsFile, Source
 from yolo_dali.video.capture_options import transport_options
-from yolo_dali.video.tracks import COVER_RATE, without_cover
 
 # Before version 19, PyAV refuses a file whose metadata is not UTF-8 unless it is told otherwise.
 LENIENT_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 UNUSED_OPTIONS = "The demuxer did not use these options"
+COVER_RATE = 90_000  # What OpenCV reports for a cover, which has only FFmpeg's default clock.
+NOT_FOOTAGE = av.stream.Disposition.attached_pic | av.stream.Disposition.timed_thumbnails
+# The names under which MP4 and ASF keep a cover. Other containers keep theirs after the tracks.
+COVER_NAMES = re.compile(rb"covr(?=....data)|" + "WM/Picture".encode("utf-16-le"), re.DOTALL)
 
 
 def open_capture(source: Source, threads: int = 0) -> cv2.VideoCapture:
@@ -65,3 +70,19 @@ def _plain_name(source: Source) -> Iterator[str]:
         link = os.path.join(folder, "file" + os.path.splitext(path)[1])
         os.symlink(os.path.abspath(path), link)
         yield link
+
+
+def video_tracks(container: av.container.InputContainer) -> list[av.VideoStream]:
+    return [stream for stream in container.streams.video if not stream.disposition & NOT_FOOTAGE]
+
+
+@contextlib.contextmanager
+def without_cover(path: str) -> Iterator[str]:
+    """Gives a name by which FFmpeg reads the file with the cover's name misspelt, and so finds no cover."""
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        spans, start = [], 0
+        for at in [found.start() for found in COVER_NAMES.finditer(content)]:
+            spans += [(start, at), (at + 2, at + 3)]  # The name's third byte stands in for its first.
+            start = at + 1
+        parts = (f"subfile,,start,{first},end,{end},,:/dev/fd/{file.fileno()}" for first, end in [*spans, (start, 0)])
+        yield "concat:" + "|".join(parts)

@@ -14,10 +14,9 @@ import cv2
 from yolo_dali.runtime import core
 from yolo_dali.runtime.errors import Damaged, NotExact
 from yolo_dali.sources.memory import AsFile, Source
-from yolo_dali.video.capture import open_container
+from yolo_dali.video.capture import open_container, video_tracks
 from yolo_dali.video.demux import across_joins, codec_of
 from yolo_dali.video.sampling import Sampling
-from yolo_dali.video.tracks import video_tracks
 
 REMEDY = "install opencv-python 5.1 or newer"
 RECENT_SECONDS = 3600  # A file that has not changed for this long is taken to be complete.
