@@ -23,7 +23,7 @@ from benchmarks.media import Media
 from harness.stamps import read_stamps
 from yolo_dali import LoadStreams
 from yolo_dali.cli import plain_opencv
-from yolo_dali.cli.difference import differing_bytes
+from yolo_dali.cli.comparison import differing_bytes
 from yolo_dali.cli.samples import FPS
 from yolo_dali.loaders.base import Output
 

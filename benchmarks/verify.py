@@ -15,7 +15,7 @@ import torch
 from benchmarks.contenders import BATCH, graph_outputs, stacked
 from yolo_dali import LoadImages
 from yolo_dali.cli import plain_opencv
-from yolo_dali.cli.difference import differing_bytes
+from yolo_dali.cli.comparison import differing_bytes
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.limits import usable_cores
 

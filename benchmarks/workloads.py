@@ -30,7 +30,7 @@ from benchmarks.media import (
 from benchmarks.race import BATCHES, STOCK_DALI, TUPLES, Race, first_pass
 from yolo_dali import LoadImages, fn
 from yolo_dali.cli import plain_opencv, samples
-from yolo_dali.cli.difference import differing_bytes
+from yolo_dali.cli.comparison import differing_bytes
 from yolo_dali.device.card import card_of
 from yolo_dali.render.pictures import Pixels
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from yolo_dali.cli import difference
+from yolo_dali.cli import comparison
 
 PICTURES = Path("parity-report")
 
@@ -24,10 +24,10 @@ def assert_same_bytes(actual, expected, what="the picture"):
         assert actual.shape == expected.shape, what
         for index, pair in enumerate(zip(actual, expected, strict=True)):
             assert_same_bytes(*pair, f"{what} at {index}")
-    elif difference.differing_bytes(actual, expected):
+    elif comparison.differing_bytes(actual, expected):
         name = re.sub(r"\W+", "_", os.environ.get("PYTEST_CURRENT_TEST", "difference"))[-150:]
-        picture = difference.write_picture(PICTURES / f"{name}.png", actual, expected)
-        raise AssertionError(f"{what}: {difference.describe(actual, expected)}. See {picture}")
+        picture = comparison.write_picture(PICTURES / f"{name}.png", actual, expected)
+        raise AssertionError(f"{what}: {comparison.describe(actual, expected)}. See {picture}")
 
 
 def assert_same_steps(actual_steps, expected_steps):

@@ -13,7 +13,7 @@ import torch
 from harness import corpus
 from yolo_dali import LoadImages, LoadStreams, work_ahead
 from yolo_dali.ahead import lookahead
-from yolo_dali.ahead.window import Window
+from yolo_dali.ahead.lookahead import Window
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIZE, FRAMES, MIDWAY = 128, 26, 13

@@ -15,8 +15,8 @@ from harness.compare import assert_same_bytes
 from harness.jpegs import Kind
 from yolo_dali import LoadImages
 from yolo_dali.cli.main import main
-from yolo_dali.decoders import mjpeg_batches
-from yolo_dali.decoders.mjpeg_batches import CodedFrames, SharedBatches
+from yolo_dali.decoders import mjpeg
+from yolo_dali.decoders.mjpeg import CodedFrames, SharedBatches
 from yolo_dali.runtime.errors import Damaged
 from yolo_dali.video.tags import padded_packet
 
@@ -184,7 +184,7 @@ def test_fields_that_only_the_containers_height_gives_away(card, tmp_path, suffi
 def test_cameras_share_a_batch_but_not_their_damage(card, monkeypatch):
     frames = [USUAL._replace(quality=quality).encoded() for quality in range(30, 38)]
     frames[4], frames[6] = FRAME[:-200], FRAME[:-200] + FRAME[-100:]
-    shared, decode, nbytes = SharedBatches(card), mjpeg_batches.decode, 2 * SIZE_HW[0] * SIZE_HW[1]
+    shared, decode, nbytes = SharedBatches(card), mjpeg.decode, 2 * SIZE_HW[0] * SIZE_HW[1]
     has_begun, batches = threading.Event(), []
 
     def held_back(card, runs):
@@ -200,7 +200,7 @@ def test_cameras_share_a_batch_but_not_their_damage(card, monkeypatch):
             decode_run(run := CodedFrames([frame], planes.data_ptr(), nbytes))
             return type(run.error) if run.error else planes.cpu().numpy().tobytes()
 
-    monkeypatch.setattr(mjpeg_batches, "decode", held_back)
+    monkeypatch.setattr(mjpeg, "decode", held_back)
     with ThreadPoolExecutor(len(frames)) as pool:
         together = [pool.submit(outcome, shared.decode, frames[0])]
         assert has_begun.wait(10)

@@ -23,7 +23,7 @@ from parity.test_ultralytics import (  # noqa: F401
     predictor,
 )
 from yolo_dali import Detector
-from yolo_dali.ahead.window import Window
+from yolo_dali.ahead.lookahead import Window
 from yolo_dali.cli.main import main
 from yolo_dali.detect.model import ModelError
 

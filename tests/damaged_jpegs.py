@@ -15,7 +15,7 @@ import numpy as np
 from harness import corpus, emulator, jpegs
 from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages
-from yolo_dali.decoders import jpeg_decoder, jpeg_files
+from yolo_dali.decoders import jpeg_decoder
 from yolo_dali.render.draw import draw
 from yolo_dali.runtime.errors import NotExact
 
@@ -84,7 +84,7 @@ def main(count="5000"):
 
         launched = 0
         for path in paths:
-            staged = jpeg_files.read([path], lambda nbytes: np.empty(nbytes, np.uint8), 0, 0)
+            staged = jpeg_decoder.read([path], lambda nbytes: np.empty(nbytes, np.uint8), 0, 0)
             (picture,), launched = jpeg_decoder.decode(card, staged), launched + staged.totals.plans
             assert isinstance(picture, NotExact) == (path in loader.skipped or loader.decoders[path].name == "opencv")
             if not isinstance(picture, NotExact):

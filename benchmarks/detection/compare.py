@@ -13,7 +13,7 @@ import av
 import cv2
 import numpy as np
 
-from yolo_dali.cli.difference import differing_bytes
+from yolo_dali.cli.comparison import differing_bytes
 from yolo_dali.cli.samples import BT709
 
 OURS_ALONE = {"record.jsonl"}

@@ -2,8 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from yolo_dali.inference.nms import Suppression
-from yolo_dali.inference.thresholds import OF_DETECT_PY, Thresholds
+from yolo_dali.inference.nms import OF_DETECT_PY, Suppression, Thresholds
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -21,7 +21,7 @@ from yolo_dali.detect.results import clearing
 from yolo_dali.detect.results.names import NamedSource, Saves, give_names, ranks_of
 from yolo_dali.detect.results.record import Entry, Record
 from yolo_dali.detect.results.writer import named_crops
-from yolo_dali.encode.pace import Pace
+from yolo_dali.encode.movie import Pace
 
 EVERYTHING = "--save-txt --save-crop --save-csv --save-table --max-det 3"
 ALL = Saves(True, True, True, True, True)

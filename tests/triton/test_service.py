@@ -11,7 +11,7 @@ from harness import corpus, reference
 from harness.compare import assert_same_bytes
 from tests.support import eventually, our_threads
 from tests.triton.files import CLIP, CUT_OFF, FORBIDDEN, PHOTO, UNREADABLE, assert_frames, joined, spelled
-from yolo_dali.triton import paging, service
+from yolo_dali.triton import service
 from yolo_dali.triton.repository import Settings
 from yolo_dali.triton.request import NO_SUCH_FILE, Refusal
 
@@ -33,9 +33,9 @@ def serve(root):
 
 @pytest.fixture
 def opened(monkeypatch):
-    loaders, make = [], paging.open_loader
+    loaders, make = [], service.open_loader
     monkeypatch.setattr(
-        paging, "open_loader", lambda *given, **named: loaders.append(make(*given, **named)) or loaders[-1]
+        service, "open_loader", lambda *given, **named: loaders.append(make(*given, **named)) or loaders[-1]
     )
     return loaders
 

@@ -14,12 +14,10 @@ from typing import Any
 import cv2
 import torch
 
-from yolo_dali.ahead.lookahead import Lookahead, pays_on
-from yolo_dali.ahead.window import Place, Upcoming
+from yolo_dali.ahead.lookahead import Lookahead, Place, Upcoming, pays_on
 from yolo_dali.encode.writers import WriterOnThread, writer_of
 from yolo_dali.inference import replay
-from yolo_dali.inference.nms import Suppression
-from yolo_dali.inference.thresholds import Thresholds
+from yolo_dali.inference.nms import Suppression, Thresholds
 from yolo_dali.loaders import base
 
 NMS = "non_max_suppression"

@@ -13,7 +13,7 @@ import torch
 from torch.nn.modules import module as every_module
 
 from yolo_dali.inference import replay
-from yolo_dali.inference.graph import same_bits
+from yolo_dali.inference.replay import same_bits
 from yolo_dali.runtime import core
 
 RANDOM_OR_LEARNING = (torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.dropout._DropoutNd)

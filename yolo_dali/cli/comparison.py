@@ -1,4 +1,4 @@
-"""Compares one pass of a `LoadImages`, made as the user would make it, with plain OpenCV."""
+"""Compares one pass of a `LoadImages` with plain OpenCV, and describes the bytes that differ."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 import torch
 
 from yolo_dali import LoadImages
-from yolo_dali.cli import difference, plain_opencv
+from yolo_dali.cli import plain_opencv
 from yolo_dali.loaders.base import Output
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.logs import fallback_log
@@ -143,10 +144,10 @@ def _compare_frame(
         expected = torch.from_numpy(expected).to(item.im.device).to(getattr(torch, settings.dtype)) / 255
     pairs = [("im0", np.asarray(item.im0), sample.image)] if settings.originals else []
     for name, ours, theirs in (*pairs, ("im", _as_bytes(item.im), _as_bytes(expected))):
-        count = difference.differing_bytes(ours, theirs)
+        count = differing_bytes(ours, theirs)
         if count and not verdict.first_difference:
-            verdict.first_difference = f"frame {sample.number}, {name}: {difference.describe(ours, theirs)}"
-            verdict.picture = str(difference.write_picture(picture, ours, theirs))
+            verdict.first_difference = f"frame {sample.number}, {name}: {describe(ours, theirs)}"
+            verdict.picture = str(write_picture(picture, ours, theirs))
         verdict.differing_bytes += count
     if item.number not in (None, sample.number) and not verdict.first_difference:
         verdict.first_difference = f"frame {sample.number} is numbered {item.number}"
@@ -159,3 +160,40 @@ def _as_bytes(image: Pixels | torch.Tensor) -> Pixels:
 def _is_jpeg(file: str) -> bool:
     with open(file, "rb") as content:
         return content.read(len(JPEG_START)) == JPEG_START
+
+
+def differing_bytes(actual: Pixels, expected: Pixels) -> int:
+    if actual.shape != expected.shape:
+        return max(actual.size, expected.size)
+    return int(np.count_nonzero(actual != expected))
+
+
+def describe(actual: Pixels, expected: Pixels) -> str:
+    if actual.shape != expected.shape:
+        return f"the shape is {actual.shape}, and should be {expected.shape}"
+    gap = np.abs(actual.astype(int) - expected)
+    first = tuple(np.argwhere(gap)[0].tolist())
+    return (
+        f"{np.count_nonzero(gap)} of {gap.size} bytes differ, by up to {gap.max()}; "
+        f"the first is at {first}: {actual[first]}, and should be {expected[first]}"
+    )
+
+
+def as_bgr(image: Pixels) -> Pixels:
+    """Converts an RGB CHW picture to BGR HWC, and leaves one that is HWC as it is."""
+    return image if image.shape[-1] == 3 else np.ascontiguousarray(image[::-1].transpose(1, 2, 0))
+
+
+def write_picture(path: Path, actual: Pixels, expected: Pixels) -> Path:
+    """Draws the actual picture, the expected one, and their differing pixels in white, side by side."""
+    pair = as_bgr(actual), as_bgr(expected)
+    height, width = np.maximum(pair[0].shape[:2], pair[1].shape[:2])
+    left, middle = (np.pad(p, ((0, height - p.shape[0]), (0, width - p.shape[1]), (0, 0))) for p in pair)
+    mask = np.where((left != middle).any(axis=2, keepdims=True), 255, np.zeros_like(left))
+    return write_png(path, np.hstack([left, middle, mask]))
+
+
+def write_png(path: Path, image: Pixels) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(cv2.imencode(".png", image)[1].tobytes())
+    return path

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from yolo_dali import LoadImages, letterbox
-from yolo_dali.cli import difference, samples
+from yolo_dali.cli import comparison, samples
 from yolo_dali.cli.comparison import LoaderSettings, compare
 from yolo_dali.cli.table import print_table
 from yolo_dali.render.pictures import Pixels
@@ -41,12 +41,12 @@ def execute(options: argparse.Namespace) -> int:
     print_table(rows)
     if not any(verdict.is_proved for verdict in verdicts):
         print("Both sides ran on the CPU, so nothing was proved about the GPU. `yolo-dali doctor` says why.")
-    print("Contact sheet:", difference.write_png(options.out / "contact-sheet.png", np.hstack(tiles)))
+    print("Contact sheet:", comparison.write_png(options.out / "contact-sheet.png", np.hstack(tiles)))
     return 0 if all(verdict.matches for verdict in verdicts) else 1
 
 
 def _tile(image: Pixels, caption: str) -> Pixels:
     white = (255, 255, 255)
-    tile = letterbox(difference.as_bgr(image), TILE, white, auto=False)[0]
+    tile = letterbox(comparison.as_bgr(image), TILE, white, auto=False)[0]
     tile = cv2.copyMakeBorder(tile, 8, 32, 8, 8, cv2.BORDER_CONSTANT, value=white)
     return cv2.putText(tile, caption, (40, TILE + 30), cv2.FONT_HERSHEY_SIMPLEX, 0.55, (40, 40, 40), 1, cv2.LINE_AA)

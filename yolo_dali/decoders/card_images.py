@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from yolo_dali.decoders import jpeg_decoder, jpeg_files
+from yolo_dali.decoders import jpeg_decoder
 from yolo_dali.decoders.events import DecoderName, Outcome
 from yolo_dali.device.card import Card
 from yolo_dali.device.pinned import PinnedBlocks
@@ -46,11 +46,11 @@ class JpegImages:
             jpeg_decoder.require_exact_jpeg(card)
         return jpeg_decoder.decode(card, staged)
 
-    def _staged(self, card: Card, sources: Sequence[Source]) -> jpeg_files.Staged:
+    def _staged(self, card: Card, sources: Sequence[Source]) -> jpeg_decoder.Staged:
         capacity = min(STAGING_BYTES, STAGING_BYTES_PER_FILE * len(sources))
         with card.working():
             allocate = card.keep(PinnedBlocks).array
-            staged = jpeg_files.read(list(map(_content, sources)), allocate, capacity, self._batch_samples)
+            staged = jpeg_decoder.read(list(map(_content, sources)), allocate, capacity, self._batch_samples)
         # The estimate has a margin, since a job that overfills its batch ends with a tiny one.
         fullness = 1.1 * max(staged.totals.samples / self._batch_samples, staged.totals.used_bytes / STAGING_BYTES)
         self.batch_files = staged.totals.files / fullness if fullness else math.inf

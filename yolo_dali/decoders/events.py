@@ -1,18 +1,22 @@
-"""What travels from the decoders to the caller, in order. `file` is an index into the list of files."""
+"""What all decoders share: the shape of a video decoder, and the events that travel from them to the caller."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
+import av
 import cv2
 import torch
 
 from yolo_dali.render.geometry import Geometry
-from yolo_dali.render.pictures import Pictures
+from yolo_dali.render.pictures import Pictures, PixelFormat
 from yolo_dali.runtime.errors import NotExact
+from yolo_dali.video.bitstream import Framer
 from yolo_dali.video.file import VideoFile
+from yolo_dali.video.packet import Packet
 from yolo_dali.video.sampling import START, Position
 
 DecoderName = Literal["nvdec", "nvjpeg", "array", "ffmpeg", "opencv"]
@@ -119,3 +123,29 @@ class Failed(Event):
     """An error that no fallback is for. It is raised at its place."""
 
     error: BaseException
+
+
+class Session(Protocol):
+    """Decodes the packets from one key frame on. `owed` counts the wanted frames that were fed and are not yet out."""
+
+    @property
+    def owed(self) -> int: ...
+
+    def feed(self, packets: Sequence[Packet], is_last: bool = False, room: int = 0) -> Pictures | None:
+        """Returns the wanted frames that became ready, in display order and complete. `room` is their usual number."""
+
+
+class VideoDecoder(Protocol):
+    """Decodes one stream. The constructor and each call raise `NotExact` if it cannot give OpenCV's bytes."""
+
+    name: DecoderName
+    concurrency: int  # How many sessions keep it busy.
+
+    def framer(self) -> Framer: ...
+
+    def pixel_format(self, key_packet: av.Packet) -> PixelFormat:
+        """Returns the format of the pictures from this key frame on."""
+
+    def working_bytes(self, pixels: PixelFormat) -> int: ...
+
+    def session(self, key_packet: Packet, first_place: int = 0) -> AbstractContextManager[Session]: ...

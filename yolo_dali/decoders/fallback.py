@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import av
 
-from yolo_dali.decoders.base import VideoDecoder
-from yolo_dali.decoders.events import Decoder
+from yolo_dali.decoders.events import Decoder, VideoDecoder
 from yolo_dali.decoders.ffmpeg import FfmpegDecoder
 from yolo_dali.decoders.mjpeg import MjpegDecoder
 from yolo_dali.decoders.nvdec import NvdecDecoder

@@ -13,7 +13,7 @@
 enum { FIRST_RESTART = 0xD0, END_OF_IMAGE = 0xD9 };
 enum { MAX_FILE_BYTES = 1 << 27, ALIGNMENT = 16, READ_AHEAD_BYTES = 16 };
 
-// Both are mirrored in jpeg_files.py.
+// Both are mirrored in jpeg_decoder.py.
 typedef struct {
   int refusal, layout, height, width, exif_at, exif_size;
 } Report;

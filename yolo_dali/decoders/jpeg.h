@@ -7,7 +7,7 @@
 
 #include "jpeg_plan.h"
 
-// Mirrored in jpeg_files.py.
+// Mirrored in jpeg_decoder.py.
 typedef enum {
   TAKEN,
   UNREADABLE,

@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import threading
+import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from ctypes import Structure, c_int, c_int64, c_void_p, pointer
+from dataclasses import dataclass, field
 
 import av
 import cv2
 import numpy as np
 
-from yolo_dali.decoders import jpeg_files, mjpeg_batches, probes
+from yolo_dali.decoders import jpeg_decoder, probes
 from yolo_dali.decoders.events import DecoderName
-from yolo_dali.decoders.mjpeg_batches import BATCH_BYTES, CodedFrames, SharedBatches
 from yolo_dali.device.card import Card
+from yolo_dali.device.pinned import PinnedBlocks
 from yolo_dali.render.pictures import Conversion, Layout, Pictures, PixelFormat
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime import core
-from yolo_dali.runtime.errors import NotExact, Retouched
+from yolo_dali.runtime.errors import CardFailure, Damaged, NotExact, Retouched
 from yolo_dali.video.bitstream import INTERLACED, PlainFramer
 from yolo_dali.video.demux import is_interlaced
 from yolo_dali.video.packet import UNWANTED, Packet, Role
 from yolo_dali.video.tags import ColourTags, decode_alone
 
+BATCH_BYTES = 64 * 2**20  # Of planes. Their coefficients take twice as much.
+SHARED_BATCH_BYTES = 2 * BATCH_BYTES
+PATIENCE_SECONDS, MAX_PATIENCE_SECONDS = 0.002, 0.012  # For each other camera in the last batch, and in all.
+
+# These reasons speak of still images, so a video gets other words.
+REWORDED = {
+    jpeg_decoder.NOT_JPEG: "a frame does not start as a JPEG does",
+    jpeg_decoder.TOO_STRONG: "the MJPEG has coefficients so large that FFmpeg's variants may disagree",
+}
+DAMAGE = (jpeg_decoder.NOT_JPEG, *jpeg_decoder.DAMAGE, jpeg_decoder.DAMAGED)
 PIXEL_FORMATS = {Layout.YUV_422: "yuvj422p", Layout.YUV_420: "yuvj420p"}
 ODD_CODEC_TAGS = ("AVRn", "AVDJ", "CJPG", "MTSJ")  # For these FFmpeg crops, reads other headers, or swaps U and V.
 MISMATCH = "this OpenCV gives other pixels than the GPU kernels for MJPEG with these colour tags"
@@ -33,6 +48,87 @@ TRIAL_HW = (70, 76)
 _follow = core.function("jpeg_follow_video", c_int, c_void_p, c_void_p, c_int64)
 
 
+def error_for(reason: str) -> NotExact:
+    return (Damaged if reason in DAMAGE else NotExact)(REWORDED.get(reason, reason))
+
+
+@dataclass(eq=False, slots=True)
+class CodedFrames:
+    """Frames whose planes, of `frame_bytes` each, are to lie back to back on the GPU from `address` on."""
+
+    frames: Sequence[bytes]
+    address: int
+    frame_bytes: int
+    error: NotExact | None = None
+
+
+def decode(card: Card, runs: Sequence[CodedFrames]) -> None:
+    """Decodes the runs as one batch, inside `card.working()`. A run with a refused frame gets an `error`."""
+    base, owners = runs[0].address, [run for run in runs for _ in run.frames]
+    frames = [frame for run in runs for frame in run.frames]
+    offsets = [run.address - base + index * run.frame_bytes for run in runs for index in range(len(run.frames))]
+    buffer, totals, refusals = jpeg_decoder.read_frames(frames, offsets, card.keep(PinnedBlocks).array)
+    verdicts = iter(jpeg_decoder.run_kernels(card, buffer, totals, base) if totals.plans else ())
+    for run, refusal in zip(owners, refusals, strict=True):
+        if reason := jpeg_decoder.REFUSALS[refusal] or jpeg_decoder.VERDICTS[next(verdicts)]:
+            run.error = run.error or error_for(reason)
+
+
+@dataclass(eq=False, slots=True)
+class _Waiter:
+    """A camera's thread, which sleeps until its run is decoded or it is the first in line."""
+
+    run: CodedFrames
+    asleep: threading.Lock = field(default_factory=threading.Lock)
+    is_served: bool = False
+
+
+class SharedBatches:
+    """A batch costs a dozen launches however small it is, so the first camera in line decodes the others' frames too.
+
+    The more cameras came last time, the longer the first waits. A lone camera never waits. Get it with `card.keep`.
+    """
+
+    def __init__(self, card: Card) -> None:
+        self._card, self._lock, self._next_at = card, threading.Lock(), 0.0
+        self._line: deque[_Waiter] = deque()
+
+    def decode(self, run: CodedFrames) -> None:
+        own = _Waiter(run)
+        with self._lock:
+            if self._line:
+                own.asleep.acquire()
+            self._line.append(own)
+        own.asleep.acquire()
+        if own.is_served:
+            return
+        batch = self._gathered()
+        try:
+            with self._card.working():
+                decode(self._card, [waiter.run for waiter in batch])
+        except BaseException as error:
+            for waiter in batch[1:]:
+                waiter.run.error = CardFailure.of(str(error) or type(error).__name__)
+            raise
+        finally:
+            with self._lock:
+                for _ in batch:
+                    self._line.popleft().is_served = True
+                woken = [*itertools.islice(self._line, 1), *batch[1:]]
+            for waiter in woken:
+                waiter.asleep.release()
+
+    def _gathered(self) -> list[_Waiter]:
+        if (early_seconds := self._next_at - time.monotonic()) > 0:
+            time.sleep(early_seconds)
+        with self._lock:
+            sizes = itertools.accumulate(len(waiter.run.frames) * waiter.run.frame_bytes for waiter in self._line)
+            batch = list(itertools.islice(self._line, 1 + sum(nbytes < SHARED_BATCH_BYTES for nbytes in sizes)))
+            company = len(batch) - 1 if len(batch) == len(self._line) else 0
+        self._next_at = time.monotonic() + min(company * PATIENCE_SECONDS, MAX_PATIENCE_SECONDS)
+        return batch
+
+
 class _Video(Structure):
     """Mirrors the `Video` of jpeg.c."""
 
@@ -40,7 +136,7 @@ class _Video(Structure):
 
     def follow(self, coded: av.Packet) -> None:
         if refusal := _follow(pointer(self), coded.buffer_ptr, coded.size):
-            raise mjpeg_batches.error_for(jpeg_files.REFUSALS[refusal])
+            raise error_for(jpeg_decoder.REFUSALS[refusal])
 
 
 class MjpegFramer(PlainFramer):
@@ -109,7 +205,7 @@ class MjpegSession:
             if self._shared:
                 self._shared.decode(run)
             else:
-                mjpeg_batches.decode(self._card, [run])
+                decode(self._card, [run])
             if run.error:
                 raise type(run.error)(str(run.error))  # The run's own would form a cycle that holds the planes.
         return Pictures(self._pixels, planes if count >= room else planes[:count])
@@ -128,6 +224,6 @@ def _conversion_for(card: Card, layout: Layout, tags: ColourTags) -> Conversion 
         return None
     pixels = PixelFormat(layout, TRIAL_HW)
     planes = card.empty(pixels.nbytes)
-    mjpeg_batches.decode(card, [run := CodedFrames([file], planes.data_ptr(), planes.nbytes)])
+    decode(card, [run := CodedFrames([file], planes.data_ptr(), planes.nbytes)])
     found = None if run.error else probes.matching_conversion(card, planes, pixels, tags.siting, trial[1])
     return found[1] if found else None

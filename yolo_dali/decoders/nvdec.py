@@ -8,9 +8,8 @@ from collections.abc import Iterator
 import av
 
 from yolo_dali.decoders import hdr, probes
-from yolo_dali.decoders.decoder_cache import DecoderCache
 from yolo_dali.decoders.events import DecoderName
-from yolo_dali.decoders.nvdec_session import DAMAGE_REPORTED_FOR, Nvdec, video_limits
+from yolo_dali.decoders.nvdec_session import DAMAGE_REPORTED_FOR, DecoderCache, Nvdec, video_limits
 from yolo_dali.render.pictures import PixelFormat
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.errors import NotExact, Retouched

@@ -7,8 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TypeVar
 
 from yolo_dali.decoders import probes
-from yolo_dali.decoders.base import VideoDecoder
-from yolo_dali.decoders.events import Decoded, Decoder, NearEnd
+from yolo_dali.decoders.events import Decoded, Decoder, NearEnd, VideoDecoder
 from yolo_dali.decoders.fallback import FIRST_CHOICE, choose
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.errors import NotExact

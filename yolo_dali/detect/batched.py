@@ -12,9 +12,8 @@ import numpy as np
 import torch
 
 from yolo_dali.detect.model import Model, ModelError
-from yolo_dali.inference.graph import WIDTH, free_bytes, power_of_two
-from yolo_dali.inference.replay import Replay
-from yolo_dali.inference.thresholds import Thresholds
+from yolo_dali.inference.nms import Thresholds
+from yolo_dali.inference.replay import WIDTH, Replay, free_bytes, power_of_two
 from yolo_dali.loaders.batch import Batch, scaled
 from yolo_dali.loaders.batching import one_behind
 from yolo_dali.runtime.logs import fallback_log

@@ -19,9 +19,8 @@ from yolo_dali.detect.feeds import AnyFeed, FileFeed, open_feed, states_of
 from yolo_dali.detect.found import Found, Painter
 from yolo_dali.detect.model import Model, ModelError, load_model
 from yolo_dali.device.card import card_of
-from yolo_dali.inference.nms import across_crops
+from yolo_dali.inference.nms import Thresholds, across_crops
 from yolo_dali.inference.replay import Replay
-from yolo_dali.inference.thresholds import Thresholds
 from yolo_dali.loaders.base import Device, Size
 from yolo_dali.loaders.frame import LazyOriginal
 from yolo_dali.render.draw import require_exact_resize
@@ -144,7 +143,7 @@ class Detections(Iterator[Found], AbstractContextManager["Detections"]):
 
 def _load_ultralytics(weights: Any, *settings: Any) -> Model:
     try:
-        from yolo_dali.ultralytics.versions import why_too_old
+        from yolo_dali.ultralytics.choice import why_too_old
     except ImportError as error:
         raise ModelError(f"these are Ultralytics' weights, and it cannot be imported: {error}") from None
     if reason := why_too_old():

@@ -16,8 +16,7 @@ import torch
 
 from yolo_dali.detect import heads
 from yolo_dali.detect import yolov5 as installed
-from yolo_dali.inference.nms import Suppression
-from yolo_dali.inference.thresholds import OF_DETECT_PY, Thresholds
+from yolo_dali.inference.nms import OF_DETECT_PY, Suppression, Thresholds
 from yolo_dali.loaders.batch import Batch
 from yolo_dali.runtime.logs import log
 from yolo_dali.sources.redaction import without_secrets

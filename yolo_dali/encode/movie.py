@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeAlias
 import av
 
 from yolo_dali.encode.encoder import DEFAULT_CODEC, NOMINAL_RATE, SQUARE, Encoder, EncoderRefusal
+from yolo_dali.live.connection import MAX_PROBE_SECONDS
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.video.capture import open_container, video_tracks
 from yolo_dali.video.demux import pixel_aspect_of
@@ -216,3 +217,18 @@ class _File:
                 with contextlib.suppress(OSError):
                     self._raw.truncate(self._whole_bytes)  # Players stop with an error at half a fragment.
                 raise
+
+
+class Pace:
+    """Frames can arrive in bursts, and cameras misstate their rate. So the arrivals and the rate bound each other."""
+
+    def __init__(self, is_recording: bool) -> None:
+        self._is_recording, self._number, self._seconds = is_recording, 0, -math.inf
+
+    def seconds_of(self, number: int, arrived_at: float, fps: float) -> float:
+        if self._is_recording:  # A file's frames arrive as fast as they are taken.
+            return number / fps
+        by_rate = self._seconds + (number - self._number) / fps
+        self._number = number
+        self._seconds = min(max(by_rate, arrived_at), arrived_at + MAX_PROBE_SECONDS)
+        return self._seconds

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 
 import av
 
-from yolo_dali.decoders.base import Session
-from yolo_dali.decoders.events import Decoder
+from yolo_dali.decoders.events import Decoder, Session
 from yolo_dali.decoders.fallback import start
 from yolo_dali.live.catch_up import in_runs
 from yolo_dali.live.feed import Feed

@@ -21,8 +21,7 @@ from typing import Any
 
 from yolo_dali.live import rtsp_relay, tls
 from yolo_dali.live.feed import Feed
-from yolo_dali.live.hls import Body, Fetcher
-from yolo_dali.live.playlist import Playlist
+from yolo_dali.live.hls import Body, Fetcher, Playlist
 from yolo_dali.live.web import LOOPBACK, POLL_SECONDS, WebClient, is_web, proxy_for
 from yolo_dali.runtime.threads import start_daemon
 from yolo_dali.sources.content import JPEG_START, MAX_MJPEG_FRAME_BYTES, is_animated

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple, TypeVar
 import av
 import cv2
 
-from yolo_dali.decoders.base import VideoDecoder
 from yolo_dali.decoders.events import (
     Decoded,
     Decoder,
@@ -27,6 +26,7 @@ from yolo_dali.decoders.events import (
     Remark,
     Rendered,
     Routed,
+    VideoDecoder,
 )
 from yolo_dali.decoders.fallback import FIRST_CHOICE, Situation, attempt, successor
 from yolo_dali.decoders.ffmpeg import FfmpegDecoder

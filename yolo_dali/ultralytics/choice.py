@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import Any
+
+import ultralytics
 
 from yolo_dali.encode.encoder import require_encoder
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.logs import fallback_log
-from yolo_dali.ultralytics.versions import OWN_LOADER, why_too_old
+
+OLDEST, TESTED = "8.4.175", "8.4.190"  # Every release but the tested one is probed.
+OWN_LOADER = "Ultralytics' own loader is used, because %s"
 
 
 def predictor(model: Any, *, video_codec: str | None = None, on_error: str = "raise") -> type:
@@ -51,3 +56,12 @@ def predictor(model: Any, *, video_codec: str | None = None, on_error: str = "ra
 @functools.cache  # Programs ask for the predictor at every call.
 def _say_once(reason: str) -> None:
     fallback_log.warning(OWN_LOADER, reason)
+
+
+def why_too_old() -> str:
+    installed, oldest = ([*map(int, re.findall(r"\d+", each)[:3])] for each in (ultralytics.__version__, OLDEST))
+    return f"ours needs Ultralytics {OLDEST} or newer, and this is {ultralytics.__version__}" * (installed < oldest)
+
+
+def is_tested() -> bool:
+    return ultralytics.__version__ == TESTED

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from ultralytics.data.loaders import LoadImagesAndVideos
 
-from yolo_dali.ahead.window import Place, Upcoming
+from yolo_dali.ahead.lookahead import Place, Upcoming
 from yolo_dali.loaders.batching import Slice, one_behind
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.render.geometry import PAD_GREY

@@ -1,8 +1,9 @@
-"""Detection's postprocessing for many frames at once. Done frame by frame, it takes longer than a small model."""
+"""Our batched NMS for Ultralytics' detection models. Frame by frame, NMS takes longer than a small model."""
 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +11,29 @@ import numpy as np
 import torch
 from ultralytics.engine.results import Results
 from ultralytics.models.yolo.detect import DetectionPredictor
+from ultralytics.utils import nms
 
-from yolo_dali.inference.thresholds import Thresholds
-from yolo_dali.ultralytics.nms import AnchorFreeSuppression
-from yolo_dali.ultralytics.parts import Part, Parts
+from yolo_dali.inference.nms import Suppression, Thresholds
+from yolo_dali.ultralytics.parts import Part, Parts, is_stock
 from yolo_dali.ultralytics.results import Original, Originals
+
+
+class AnchorFreeSuppression(Suppression):
+    """It takes (N, 4 + classes, anchors). A model that needs no NMS gives (N, boxes, 6), which is left to theirs."""
+
+    def __init__(self, is_end_to_end: bool, is_proved: bool) -> None:
+        self._theirs = functools.partial(theirs := nms.non_max_suppression, end2end=is_end_to_end)
+        # Until something has imported torchvision, Ultralytics uses an NMS of its own.
+        self.is_batched = is_proved and is_stock(theirs) and "torchvision" in sys.modules and not is_end_to_end
+
+    def _scored(self, predictions: torch.Tensor, min_score: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        images, anchors = torch.nonzero(predictions[:, 4:].amax(1) > min_score, as_tuple=True)
+        found = predictions[images, :, anchors]
+        return images, found[:, :4], found[:, 4:]
+
+    def _best_first(self, scores: np.ndarray, images: np.ndarray, device: torch.device) -> np.ndarray:
+        """Ultralytics leaves the sorting to torchvision, which keeps ties in their order."""
+        return np.lexsort((-scores, images))
 
 
 class BatchedDetection(Parts, DetectionPredictor):

@@ -15,11 +15,11 @@ from yolo_dali.loaders.batch import scaled
 from yolo_dali.runtime.logs import fallback_log
 from yolo_dali.sources.finding import suffix_of
 from yolo_dali.ultralytics.cameras import Cameras
+from yolo_dali.ultralytics.choice import OWN_LOADER
 from yolo_dali.ultralytics.dataset import Dataset
 from yolo_dali.ultralytics.parts import Part, Parts
 from yolo_dali.ultralytics.reader import Reader
 from yolo_dali.ultralytics.results import Originals, Unfetched, made_lazy
-from yolo_dali.ultralytics.versions import OWN_LOADER
 
 # Ultralytics has its own ways with TIFF, AVIF and HEIF.
 IMAGES_READ_ALIKE = ("bmp", "jp2", "jpeg", "jpg", "mpo", "png", "webp")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from ultralytics.engine.results import Results
 
-from yolo_dali.ahead.window import Place
+from yolo_dali.ahead.lookahead import Place
 from yolo_dali.loaders.frame import Frame, LazyOriginal
 from yolo_dali.render.pictures import Pixels
 

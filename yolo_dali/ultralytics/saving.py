@@ -18,7 +18,7 @@ import torch
 from ultralytics.engine.results import Results
 
 from yolo_dali.encode.encoding import Encoding, InOrder
-from yolo_dali.encode.pace import Pace
+from yolo_dali.encode.movie import Pace
 from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.ultralytics.cameras import Cameras

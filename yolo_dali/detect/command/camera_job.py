@@ -23,8 +23,7 @@ from yolo_dali.detect.results import record
 from yolo_dali.detect.results.making import Shot
 from yolo_dali.detect.results.record import Entry
 from yolo_dali.encode.encoder import require_encoder
-from yolo_dali.encode.movie import Form, Movie
-from yolo_dali.encode.pace import Pace
+from yolo_dali.encode.movie import Form, Movie, Pace
 from yolo_dali.live.mailbox import CameraState
 
 OPENING_POLL_SECONDS, POLL_SECONDS, REPORT_SECONDS = 0.05, 0.25, 60.0
