@@ -1,7 +1,5 @@
 """`work_ahead`: a YOLOv5 script's own loop, with its model, its NMS and its video writer taken off its hands."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """Tells whether a model would still give what it gave earlier."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import ctypes

@@ -1,7 +1,5 @@
 """`yolo-dali bench`: what a user gains on this machine and this footage."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import statistics

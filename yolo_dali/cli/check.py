@@ -1,7 +1,5 @@
 """`yolo-dali check`: compares a user's files with OpenCV, and reports the verdicts."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys

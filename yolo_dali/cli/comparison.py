@@ -1,7 +1,5 @@
 """Compares one pass of a `LoadImages` with plain OpenCV, and describes the bytes that differ."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import time

@@ -1,7 +1,5 @@
 """`yolo-dali demo`: a few clips, compared with OpenCV, and a contact sheet."""
 
-from __future__ import annotations
-
 import argparse
 import time
 

@@ -1,7 +1,5 @@
 """`yolo-dali detect`: checks detect.py's flags, and runs the job."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 

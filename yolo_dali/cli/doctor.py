@@ -1,7 +1,5 @@
 """`yolo-dali doctor`: the versions, the GPU, its decoders and what the probes find."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import platform

@@ -1,7 +1,5 @@
 """Each command's flags and help. This module imports nothing slow, so that `--help` is instant."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable
 from pathlib import Path

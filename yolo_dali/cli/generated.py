@@ -1,7 +1,5 @@
 """The files of `check --generated`: many aspect ratios, in formats that all take the GPU path."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Writes the XML report that CI services read."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple

@@ -1,7 +1,5 @@
 """Parses the command line, and turns bad input into one line and exit status 2."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Sequence

@@ -4,8 +4,6 @@ On purpose, it shares no arithmetic with the loaders. It does open files as they
 and the frames of an intact file that OpenCV would lose.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """`yolo-dali run`: swaps our loaders into a program as it starts."""
 
-from __future__ import annotations
-
 import argparse
 import ast
 import functools

@@ -1,7 +1,5 @@
 """Generated footage. It is textured and noisy, because flat pictures hide wrong arithmetic."""
 
-from __future__ import annotations
-
 import itertools
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Plain-text tables."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from yolo_dali.runtime.logs import printable

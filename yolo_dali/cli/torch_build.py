@@ -1,7 +1,5 @@
 """Finds the build of torch that fits the driver and the GPU, even where the installed build sees no GPU."""
 
-from __future__ import annotations
-
 import ctypes
 import re
 import subprocess

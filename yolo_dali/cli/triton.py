@@ -1,7 +1,5 @@
 """`yolo-dali triton`: checks the settings, and writes the model."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from pathlib import Path

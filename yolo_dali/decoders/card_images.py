@@ -4,8 +4,6 @@
 latest. `peek` gives an image's size without decoding it, or refuses it early.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 A decoder that cannot give OpenCV's bytes refuses, by raising `NotExact`. Its caller asks `successor` who goes on.
 """
 
-from __future__ import annotations
-
 import enum
 import itertools
 from collections.abc import Callable, Iterator

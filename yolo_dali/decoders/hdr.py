@@ -1,7 +1,5 @@
 """HLG and PQ: which table maps a video's colours as OpenCV does, and the metadata under which none can."""
 
-from __future__ import annotations
-
 import functools
 import struct
 import threading

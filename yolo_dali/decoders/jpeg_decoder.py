@@ -1,7 +1,5 @@
 """Decodes a batch of JPEG files: the core's jpeg.c reads their headers, and jpeg.cu does the rest on the GPU."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """Decodes video with NVDEC, where that gives OpenCV's bytes."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """NVDEC's decoders, through the core's nvdec.c. Each is slow to start, so the idle ones are kept for reuse."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import threading

@@ -1,7 +1,5 @@
 """Reads still images with OpenCV: the reference itself, and so the fallback."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import stat

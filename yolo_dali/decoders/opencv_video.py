@@ -1,7 +1,5 @@
 """Reads a video file with OpenCV: the reference itself, and so the fallback."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Generator, Iterator

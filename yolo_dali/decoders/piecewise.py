@@ -1,7 +1,5 @@
 """A video file with its decoder: the numbered packets, and the runs of frames that each piece of them decodes to."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TypeVar

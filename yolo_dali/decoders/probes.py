@@ -3,8 +3,6 @@
 Its version number is not enough: builds of one version differ.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import io

@@ -1,7 +1,5 @@
 """Reuses the memory of frames that have been dropped. Faulting in fresh pages costs a tenth of a frame's time."""
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections import deque

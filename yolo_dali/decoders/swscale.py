@@ -4,8 +4,6 @@ The table has a node at every 1024th value of 16-bit red, green and blue. A colo
 node's value. The outermost nodes lie at 65536, just out of reach, so their values are worked out from colours nearby.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import itertools

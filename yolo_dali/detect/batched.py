@@ -1,7 +1,5 @@
 """From batches to boxes, within the GPU's memory. The model runs one batch while the one before is suppressed."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

@@ -1,7 +1,5 @@
 """Opens any source with the loader that takes it, and gives the three kinds of loader one shape."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import re

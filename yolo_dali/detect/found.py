@@ -1,7 +1,5 @@
 """`Found`: one frame's detections, and the drawing of them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any

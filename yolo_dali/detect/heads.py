@@ -1,7 +1,5 @@
 """Tells the two families of detectors apart, and knows the models whose outputs would pass through NMS as nonsense."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

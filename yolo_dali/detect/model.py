@@ -1,7 +1,5 @@
 """`Model`: any detector that YOLOv5 can load, checked against the job and called in one way."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json

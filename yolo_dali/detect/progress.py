@@ -1,7 +1,5 @@
 """A progress bar that log lines leave whole, and a log with times for a run that has no bar."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os

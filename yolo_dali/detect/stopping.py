@@ -1,7 +1,5 @@
 """Ends a run at a signal, between two frames."""
 
-from __future__ import annotations
-
 import contextlib
 import signal
 import threading

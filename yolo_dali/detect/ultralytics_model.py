@@ -1,7 +1,5 @@
 """A `Model` from Ultralytics' detection weights, loaded as its `predict` loads them. It needs no YOLOv5."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Sequence

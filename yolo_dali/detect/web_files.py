@@ -1,7 +1,5 @@
 """Fetches a file's URL into a temporary folder of its own."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Finds the user's own YOLOv5. Its detect.py shows which of its parts load the weights and draw."""
 
-from __future__ import annotations
-
 import importlib.util
 import inspect
 import runpy

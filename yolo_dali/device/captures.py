@@ -1,7 +1,5 @@
 """Starting or ending a video decoder waits for the whole card, which ruins a CUDA graph that is being captured."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import gc

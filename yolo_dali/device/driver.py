@@ -1,7 +1,5 @@
 """The CUDA driver: its libraries, its errors and its streams."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from ctypes import c_void_p

@@ -4,8 +4,6 @@ All kernels of a source take its one `Argument`. The parity suite also builds th
 no CUDA intrinsics, and no thread waits for another.
 """
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from pathlib import Path

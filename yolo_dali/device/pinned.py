@@ -1,7 +1,5 @@
 """The pinned host memory through which JPEG files go to the card, and results come from it."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from collections import defaultdict, deque

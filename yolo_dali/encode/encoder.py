@@ -1,7 +1,5 @@
 """Turns BGR pictures into packets that MP4 can hold."""
 
-from __future__ import annotations
-
 import io
 import weakref
 from collections import deque

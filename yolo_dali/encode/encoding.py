@@ -1,7 +1,5 @@
 """One video, encoded on all cores while its frames come one at a time."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections import deque

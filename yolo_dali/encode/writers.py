@@ -1,7 +1,5 @@
 """Two stand-ins for `cv2.VideoWriter` that do not hold the loop up."""
 
-from __future__ import annotations
-
 import functools
 import math
 import os

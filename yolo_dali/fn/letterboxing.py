@@ -3,8 +3,6 @@
 Each operator costs DALI about the same however small its input is, so the two axes are worked out together.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

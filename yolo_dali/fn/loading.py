@@ -1,7 +1,5 @@
 """`LoadImages` as the source of a DALI graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """`Replay`: a model's results for one frame at a time, at the speed of a batch, from a CUDA graph."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools

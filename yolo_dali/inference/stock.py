@@ -1,7 +1,5 @@
 """Knows YOLOv5's own NMS from an edited one. Equal results on some batches would prove nothing about the next."""
 
-from __future__ import annotations
-
 import ast
 import hashlib
 import inspect

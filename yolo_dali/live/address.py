@@ -1,7 +1,5 @@
 """What a stream source names, and how to show it without its secrets."""
 
-from __future__ import annotations
-
 import enum
 import numbers
 import os

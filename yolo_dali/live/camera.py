@@ -1,7 +1,5 @@
 """Keeps one source connected, for as long as the loader has it."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

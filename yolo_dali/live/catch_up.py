@@ -5,8 +5,6 @@ many have a backlog, as at the start, each handover wakes another thread, and to
 catches up, the others wait in line behind it, where they leave the lock alone.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import threading

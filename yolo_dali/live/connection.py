@@ -1,7 +1,5 @@
 """One connection to a source, as whole video packets that arrive in time."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import itertools

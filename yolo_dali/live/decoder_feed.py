@@ -1,7 +1,5 @@
 """Plays a camera's packets through one of our decoders."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Iterator

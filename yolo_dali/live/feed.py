@@ -1,7 +1,5 @@
 """What all ways of reading a connection share: counting, pacing and delivering its frames."""
 
-from __future__ import annotations
-
 import math
 import time
 from dataclasses import dataclass, field

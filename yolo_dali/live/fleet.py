@@ -1,7 +1,5 @@
 """A loader's cameras, as they come and go."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Fetches all of an HLS stream for FFmpeg, which would not check each certificate, nor tell of a lost segment."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import re

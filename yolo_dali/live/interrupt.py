@@ -5,8 +5,6 @@ Its only other input is its clock. So while a camera is connected, PyAV has a cl
 that wants out, and tells every other thread the true time.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import threading

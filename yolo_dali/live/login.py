@@ -1,7 +1,5 @@
 """Answers a server's request for a login, and keeps a refused one from being sent again and again."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import re

@@ -1,7 +1,5 @@
 """Decodes one connection with OpenCV."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections import deque

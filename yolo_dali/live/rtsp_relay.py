@@ -1,7 +1,5 @@
 """Logs in to an RTSP camera where FFmpeg cannot, or would not say that the login was refused."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import itertools

@@ -1,7 +1,5 @@
 """An HTTP client that checks certificates, keeps each secret to its host, and can be cut off from any thread."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import logging

@@ -1,7 +1,5 @@
 """`cap`: YOLOv5's capture as its callers see it, though the frames are decoded elsewhere and ahead."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`LoadImages`: files in, YOLOv5's 5-tuples or batches out."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """One pass of a `LoadImages`, which belongs to the iterator that began it."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator, Sequence
 from typing import TypeVar

@@ -1,7 +1,5 @@
 """Letterboxes one picture from each camera into a batch of one shape."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Turns decoded runs into what the caller asked for, on the thread that decoded them."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence

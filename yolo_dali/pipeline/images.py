@@ -1,7 +1,5 @@
 """The jobs that read still images: on the GPU where that is exact, and otherwise with OpenCV."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

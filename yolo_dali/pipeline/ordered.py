@@ -1,7 +1,5 @@
 """The one queue: jobs run side by side within a memory budget, and their events come out in order."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import deque
 from collections.abc import Callable, Generator

@@ -1,7 +1,5 @@
 """One pass over some files: routes them to their jobs ahead of the caller, and hands the events over in order."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

@@ -4,8 +4,6 @@ The card fills pinned memory fastest, but the caller never gets any: an upload f
 changed or dropped the array.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import math

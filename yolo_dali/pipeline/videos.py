@@ -1,7 +1,5 @@
 """The jobs that read videos: one for each piece, or one for all that is left when a decoder has refused."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

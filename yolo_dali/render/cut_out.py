@@ -1,7 +1,5 @@
 """Cuts the caller's boxes out of pictures, and resizes them as `cv2.resize` does: with cut_out.cu, or with OpenCV."""
 
-from __future__ import annotations
-
 import math
 import reprlib
 import struct

@@ -2,8 +2,6 @@
 
 # mypy: disallow-untyped-decorators=false
 
-from __future__ import annotations
-
 import contextlib
 import os
 import weakref

@@ -1,7 +1,5 @@
 """Where a picture, or each crop of it, lands in its letterbox. It is pure arithmetic, which every path shares."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """YOLOv5's `letterbox`, for arrays and for tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TypeVar
 

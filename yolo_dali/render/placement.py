@@ -1,7 +1,5 @@
 """Where a loader's results live, and whether its card may decode."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

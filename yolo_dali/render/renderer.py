@@ -1,7 +1,5 @@
 """Makes letterboxes. render.cu or OpenCV converts and resizes the pictures, and DALI pads and permutes them."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections import defaultdict

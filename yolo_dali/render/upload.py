@@ -1,7 +1,5 @@
 """Moves pictures to the card, and together on it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

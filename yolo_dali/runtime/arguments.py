@@ -1,7 +1,5 @@
 """Checks the arguments that the public functions share."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import os

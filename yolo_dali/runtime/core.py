@@ -1,7 +1,5 @@
 """The compiled core: the package's C sources, as one library that needs no Python headers."""
 
-from __future__ import annotations
-
 import ctypes
 from pathlib import Path
 from typing import Any

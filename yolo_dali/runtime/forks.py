@@ -4,8 +4,6 @@ A child inherits our objects, but none of the threads that serve them. It drops 
 before any hook runs there, so we prepare in the parent.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

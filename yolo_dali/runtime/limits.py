@@ -1,7 +1,5 @@
 """The cores and the memory that this process may use, which in a container are not the machine's."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

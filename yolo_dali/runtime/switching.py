@@ -4,8 +4,6 @@ They take the interpreter lock some thirty times for each run, for microseconds 
 would make them wait 5 ms every time, and the engines would run dry.
 """
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Tells from a file's content whether it is an image, a video or neither."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import re

@@ -1,7 +1,5 @@
 """Paths, patterns, lists and bytes become ordered sources. Nothing is decoded here."""
 
-from __future__ import annotations
-
 import functools
 import glob
 import os

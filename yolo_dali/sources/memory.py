@@ -1,7 +1,5 @@
 """Sources that are held in memory, and the nameless files through which OpenCV and FFmpeg read them."""
 
-from __future__ import annotations
-
 import ctypes
 import io
 import os

@@ -1,7 +1,5 @@
 """Shows an address without its secrets."""
 
-from __future__ import annotations
-
 import re
 from urllib.parse import unquote
 

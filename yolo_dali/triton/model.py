@@ -3,8 +3,6 @@
 Tensors pass by DLPack, since some builds of the backend garble NumPy 2's arrays, and abort on string tensors.
 """
 
-from __future__ import annotations
-
 import ctypes
 import json
 import os

@@ -1,7 +1,5 @@
 """Checks what a client asks for, and opens the file that it names."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 import os

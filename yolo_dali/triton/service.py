@@ -1,7 +1,5 @@
 """Answers requests a page of frames at a time, and keeps a few files open for the clients that will ask for more."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import threading

@@ -1,7 +1,5 @@
 """Our cameras, in the form of Ultralytics' `LoadStreams`."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping

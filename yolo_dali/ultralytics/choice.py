@@ -1,7 +1,5 @@
 """Chooses between our predictor and the model's own. It must load beside any version of Ultralytics."""
 
-from __future__ import annotations
-
 import functools
 import re
 from typing import Any

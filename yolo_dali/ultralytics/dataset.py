@@ -1,7 +1,5 @@
 """Gives the reader's batches the form and the attributes of Ultralytics' `LoadImagesAndVideos`."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Our batched NMS for Ultralytics' detection models. Frame by frame, NMS takes longer than a small model."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Runs the model ahead of the predictor's loop on files with `batch=1`, and as one CUDA graph on cameras."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

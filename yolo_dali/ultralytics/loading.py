@@ -1,7 +1,5 @@
 """Reads the predictor's source through our loaders, where that gives the same results."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path

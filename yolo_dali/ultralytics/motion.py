@@ -1,7 +1,5 @@
 """A tracker's estimates of the camera's motion, made on a pool by Ultralytics' own code."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor

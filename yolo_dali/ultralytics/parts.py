@@ -1,7 +1,5 @@
 """The parts of Ultralytics' predictor that ours replaces. Each is used only if it gives the same results."""
 
-from __future__ import annotations
-
 import contextlib
 import enum
 from collections.abc import Callable

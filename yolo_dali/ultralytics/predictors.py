@@ -1,7 +1,5 @@
 """Ultralytics' predictors, with our parts mixed in."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

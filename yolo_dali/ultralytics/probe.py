@@ -1,7 +1,5 @@
 """Holds each of our parts to the installed release of Ultralytics, with a tiny model on tiny files."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """One pass over Ultralytics' list of files, giving the frames that its own loader gives."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """`Results` that know their frame, and whose `orig_img` is fetched when it is first read."""
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections import deque

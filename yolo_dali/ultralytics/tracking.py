@@ -1,7 +1,5 @@
 """Hands each camera's frames to its own tracker, with no more pixels than that reads."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterator

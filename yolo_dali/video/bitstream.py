@@ -1,7 +1,5 @@
 """Reads just enough of each packet to know where decoding can start and when its picture is shown."""
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import re

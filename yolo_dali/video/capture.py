@@ -1,7 +1,5 @@
 """Opens a file's video with OpenCV or PyAV. A cover picture is a stream too, and is passed over."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 import os

@@ -1,7 +1,5 @@
 """Reads `OPENCV_FFMPEG_CAPTURE_OPTIONS`, which OpenCV applies to every video that it opens."""
 
-from __future__ import annotations
-
 import os
 import re
 

@@ -1,7 +1,5 @@
 """Turns a demuxed video stream into packets that know their role and their format."""
 
-from __future__ import annotations
-
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator

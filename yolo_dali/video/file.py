@@ -1,7 +1,5 @@
 """An open video file, and what is wrong with it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time

@@ -1,7 +1,5 @@
 """Gives each of a video's frames the number and the time that it has in OpenCV, and picks the wanted ones."""
 
-from __future__ import annotations
-
 import functools
 from collections import deque
 from collections.abc import Iterable, Iterator

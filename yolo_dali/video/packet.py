@@ -1,7 +1,5 @@
 """One coded picture on its way to a decoder."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass
 

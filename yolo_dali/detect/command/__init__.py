@@ -1,7 +1,5 @@
 """One run of `yolo-dali detect`: loads the model, and starts the job for its kind of source."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 from argparse import Namespace

@@ -1,7 +1,5 @@
 """`yolo-dali detect` on cameras or the screen, for as long as it is left running."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import datetime

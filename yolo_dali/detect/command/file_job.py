@@ -1,7 +1,5 @@
 """`yolo-dali detect` on files."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """What the jobs on files and on cameras share: frames go from a `Detector` to a `Writer`, and a summary follows."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import time

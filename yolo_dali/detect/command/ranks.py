@@ -1,7 +1,5 @@
 """This process's place among those that torchrun has started."""
 
-from __future__ import annotations
-
 import functools
 import os
 import time

@@ -1,7 +1,5 @@
 """Finds what earlier runs have left of some sources, so that it can be removed. It never lists a source."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

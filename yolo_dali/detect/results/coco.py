@@ -1,7 +1,5 @@
 """Writes detections.json in COCO's dataset format. It reads detections.csv twice, and keeps none of it in memory."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import json

@@ -1,7 +1,5 @@
 """Writes files so that each is left either whole or as it was."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import fcntl

@@ -1,7 +1,5 @@
 """The output folder of one run: locks it, and plans the run before its first frame."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import itertools

@@ -1,7 +1,5 @@
 """Makes the bytes of labels, pictures, crops and rows. Several threads may do so at once."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 from argparse import Namespace

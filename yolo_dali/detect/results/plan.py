@@ -1,7 +1,5 @@
 """The plan of a run: every source that is to be done, its names and its rank. Its file is also the folder's lock."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import json

@@ -1,7 +1,5 @@
 """The two CSV files. Each row begins with its source."""
 
-from __future__ import annotations
-
 import contextlib
 import csv
 import io

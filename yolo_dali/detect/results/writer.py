@@ -1,7 +1,5 @@
 """A pool makes the results of stretches of frames side by side, and one thread writes them in order."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import math
