@@ -110,7 +110,7 @@ def write_model(repository, name, config, code=None):
 
 def write_ensemble(repository):
     """The manual's example, whose second model adds up each image, and tells whether it came on the GPU."""
-    write_model(repository, "ensemble", (REPOSITORY / "docs/examples/ensemble.pbtxt").read_text())
+    write_model(repository, "ensemble", (REPOSITORY / "examples/ensemble.pbtxt").read_text())
     config = """
         backend: "python"
         input { name: "input" data_type: TYPE_UINT8 dims: [-1, 3, -1, -1] }

@@ -1,4 +1,4 @@
-"""Runs the programs in docs/examples."""
+"""Runs the programs in examples."""
 
 import json
 import re
@@ -18,7 +18,7 @@ from tests.support import REPOSITORY, detect_py_boxes, run_python
 from tests.test_fn import expected, on_each_device, samples
 from yolo_dali import Detector, LoadImages
 
-EXAMPLES = REPOSITORY / "docs/examples"
+EXAMPLES = REPOSITORY / "examples"
 recipes = runpy.run_path(str(EXAMPLES / "recipes.py"))
 
 

@@ -1,4 +1,4 @@
-"""Runs docs/examples/ray_detect.py on a real local Ray, in a network namespace that has only loopback."""
+"""Runs examples/ray_detect.py on a real local Ray, in a network namespace that has only loopback."""
 
 import contextlib
 import importlib.util
@@ -162,7 +162,7 @@ def test_every_frame_comes_once_though_a_worker_is_ended(yolov5, home, tmp_path)
     files = [corpus.video(tmp_path / f"{seed}.mp4", (64, 1280), VIDEO_FRAMES, seed=seed) for seed in range(2)]
     files += [corpus.image(tmp_path / f"{seed}.jpg", (100 + 90 * seed, 700), seed=seed) for seed in range(3)]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    example = [REPOSITORY / "docs/examples/ray_detect.py", yolov5.weights(), tmp_path, home / "out"]
+    example = [REPOSITORY / "examples/ray_detect.py", yolov5.weights(), tmp_path, home / "out"]
     command = yolov5.command("-c", DRIVER, int(device.type == "cuda"), home, *example)
     command["args"][:0] = UNSHARE
     paths = f"{home}:{command['env']['PYTHONPATH']}"

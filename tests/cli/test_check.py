@@ -152,7 +152,7 @@ def test_the_report_holds_any_name():
 
 def test_the_workflows_command_proves_every_generated_file(card, monkeypatch, verdicts):
     monkeypatch.setattr(generated, "FRAMES", 3)
-    workflow = (REPOSITORY / "docs/examples/parity-workflow.yml").read_text()
+    workflow = (REPOSITORY / "examples/parity-workflow.yml").read_text()
     (line,) = re.findall(r"run: yolo-dali check (.*)", workflow)
     assert {verdict["decoder"] for verdict in verdicts(*line.split())} == {"nvdec", "nvjpeg"}
     assert list(outcomes("yolo-dali-check/junit.xml").values()) == ["system-out"] * 21
