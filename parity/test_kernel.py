@@ -91,7 +91,7 @@ def test_torchs_nvrtc_is_loaded_though_a_newer_one_is_installed(tmp_path, monkey
 
 @pytest.mark.parametrize(
     ("capability", "driver_cuda", "reason"),
-    [(30, (99, 0), "the card (compute capability 3.0) is too old"), (90, (11, 8), "a driver for CUDA 11 cannot load")],
+    [(30, (99, 0), "the GPU (compute capability 3.0) is too old"), (90, (11, 8), "a driver for CUDA 11 cannot load")],
 )
 def test_a_card_or_driver_too_old_for_nvrtc_falls_back(
     best_card, check, tmp_path, monkeypatch, capability, driver_cuda, reason

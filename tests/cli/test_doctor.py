@@ -69,9 +69,9 @@ def on_card(card, monkeypatch):
     [
         ("13.0", (12, 2), [8.6], "the driver is too old", "/whl/cu126"),
         ("13.0", (12, 9), [8.6, 12.0], "the driver is too old", "/whl/cu128"),
-        ("13.0", (13, 0), [8.6, 6.1], "the card is too old", "/whl/cu126"),
-        ("12.6", (12, 9), [12.0], "no kernels for a card as new", "/whl/cu128"),
-        ("12.6", (13, 0), [10.0, 6.1], "no kernels for a card as new", "/whl/cu130"),
+        ("13.0", (13, 0), [8.6, 6.1], "the GPU is too old", "/whl/cu126"),
+        ("12.6", (12, 9), [12.0], "no kernels for a GPU as new", "/whl/cu128"),
+        ("12.6", (13, 0), [10.0, 6.1], "no kernels for a GPU as new", "/whl/cu130"),
         ("12.6", (11, 8), [8.6], "the driver is too old", "update the driver to release 580 or newer"),
         (None, (13, 0), [7.5], "a CPU build", "/whl/cu130"),
     ],

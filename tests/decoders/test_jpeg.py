@@ -40,12 +40,12 @@ def test_a_passing_failure_costs_only_its_batch(emulated, check, tmp_path, monke
 
     def failing(launches, stream=None):
         if (launches := list(launches))[0].name == "guess":
-            raise CardFailure("the card ran out of memory")
+            raise CardFailure("the GPU ran out of memory")
         launch(launches, stream)
 
     if is_warm:
         check(path, device="cpu")
     with monkeypatch.context() as patch:
         patch.setattr(emulated, "launch", failing)
-        assert check(path, device="cpu").decoders[str(path)].reason == "the card ran out of memory"
+        assert check(path, device="cpu").decoders[str(path)].reason == "the GPU ran out of memory"
     assert check(path, device="cpu").decoders[str(path)].name == "nvjpeg"

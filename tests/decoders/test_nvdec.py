@@ -63,7 +63,7 @@ def test_frames_in_another_order_are_not_handed_out(emulated, check, long_clip, 
 @pytest.mark.parametrize(
     ("function", "error", "reason"),
     [
-        ("cuvidCreateDecoder", driver.OUT_OF_MEMORY, "the card ran out of memory"),
+        ("cuvidCreateDecoder", driver.OUT_OF_MEMORY, "the GPU ran out of memory"),
         ("cuvidCreateVideoParser", 999, "cuvidCreateVideoParser returned CUDA error 999"),
         ("cuvidGetDecodeStatus", 801, "cuvidGetDecodeStatus returned CUDA error 801"),
         ("cuvidMapVideoFrame64", 205, "cuvidMapVideoFrame64 returned CUDA error 205"),

@@ -161,7 +161,7 @@ STAGES = {"decoder": (Nvdec, "feed"), "kernel": (renderer, "DrawJob")}
 def test_ffmpeg_takes_over_at_the_same_frame(long_clip, check, monkeypatch, stage, calls, vid_stride):
     fail_from_call(monkeypatch, *STAGES[stage], calls)
     loader = check([long_clip] * 2, "ffmpeg", img_size=64, vid_stride=vid_stride, memory_budget=2**25)
-    assert loader.decoders[str(long_clip)].reason == "the card ran out of memory"
+    assert loader.decoders[str(long_clip)].reason == "the GPU ran out of memory"
 
 
 def test_no_room_for_the_originals_is_a_fallback_too(long_clip, check, card, monkeypatch):

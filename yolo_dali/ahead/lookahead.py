@@ -139,7 +139,7 @@ class Lookahead:
     def __call__(
         self, image: torch.Tensor, place: Place | None, plain: Callable[[], Any], is_untouched: bool = False
     ) -> Any:
-        """`image` is (N, 3, H, W), and `plain` calls the model on it. `place` is that of the loop's current frame.
+        """Returns what `plain` would, which calls the model on `image`. `place` is that of the loop's current frame.
 
         `is_untouched` says that no code of the user's has run since the image was made from that frame.
         """
@@ -221,7 +221,7 @@ class Lookahead:
         return self._windows[0] if self._windows else None
 
     def _drop(self, count: int) -> None:
-        """A loop that edits its images, or skips most of them, gets longer and longer rests from the work ahead."""
+        """Drops the oldest windows. If the loop used few of their frames, the work ahead rests longer each time."""
         for window in self._windows[:count]:
             if 4 * len(window.taken) < len(window.rows):
                 self._rest_calls = self._next_rest_calls

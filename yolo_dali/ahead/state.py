@@ -50,7 +50,7 @@ class ModelState:
             self._values = torch.cat(self._flat)
 
     def holds(self) -> bool:
-        """The weights are compared by value, since torch keeps no count of an edit through `.data`."""
+        """Tells whether nothing has changed. It compares the weights' values, as torch misses edits through `.data`."""
         has_other_values = self.is_pure and torch.ne(torch.cat(self._flat), self._values).any()  # It overlaps the rest.
         return (
             self._attributes.are_the_same()
@@ -61,7 +61,7 @@ class ModelState:
         )
 
     def accept_own_changes(self) -> None:
-        """Call after a pass. A model's head keeps its grids as attributes, and makes new ones for each shape."""
+        """Takes in what a pass has changed: a model's head keeps grids as attributes, and remakes them for a shape."""
         if not self._attributes.are_the_same():
             self._attributes = _Entries(self._attributes.tables)
 
@@ -97,7 +97,7 @@ def _is_dense(weight: torch.Tensor) -> bool:
 
 
 def _is_impure(module: torch.nn.Module) -> bool:
-    """Fusing sets a layer's `forward` to another of its methods. Any other function there is as good as a hook."""
+    """Tells whether a layer is random, learns, or has its `forward` wrapped. Fusing only swaps in another method."""
     is_wrapped = "forward" in vars(module) and getattr(module.forward, "__self__", None) is not module
     return is_wrapped or (module.training and isinstance(module, RANDOM_OR_LEARNING))
 

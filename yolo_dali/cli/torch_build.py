@@ -72,9 +72,9 @@ def misfit(torch_cuda: str | None, driver: Driver) -> str:
     if major > driver.cuda[0]:
         return f"this torch is built for CUDA {torch_cuda}, and the driver is too old for that"
     if major >= 13 and driver.has_old_card:
-        return f"this torch is built for CUDA {torch_cuda}, and the card is too old for that"
+        return f"this torch is built for CUDA {torch_cuda}, and the GPU is too old for that"
     if (major, minor) < FIRST_CUDA_FOR_BLACKWELL and driver.has_blackwell:
-        return f"this torch is built for CUDA {torch_cuda}, and has no kernels for a card as new as this"
+        return f"this torch is built for CUDA {torch_cuda}, and has no kernels for a GPU as new as this"
     return ""
 
 

@@ -48,7 +48,7 @@ def attempt(work: Callable[..., T], *arguments: Any) -> T | NotExact:
     try:
         return work(*arguments)
     except NotExact as refusal:
-        return type(refusal)(str(refusal))  # Without the frames that it came through, and their buffers.
+        return type(refusal)(str(refusal))  # A copy holds no stack frames, and so none of their buffers.
 
 
 class Started(NamedTuple):

@@ -21,7 +21,7 @@ from yolo_dali.render.pictures import Layout, Orientation, Pictures, PixelFormat
 from yolo_dali.runtime import core
 from yolo_dali.runtime.errors import NotExact
 
-NOT_JPEG = "the card decodes no still image but JPEG"
+NOT_JPEG = "JPEG is the only kind of still image that the GPU decodes"
 DAMAGE = (
     "the JPEG's headers are damaged or irregular",
     "the JPEG is cut off or damaged",
@@ -46,7 +46,7 @@ REFUSALS = (
 )
 REPORT_FIELDS = 6
 A_PATH, ALL_SAMPLES = -1, 2**62
-PLAN_BYTES = 2**14  # With room to spare.
+PLAN_BYTES = 2**14  # No frame's plan is nearly this large.
 MARKER_FILE = cv2.imencode(".jpg", Orientation.marker())[1]
 
 _read = core.function(
@@ -134,7 +134,7 @@ def _format(layout: int, height: int, width: int, orientation: Orientation) -> P
 
 
 def _orientation(segments: np.ndarray) -> Orientation | None:
-    """OpenCV has its own ways with odd or broken EXIF, so it is given the same EXIF on a tiny picture."""
+    """Finds out how OpenCV turns a picture with this EXIF, which may be odd or broken, by trying a tiny one."""
     file = np.concatenate([MARKER_FILE[:2], segments, MARKER_FILE[2:]])
     with contextlib.suppress(cv2.error):
         if (shown := cv2.imdecode(file, cv2.IMREAD_COLOR)) is not None:

@@ -125,7 +125,7 @@ class PacketCounts:
     """
 
     def __init__(self, source: Source, size: float = math.inf) -> None:
-        self._others_before, others, file = array("q", [0]), 0, AsFile(source)  # For each frame, from the second on.
+        self._others_before, others, file = array("q", [0]), 0, AsFile(source)
         with contextlib.suppress(av.FFmpegError, IndexError), open_container(file.path, headers_only=True) as container:
             index = video_tracks(container)[0].index
             for packet in container.demux():

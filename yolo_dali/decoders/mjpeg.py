@@ -28,9 +28,9 @@ from yolo_dali.video.demux import is_interlaced
 from yolo_dali.video.packet import UNWANTED, Packet, Role
 from yolo_dali.video.tags import ColourTags, decode_alone
 
-BATCH_BYTES = 64 * 2**20  # Of planes. Their coefficients take twice as much.
+BATCH_BYTES = 64 * 2**20  # This counts the planes. Their coefficients take twice as much.
 SHARED_BATCH_BYTES = 2 * BATCH_BYTES
-PATIENCE_SECONDS, MAX_PATIENCE_SECONDS = 0.002, 0.012  # For each other camera in the last batch, and in all.
+PATIENCE_SECONDS, MAX_PATIENCE_SECONDS = 0.002, 0.012  # The first is for each other camera in the last batch.
 
 # These reasons speak of still images, so a video gets other words.
 REWORDED = {

@@ -67,7 +67,7 @@ def _ask_limits(card: Card, codec: str, extra_bits: int) -> VideoLimits:
     if error := _limits(card.video_driver(), CODECS[codec], extra_bits, found):
         raise _failed_call("cuvidGetDecoderCaps", error)
     if not found[0]:
-        raise NotExact(f"this card does not decode {8 + extra_bits}-bit {codec}")
+        raise NotExact(f"this GPU does not decode {8 + extra_bits}-bit {codec}")
     return VideoLimits(found[0], (found[1], found[2]), (found[3], found[4]))
 
 

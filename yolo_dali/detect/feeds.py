@@ -104,7 +104,7 @@ AnyFeed = FileFeed | CameraFeed | ScreenFeed
 
 
 def open_feed(source: Any, buffer: bool = False, **settings: Any) -> AnyFeed:
-    """Only cameras need a `buffer`. A list keeps its order, so that the results match the caller's paths."""
+    """Opens any source. Only cameras use `buffer`. A list keeps its order, so that the results match its paths."""
     is_list = isinstance(source, (list, tuple))
     if isinstance(source, str) and (downloaded := download(source)):
         return FileFeed(LoadImages(downloaded.path, **settings), downloaded)

@@ -28,7 +28,7 @@ class Painter:
         return pen.result()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled `Found` has no painter, so that it loads without the model's library."""
+        """Pickles as None, so that a pickled `Found` loads without the model's library."""
         return dict.get, ({}, None)
 
 

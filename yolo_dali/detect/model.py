@@ -135,7 +135,7 @@ def load_model(
     augment: bool,
     yolov5: Path | None,
 ) -> Model:
-    """`weights` is what detect.py takes, or a loaded model, which keeps its device and precision."""
+    """Loads what detect.py's --weights takes, or adopts a loaded model with its device and precision."""
     if isinstance(weights, torch.nn.Module):
         return _adopted(weights, device, img_size, half, augment, yolov5)
     parts = installed.load(yolov5)

@@ -59,7 +59,7 @@ class UltralyticsModel(Model):
         self.suppression = AnchorFreeSuppression(predictor.model.end2end, has_our_frames and is_proved(Part.NMS))
 
     def on_originals(self, batch: Batch, boxes: torch.Tensor, images: np.ndarray) -> np.ndarray:
-        """Unlike detect.py, Ultralytics does not round the boxes."""
+        """Maps boxes to the originals. Unlike detect.py, Ultralytics does not round them."""
         geometries = [batch.geometries[image] for image in images]
         for geometry in set(geometries):
             own = torch.tensor([each == geometry for each in geometries]).nonzero()[:, 0].to(boxes.device)

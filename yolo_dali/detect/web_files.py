@@ -50,7 +50,7 @@ def download(url: str) -> Downloaded | None:
 
 
 def _proxy_of_downloads(url: str) -> dict[str, str]:
-    """YOLOv5 downloads a file through Python's proxies, such as HTTPS_PROXY, and not through FFmpeg's."""
+    """Chooses the proxy as YOLOv5's downloads do: by Python's variables, such as HTTPS_PROXY, and not FFmpeg's."""
     parts = urlsplit(url)
     is_bypassed = urllib.request.proxy_bypass(parts.hostname or "")
     proxy = "" if is_bypassed else urllib.request.getproxies().get(parts.scheme, "")

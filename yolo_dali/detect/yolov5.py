@@ -62,7 +62,7 @@ def _imported_from(name: str) -> Path | None:
 
 
 def _refuse_namesakes(root: Path) -> None:
-    """If another `models` or `utils` has been imported, Python would hand it to this checkout in silence."""
+    """Raises if another `models` or `utils` has been imported, which Python would hand to this checkout."""
     for name in ("models", "utils"):
         if (other := _imported_from(name)) and (other / name).resolve() != (root / name).resolve():
             raise ValueError(f"the YOLOv5 in {root} cannot be imported: this process has the `{name}` of {other}")

@@ -1,1 +1,1 @@
-"""The card, its memory and its kernels."""
+"""The GPU, which the code calls a `Card`, with its memory and its kernels."""

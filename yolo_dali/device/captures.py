@@ -20,7 +20,7 @@ _hold, _let_go = core.function("hold_sessions", None, waits=True), core.function
 
 @contextlib.contextmanager
 def no_decoder_starts_or_ends() -> Iterator[None]:
-    """They wait until the block is over. The collector is off too, since it may end one on this very thread."""
+    """Holds back every decoder's start and end. The garbage collector pauses too, since it may end a decoder."""
     with _collector_off():
         _hold()
         try:
@@ -40,7 +40,7 @@ def _collector_off() -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
-    """Extends that to the program's own captures, for as long as a loader may start decoders."""
+    """Holds decoders back during the program's own captures too, for as long as a loader may start any."""
     with _guarded():
         stream = torch.cuda.graph.default_capture_stream  # Another thread may have begun one already.
         while stream is not None and cuda.cuStreamIsCapturing(stream.cuda_stream)[1]:
@@ -50,7 +50,7 @@ def watching() -> Iterator[None]:
 
 @WhileNeeded
 def _guarded() -> Iterator[None]:
-    """Neither torch nor CUDA announces a capture, so torch's call is wrapped."""
+    """Wraps torch's `capture_begin`, since neither torch nor CUDA announces a capture."""
     graphs: Any = torch.cuda.CUDAGraph
     begin = graphs.capture_begin
 

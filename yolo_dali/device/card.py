@@ -41,7 +41,7 @@ class Card:
         forks.leak_at_fork(self)
 
     def keep(self, make: Callable[..., T], *arguments: Hashable) -> T:
-        """`make(card, *arguments)`, made once. A refusal is kept too, unless it is a failure that may pass."""
+        """Returns `make(card, *arguments)`, which runs once. A refusal is kept too, but not a passing failure."""
         key = (make, *arguments)
         if key not in self._kept:
             with self._keeping, self.working():
@@ -66,7 +66,7 @@ class Card:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """Wrap all use of the card's memory, streams and engines in this. It names torch's failures as the card's."""
+        """Makes the GPU current, and turns torch's failures into `CardFailure`. All use of the GPU goes inside it."""
         try:
             with self._on_own_stream():
                 yield
@@ -84,7 +84,7 @@ class Card:
         return host.to(self.device, copy=True)
 
     def thread_stream(self) -> CudaStream:
-        """The calling thread's own, which goes with it."""
+        """Returns the calling thread's own stream, which is freed when the thread ends."""
         if not hasattr(self._per_thread, "stream"):
             self._per_thread.stream = self.new_stream()
         return self._per_thread.stream
@@ -117,7 +117,7 @@ class Card:
             yield
 
     def pinned_array(self, nbytes: int) -> np.ndarray:
-        """Unlike torch's pinned memory, this goes back to the system when it is dropped."""
+        """Allocates pinned memory that, unlike torch's, goes back to the system when it is dropped."""
         address = check(cuda.cuMemHostAlloc(nbytes, cuda.CU_MEMHOSTALLOC_PORTABLE))
         memory = (ctypes.c_ubyte * nbytes).from_address(address)
         self.when_dropped(memory, cuda.cuMemFreeHost, address)
@@ -153,7 +153,7 @@ class Card:
         return stream
 
     def launch(self, launches: Iterable[kernel.Launch], stream: int | None = None) -> None:
-        """Queues them on a stream, by default torch's current one."""
+        """Queues kernels on a stream, by default torch's current one."""
         if stream is None:
             stream = torch.cuda.current_stream(self.device).cuda_stream
         with self._current():
@@ -183,7 +183,7 @@ def _load_module(card: Card, source: Path) -> object:
 
 @once
 def card_of(device: torch.device) -> Card | None:
-    """The process's one `Card` for a resolved device, or None for the CPU."""
+    """Returns the process's one `Card` for a resolved device, or None for the CPU."""
     return Card(device) if device.type == "cuda" else None
 
 

@@ -31,7 +31,7 @@ def check(result: tuple[Any, ...]) -> Any:
 
 
 def cuda_version() -> tuple[int, int] | None:
-    """The newest CUDA that the driver is made for, or None where there is no driver. It starts no CUDA."""
+    """Returns the newest CUDA version that the driver supports, or None without a driver. It starts no CUDA."""
     version = ctypes.c_int()
     try:
         ctypes.CDLL(CUDA_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
@@ -42,7 +42,7 @@ def cuda_version() -> tuple[int, int] | None:
 
 @functools.cache
 def video_functions() -> Functions:
-    """The table through which the core calls the driver."""
+    """Returns the table of functions through which the core calls the driver."""
     try:
         video, cuda = ctypes.CDLL(VIDEO_LIBRARY), ctypes.CDLL(CUDA_LIBRARY)
     except OSError:

@@ -67,7 +67,7 @@ def compile_for(source: Path, capability: int) -> bytes:
     known = check(nvrtc.nvrtcGetSupportedArchs())
     if capability < min(known):
         raise NotExact(
-            f"the card (compute capability {capability / 10}) is too old for NVRTC {major}.{minor}, "
+            f"the GPU (compute capability {capability / 10}) is too old for NVRTC {major}.{minor}, "
             f"which starts at {min(known) / 10}; {REMEDY}"
         )
     native = capability in known

@@ -28,7 +28,7 @@ class PinnedBlocks:
         self._lock = threading.Lock()
 
     def array(self, nbytes: int) -> np.ndarray:
-        """A flat array whose block is reused once it and all its views are gone. At the limit, a plain one."""
+        """Returns a flat array whose block is reused once all its views are gone. At the limit, it is not pinned."""
         block_bytes = 1 << (nbytes - 1).bit_length()
         with self._lock:
             self._reclaim()

@@ -96,7 +96,7 @@ class Encoder:
             ) from None
 
     def encode(self, number: int, picture: Pixels) -> None:
-        """The packets carry frame numbers in place of times."""
+        """Encodes a picture. Its packet carries the frame's number in place of a time."""
         frame = av.VideoFrame.from_numpy_buffer(_to_i420(self._fitted(picture)), "yuv420p")
         frame.pts = number
         self.packets.extend(self.stream.codec_context.encode(frame))
@@ -112,7 +112,7 @@ class Encoder:
 
 
 def _to_i420(picture: Pixels) -> Pixels:
-    """cv2.cvtColor takes one pixel's colour for four, which costs up to 2 dB. FFmpeg averages, but takes longer."""
+    """Converts BGR to I420 with averaged chroma. cv2.cvtColor alone would lose up to 2 dB, and FFmpeg is slower."""
     height, width = picture.shape[:2]
     planes = cast(Pixels, cv2.cvtColor(picture, cv2.COLOR_BGR2YUV_I420))
     halved = cv2.resize(picture, (width // 2, height // 2), interpolation=cv2.INTER_AREA)

@@ -37,7 +37,7 @@ class Encoding:
         self._encoded: Future[Encoded] | None = None  # It is None between two stretches.
 
     def add(self, seconds: float, picture: Callable[[], Pixels]) -> None:
-        """`picture` is called on another thread."""
+        """Adds the frame that `picture` returns. That function is called on another thread."""
         self._encoded = self._encoded or self._new_stretch()
         self._frames.put((self._movie.number_for(seconds), picture))
         self.count += 1
@@ -47,7 +47,7 @@ class Encoding:
             self._writing.call(self._write, encoded)
 
     def close(self) -> None:
-        """Closing starts no thread, since that is not possible at exit."""
+        """Finishes the video. It starts no thread, since that is not possible at exit."""
         self._frames.put(None)
         last, self._encoded = self._encoded, None
         with contextlib.closing(self._movie):
@@ -59,7 +59,7 @@ class Encoding:
                 self._write(last)
 
     def _new_stretch(self) -> Future[Encoded]:
-        """Its thread is a daemon, because Python waits for the others before it closes the writers that are open."""
+        """Starts a stretch on a daemon thread, since Python joins other threads before it closes open writers."""
         self._frames = SimpleQueue()
         encode = self._movie.open_stretch((number, picture()) for number, picture in iter(self._frames.get, None))
         return start_daemon("encoding", encode)[1]

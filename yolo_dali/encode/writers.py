@@ -105,11 +105,11 @@ class VideoWriter(_PassesForOpenCvs):
         return bool(self._release and self._release.alive)
 
     def get(self, propId: int) -> float:  # noqa: N803
-        """It has none of OpenCV's properties, for which OpenCV also answers 0."""
+        """Returns 0, as OpenCV does for a property that a writer lacks."""
         return 0.0
 
     def set(self, propId: int, value: float) -> bool:  # noqa: N803
-        """It has none of OpenCV's properties, so it returns False."""
+        """Returns False, as OpenCV does for a property that a writer lacks."""
         return False
 
     def getBackendName(self) -> str:  # noqa: N802

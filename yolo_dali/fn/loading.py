@@ -78,7 +78,7 @@ class _Epochs:
     def __init__(self, loader: LoadImages, batch_size: int) -> None:
         self._loader, self._batch_size = loader, batch_size
         self._batches: Iterator[Batch] = iter(())
-        self._latest: dict[tuple[int, int], Batch] = {}  # By its epoch and iteration.
+        self._latest: dict[tuple[int, int], Batch] = {}  # The key is its epoch and iteration.
 
     def batch_at(self, place: types.BatchInfo) -> Batch:
         if (key := (place.epoch_idx, place.iteration)) not in self._latest:

@@ -105,7 +105,7 @@ class Suppression:
         return images, found[:, :4], found[:, 5:] * found[:, 4:5]
 
     def _best_first(self, scores: np.ndarray, images: np.ndarray, device: torch.device) -> np.ndarray:
-        """fp16 scores often tie. How torch orders those depends on the device and their number, so it is asked."""
+        """Sorts each image's rows by score. It asks torch to order ties, since that order depends on the device."""
         order = np.lexsort((-scores, images))
         tied = np.unique(images[1:][(np.diff(scores[order]) == 0) & (np.diff(images) == 0)])
         if len(tied):

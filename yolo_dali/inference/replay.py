@@ -43,7 +43,7 @@ class Graph:
     """Graphs that share a `pool` of memory must run one after another."""
 
     def __init__(self, model: torch.nn.Module, images: torch.Tensor, width: int, card: Card, pool: Any) -> None:
-        """The model must just have run on such images, which sets up cuDNN and YOLOv5's grids."""
+        """Captures the graph. The model must just have run on such images, which sets up cuDNN and YOLOv5's grids."""
         with torch.inference_mode(False):  # What is made in that mode cannot be changed outside it.
             self._images = torch.zeros(width, *images.shape[1:], dtype=images.dtype, device=images.device)
         # YOLOv5 drops its grids at the next change of shape, and the graph goes on reading them.
@@ -99,7 +99,7 @@ def same_bits(results: Any, expected: Any) -> bool:
 
 
 def free_bytes(device: torch.device) -> int:
-    """What torch holds and does not use counts as free."""
+    """Returns the device's free memory, including what torch holds and does not use."""
     if device.type != "cuda":
         return available_bytes()
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -72,7 +72,7 @@ def _digest(definition: ast.FunctionDef) -> str:
 
 
 def _normalised(node: Any) -> str:
-    """`ast.dump` differs between versions of Python, which add fields and leave out empty ones."""
+    """Spells a syntax tree in the same way on every version of Python, which `ast.dump` does not."""
     match node:
         case list():
             return ",".join(filter(None, map(_normalised, node)))

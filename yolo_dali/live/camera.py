@@ -133,7 +133,7 @@ class Camera:
             self._retry_or_end(feed, "it stopped short of its duration")
 
     def _retry_or_end(self, feed: Feed, shortfall: str) -> None:
-        """Where errors are hidden from us, only a second try tells an outage from an overstated duration."""
+        """Retries once at an early end. OpenCV hides errors, so only that tells an outage from a false duration."""
         if feed.frames != self._stopped_short_at:
             self._stopped_short_at = feed.frames
             raise ConnectionError(shortfall)

@@ -165,7 +165,7 @@ class Connection:
         self._last_seconds[index] = seconds + length
 
     def _vouched_for(self, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
-        """A broken connection flushes out a half-received packet, so each waits for the next, or for a proper end."""
+        """Yields each packet once the next or a proper end has come, since a broken connection flushes out half."""
         held = None
         try:
             for packet in packets:

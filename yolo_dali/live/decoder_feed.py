@@ -20,7 +20,7 @@ USUAL_CAMERA_RATE = 30
 def play_with(
     route: Decoder, feed: Feed, placement: Placement, stream: av.VideoStream, coded: Iterator[av.Packet]
 ) -> None:
-    """The packets start at a key frame. Raises `NotExact` where the decoder has to stop."""
+    """Plays packets that start at a key frame. Raises `NotExact` where the decoder has to stop."""
     slot = feed.slot
     decoder, first_packet, rest, reason = start(route, placement, stream, coded, True, not slot.is_finite)
     packets = itertools.chain([first_packet], rest)
@@ -46,12 +46,12 @@ def play_with(
 
 
 def _tick_seconds(stream: av.VideoStream) -> float:
-    """MJPEG over HTTP has no clock. By the 25 frames a second that FFmpeg makes up, a backlog would look on time."""
+    """Returns the stream's tick. MJPEG over HTTP has none, and by FFmpeg's guess a backlog would look on time."""
     return 1 / USUAL_CAMERA_RATE if stream.container.format.name == "mpjpeg" else float(stream.time_base or 0)
 
 
 def _play_run(feed: Feed, session: Session, run: list[Packet]) -> None:
-    """Frames that a newer one of the run would replace at once are not copied out."""
+    """Decodes a run of packets, and copies out only the frames that a newer one would not replace at once."""
     shown = [packet for packet in run if not packet.is_discarded]
     # Where the decoder holds frames back, the newest to come out is not among the last to go in.
     replaced = 0 if feed.slot.is_buffered or session.owed else max(len(shown) - feed.vid_stride, 0)

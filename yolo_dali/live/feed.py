@@ -59,7 +59,7 @@ class Feed:
         self._last_frame_at, self.login.refusals = time.monotonic(), 0
 
     def expect_pictures(self) -> None:
-        """Call while video arrives. Raises if it has gone on for too long without giving a frame."""
+        """Raises if video has kept arriving for too long without giving a frame."""
         limit = max(MAX_KEY_FRAME_SECONDS, self.timeout_seconds)
         may_be_held_up = self.slot.is_finite and self.frames  # A full buffer makes a finite source wait.
         if not may_be_held_up and time.monotonic() - self._last_frame_at > limit:

@@ -84,7 +84,7 @@ class Gateway(ThreadingTCPServer):
         self.fetcher = Fetcher(feed, client, self._wants_out)
         self._group, self._key = feed.group, secrets.token_bytes()
         self._replying: list[threading.Thread] = []
-        self._references: dict[str, dict[str, str]] = {}  # By playlist, the URL behind each of our paths.
+        self._references: dict[str, dict[str, str]] = {}  # For each playlist, it maps our paths to their URLs.
         self.source_path = self._path_of(target, re.sub(r"\W", "", _suffix(target)))
         self.url = f"http://{LOOPBACK}:{self.server_address[1]}{self.source_path}"
 

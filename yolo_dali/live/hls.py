@@ -174,7 +174,7 @@ class Fetcher:
         return in_time(self._client.hang_up, work, self._feed.timeout_seconds, self._wants_out)
 
     def _give_up(self, url: str, error: ConnectionError) -> None:
-        """A recording can be resumed, so its segment gets another connection's chance, unless it is plainly gone."""
+        """Skips a failed segment, or sets `outage`. A recording's segment gets a second try unless it is gone."""
         self.last_failure, failed = str(error), self._feed.failed_segments
         owner = next((playlist for playlist in self._playlists.values() if url in playlist.numbers), None)
         is_needed = url in self._playlists or any(url in each.keys_and_headers for each in self._playlists.values())

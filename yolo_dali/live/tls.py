@@ -26,7 +26,7 @@ class Trust(NamedTuple):
         return cls(verify, ca_file, *client)
 
     def context(self) -> ssl.SSLContext:
-        """With `verify` off, the context also accepts the old TLS versions and ciphers that FFmpeg accepts."""
+        """Makes an SSL context. With `verify` off, it also accepts the old versions and ciphers that FFmpeg accepts."""
         context = ssl.create_default_context(cafile=self.ca_file if self.verify else None)
         if not self.verify:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE

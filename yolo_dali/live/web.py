@@ -154,7 +154,7 @@ class WebClient:
         return next((login for server, login in self._logins.items() if self._is_same_server(server, url)), None)
 
     def _add_cookie(self, line: str) -> None:
-        """A cookie that names no domain is for the source's host."""
+        """Adds a cookie from FFmpeg's options. One that names no domain is for the source's host."""
         (name, _, value), *rest = (field.strip().partition("=") for field in line.split(";"))
         attributes = {key.lower(): setting for key, _, setting in rest}
         domain = re.sub(r":\d+$", "", attributes.get("domain", "")) or urlsplit(self._source).hostname or ""
@@ -249,7 +249,7 @@ def _target_of(url: str) -> str:
 
 @contextlib.contextmanager
 def _unlogged() -> Iterator[None]:
-    """urllib3 logs each URL, with the tokens in it. The filter stays: a removal makes other threads skip one."""
+    """Keeps urllib3 from logging our URLs' tokens. The filter stays, since a removal makes other threads skip one."""
     for name in URL_LOGGERS:
         logging.getLogger(name).addFilter(_is_from_elsewhere)
     _asking.is_ours = True

@@ -29,11 +29,11 @@ NO_GPU = "no CUDA device is available"
 FORKED = "CUDA was started before this process was forked; start children with the 'spawn' method"
 LIBRARIES = {"ffmpeg": "FFmpeg", "opencv": "OpenCV"}
 
-reasons_logged: set[str] = set()  # By all loaders, since a server makes one for each request.
+reasons_logged: set[str] = set()  # All loaders share it, since a server makes one for each request.
 
 
 def watch_item(loader: Loader, letterboxes: torch.Tensor | None, row: int) -> None:
-    """Called for each tuple, with the run of letterboxes that it is from. `work_ahead` replaces this function."""
+    """Does nothing until `work_ahead` replaces it. Loaders call it with each tuple's run of letterboxes."""
 
 
 class FallbackError(RuntimeError):

@@ -47,7 +47,7 @@ class Batch:
         return len(self.paths)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle's images are on the host. torch would lend them from the card of a worker that may end first."""
+        """Pickles the images on the host. torch would lend them from the GPU of a worker that may end first."""
         return Batch, tuple((vars(self) | {"images": self.images.cpu()}).values())
 
     def __copy__(self) -> Batch:
@@ -101,16 +101,16 @@ class Batch:
 
 
 def scaled(images: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """As detect.py does it. Multiplying by 1/255 would round in another way."""
+    """Scales images to 0..1 by a division, as detect.py does. Multiplying by 1/255 would round in another way."""
     return images if dtype == torch.uint8 else images.to(dtype).div_(255)
 
 
 def _unbox(rows: torch.Tensor, geometry: Geometry) -> torch.Tensor:
-    """YOLOv5 works the scale out again from the shapes, and keeps the padding's fraction."""
+    """Maps boxes to the original in place. Like YOLOv5, it works the scale out anew, with fractional padding."""
     sides = list(zip(geometry.output_hw, geometry.source_hw, strict=True))[::-1]
     scale = min(padded / side for padded, side in sides)
     for axis, (padded, side) in enumerate(sides):
-        # By a Python number: a GPU rounds a division by a tensor in another way.
+        # The divisor is a Python number, since a GPU rounds a division by a tensor in another way.
         rows[..., axis:4:2].sub_((padded - side * scale) / 2).div_(scale).clamp_(0, side)
         if origin := geometry.origin_xy[axis]:
             rows[..., axis:4:2] += origin

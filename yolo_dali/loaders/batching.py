@@ -47,7 +47,7 @@ class Slice(NamedTuple):
         return head, self._replace(start=middle, paths=self.paths[count:])
 
     def by_crop(self) -> list[Slice]:
-        """Each frame's crops, in turn."""
+        """Returns a slice for each crop of each frame, or this slice if there are no crops."""
         frames = enumerate(self.paths, self.start)
         return [Slice(crop, at, at + 1, [path], self.fps) for at, path in frames for crop in self.run.crops] or [self]
 
@@ -92,12 +92,12 @@ class Gathering(Generic[T]):
         yield from self.flush()
 
     def missing(self, run: Rendered) -> int:
-        """No slice of the run may have more frames."""
+        """Returns how many frames the run's batch still lacks. No slice that is added may have more."""
         group = self._groups.get(self._kind_of(run))
         return self._size - len(group.indices) if group else self._size
 
     def overdue(self, run: Rendered) -> T | None:
-        """A short batch that has to come before the run is added."""
+        """Returns a short batch that has to be yielded before this run is added, if there is one."""
         own_kind = self._kind_of(run)
         for kind, group in self._groups.items():
             if kind != own_kind:

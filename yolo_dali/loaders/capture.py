@@ -70,7 +70,7 @@ class Capture:
         return self._real
 
     def _reopen(self) -> None:
-        """The capture that only describes the file has a single thread, and a fork may have shared it."""
+        """Opens a capture that decodes. The first one has a single thread, and a fork may have shared it."""
         self._real, self._decodes = MendedCapture(self._source), True
 
     def _catch_up(self) -> None:

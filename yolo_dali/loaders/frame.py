@@ -34,7 +34,7 @@ class Frame:
         return (*self._run.format.shown_hw, 3)
 
     def tensor(self) -> torch.Tensor:
-        """The picture on the loader's device, ready on the current stream."""
+        """Returns a copy of the picture as a tensor on the loader's device, ready on the current stream."""
         if self._card is None or self._run.on_host:
             return torch.from_numpy(self._run.arrays[self._index]).to(
                 self._card.device if self._card else "cpu", copy=True
@@ -43,7 +43,7 @@ class Frame:
         return draw(self._card, self._run.planes[self._index], self._run.format)
 
     def copy(self) -> Pixels:
-        """The picture as a NumPy array."""
+        """Returns a copy of the picture as a NumPy array."""
         if self._card is None or self._run.on_host:
             return self._run.arrays[self._index].copy()
         return to_host.original(self._card, self._run, self._index)
@@ -57,7 +57,7 @@ class Frame:
         return self  # Nothing changes one.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the picture itself, and loads without a GPU."""
+        """Pickles the pixels themselves, so that the pickle loads without a GPU."""
         return Frame, (Pictures.from_bgr(self.copy()), None)
 
     def __repr__(self) -> str:

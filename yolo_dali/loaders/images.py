@@ -109,7 +109,7 @@ class LoadImages(Loader):
         self._rewind()
 
     def __getattr__(self, name: str) -> Any:
-        """YOLOv5 opens the first video in its constructor. That decodes a frame, so we wait until it is needed."""
+        """Opens the first video when `cap` is first read. YOLOv5's constructor does so, but that decodes a frame."""
         if name not in FROM_CAPTURE or not any(self.video_flag):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         first = self.video_flag.index(True)
@@ -117,7 +117,7 @@ class LoadImages(Loader):
         return vars(self)[name]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has not started, and shares no pass and no capture."""
+        """Leaves out the pass and the capture, so that a copy starts afresh."""
         state = {name: value for name, value in vars(self).items() if name not in FROM_CAPTURE}
         return state | dict.fromkeys(("_pass", "_placement", "_loop")) | {"decoders": {}, "skipped": {}, "damaged": {}}
 
@@ -216,7 +216,6 @@ class LoadImages(Loader):
             self._rewind()
 
     def _find(self, path: Inputs) -> Sequence[tuple[Source, str]]:
-        """Each source with its kind."""
         return find_sources(path)
 
     def _rewind(self) -> None:
@@ -234,7 +233,7 @@ class LoadImages(Loader):
     def _start(
         self, batched: bool, originals: bool = True, cropping: Cropping | None = None, in_order: bool = True
     ) -> Pass:
-        if self._pass:  # Until then, a seek of `cap` holds.
+        if self._pass:  # Before the first pass, a seek of `cap` must hold.
             self._pass.is_superseded = not self._pass.is_over
             self.close()
             self._rewind()
@@ -275,7 +274,7 @@ class LoadImages(Loader):
                 yield from gathering.add(part)
 
     def _next_run(self, own: Pass) -> Rendered | None:
-        """The run that holds the next frame. Reports what happened on the way there."""
+        """Returns the run that holds the next frame, and reports what happened on the way there."""
         own.check()
         while own is self._pass:
             if self._video is not None and self._shows(self._video) and self.cap.is_taken:

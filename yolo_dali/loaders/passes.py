@@ -42,7 +42,7 @@ class Pass:
             raise RuntimeError("this iterator is spent: its loader has started afresh, for another one")
 
     def next_event(self) -> Event | None:
-        """An error ends the pass, and releases all that it holds. After a Ctrl-C it can go on."""
+        """Returns the next event. Any error but Ctrl-C ends the pass, and releases all that it holds."""
         self.check()
         try:
             return self._next_event()
@@ -83,7 +83,7 @@ class Pass:
             raise
 
     def follow(self, capture: Capture, last_seconds: float | None) -> None:
-        """From now on, the rest of the capture's file comes from it."""
+        """Reads the rest of the current video from a capture that the caller has moved."""
         with self._busy:
             if self._taken is None and not self.is_over:
                 self._reading.close()

@@ -36,7 +36,7 @@ class Stacker:
         return agree
 
     def geometry(self, picture: Pictures) -> Geometry:
-        """A camera that returns at another size is centred in the batch's shape, as `scale_boxes` assumes."""
+        """Places a picture in the batch's shape. One of another size is centred, as `scale_boxes` assumes."""
         geometry = self._fit.place(picture.format.shown_hw)
         if geometry.output_hw == self._batch_hw:
             return geometry

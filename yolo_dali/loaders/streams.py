@@ -34,7 +34,7 @@ Include = Literal["fresh", "live", "all"]
 
 
 def _of_each_camera(field: str) -> Any:
-    """One of YOLOv5's lists. Programs assign to them too, such as to name their output files."""
+    """Makes a property for one of YOLOv5's lists. Programs also assign to those, such as to name output files."""
 
     def read(loader: LoadStreams) -> list[Any]:
         return [getattr(slot, field) for slot in loader._fleet.slots]
@@ -243,7 +243,7 @@ class LoadStreams(Loader):
         self._report_fallback(slot.shown_address, slot.decoder)
 
     def _refuse_fallback(self, slot: Slot) -> None:
-        """Unlike `_report_fallback`, this leaves the other cameras running."""
+        """Raises if a new camera needs a forbidden fallback, and leaves the other cameras running."""
         if not self._fallback and slot.decoder.is_fallback:
             raise FallbackError.of(slot.shown_address, slot.decoder)
 

@@ -1,1 +1,1 @@
-"""One pass: routing and fallback, the DALI stage, and the ordered queue."""
+"""One pass over files: the jobs that decode them, and the queue that puts their frames in order."""

@@ -46,11 +46,11 @@ class Finisher:
         return 3 * sum(math.prod(each.output_hw) for each in self._geometries(pixels)) * self.outputs.letterbox
 
     def kept_bytes(self, pixels: PixelFormat) -> int:
-        """What one frame takes while it waits."""
+        """Returns the memory that one frame takes while it waits for the caller."""
         return self.letterbox_bytes(pixels) + pixels.nbytes * self.outputs.originals
 
     def finish(self, runs: Sequence[Decoded]) -> list[Rendered]:
-        """Pictures on the host are uploaded and take the kernel. If the GPU refuses that, they stay on the host."""
+        """Makes the runs' letterboxes. Pictures on the host go to the GPU for that, unless the GPU refuses."""
         moved = self.uploaded(runs)
         if moved is not runs and not isinstance(finished := attempt(self._finish, moved), NotExact):
             return finished

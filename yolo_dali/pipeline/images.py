@@ -29,11 +29,11 @@ RARE_SHARE = 0.02  # OpenCV gets all cores for a larger share of the files.
 # A batch costs some 4 ms that no other can overlap, so it must be large, and few images are not worth splitting.
 MAX_JOB_BYTES, UNSPLIT_IMAGES = 960 * 2**20, 32
 MAX_ARRAY_SAMPLES = 48 * 2**20  # The BGR of two runs is on the host at once.
-BYTES_PER_SAMPLE = 3  # With its coefficient.
+BYTES_PER_SAMPLE = 3  # A sample takes one byte, and its coefficient two.
 # Small pictures share a turn at DALI. A large one is uploaded at once, so that the next one reuses its memory.
 UPLOADED_RUN_BYTES = 4 * 2**20
 
-Image = tuple[int, Source]  # With its index among the files.
+Image = tuple[int, Source]  # The number is its index among the files.
 
 
 class ImageReader:
@@ -56,7 +56,7 @@ class ImageReader:
         return None if isinstance(size_hw, NotExact) else size_hw
 
     def read(self, file: int, sources: Sequence[Source]) -> Events:
-        """`sources` are those of this file and the next ones."""
+        """Yields the events of consecutive images, of which the first has the index `file`."""
         done = 0
         while done < len(sources):
             done += yield from self._batch(file + done, sources[done:])
@@ -91,7 +91,7 @@ class ImageReader:
         return Decoder(decoder.name), [finished] * count if isinstance(finished, NotExact) else finished
 
     def _finished(self, file: int, outcomes: Sequence[Outcome]) -> list[Rendered | NotExact]:
-        """Where order is not wanted, photos of one format become one run. None passes a refusal, which may raise."""
+        """Letterboxes the outcomes. Out of order, photos of one format join one run, but never across a refusal."""
         turns: list[NotExact | None] = []
         groups: list[tuple[list[Pictures], list[int]]] = []
         open_groups: dict[PixelFormat, tuple[list[Pictures], list[int]]] = {}
@@ -188,7 +188,7 @@ class ImageJobs:
         self._reader = ImageReader(placement, finisher, self._batch_bytes, OpenCvImages(host_bytes, spare))
 
     def jobs(self, images: Sequence[Image]) -> Iterator[Job]:
-        """The images are consecutive files."""
+        """Shares consecutive image files out among jobs."""
         cores, start, cropping = min(usable_cores(), MAX_OPENCV_THREADS), 0, self._outputs.cropping
         if len(images) > 1 and (size_hw := self._reader.peek(images[0][1])) and cropping:
             cropping.of(size_hw)  # Shows how many crops to expect.

@@ -46,7 +46,7 @@ class OrderedQueue:
 
     def __init__(self, group: ThreadGroup, budget_bytes: int) -> None:
         self.group, self.budget_bytes = group, budget_bytes
-        self.total_bytes = 0  # Of all the frames so far.
+        self.total_bytes = 0  # It counts all the frames so far.
         self._entries: deque[_Entry] = deque()
         self._unstarted: deque[_Entry] = deque()
         self._reserved_bytes = self._running = self._unread = self._workers = 0

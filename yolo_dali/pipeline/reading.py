@@ -31,7 +31,7 @@ class Reading:
         self, items: Sequence[Image | Video], finisher: Finisher, placement: Placement, budget_bytes: int | None
     ) -> None:
         self._finisher, self._ahead = finisher, deque[Event]()
-        self._last_frames: dict[int, Position] = {}  # Of the file that is being read.
+        self._last_frames: dict[int, Position] = {}  # Only the file that is being read has one.
         self._reopened_at: tuple[int, Position | None] | None = None
         budget_bytes, self._group = budget_bytes or default_budget(placement.card), ThreadGroup()
         self._queue = OrderedQueue(self._group, budget_bytes)
@@ -76,7 +76,7 @@ class Reading:
         self._ahead.clear()
 
     def _prefetch(self) -> None:
-        """The next run comes down while the caller works through this one. An error waits for its turn."""
+        """Starts the next run's download, while the caller works through this one. An error waits for its turn."""
         try:
             while self._fetch(wait=False) and not isinstance(self._ahead[-1], (Rendered, NearEnd)):
                 pass
@@ -97,7 +97,7 @@ class Reading:
         return bool(event)
 
     def _reopen_if_grown(self, video: VideoFile) -> bool:
-        """Not twice without a new frame, or a file that grows by sound alone would be read over and over."""
+        """Reads on in a grown file, but not twice without a new frame, since a file may grow by sound alone."""
         place = video.index, self._last_frames.get(video.index)
         if place == self._reopened_at or not video.has_grown():
             return False

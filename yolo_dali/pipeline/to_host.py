@@ -55,7 +55,7 @@ class Download:
             self._scratch(thread, min(starts.step, len(pictures)) * nbytes)
 
     def start(self, runs: Sequence[Downloadable]) -> list[Pixels]:
-        """An array for each frame of each run."""
+        """Starts the download, and returns an array for each frame of each run."""
         self.wait()
         parts = [part for run in runs for part in self._parts(run)]
         arrays = [array for part in parts for array in part.arrays]
@@ -99,7 +99,7 @@ class Download:
 
 
 def original(card: Card, pictures: Pictures, index: int) -> Pixels:
-    """One picture's BGR. Any thread may ask, and it waits for none of the caller's work on the card."""
+    """Downloads one picture as BGR. Any thread may ask, and it waits for none of the caller's work on the GPU."""
     array = np.empty(_shape(pictures), np.uint8)
     with card.working():
         _bring(card, _Part(pictures, index, [array]), card.empty)

@@ -56,7 +56,7 @@ RUN_BYTES, KEPT_RUN_BYTES = 40 * 2**20, 192 * 2**20
 DOWNLOADED_RUN_BYTES = 96 * 2**20  # The BGR of two is on the host at once.
 HOST_LETTERBOX_BYTES = 4 * 2**20  # They stay in the processor's caches.
 MIN_RUN_FRAMES, MAX_RUN_FRAMES = 8, 128
-RUNS_AHEAD = 8  # Of a job whose length is not known.
+RUNS_AHEAD = 8  # A job whose length is not known may decode this many runs ahead.
 CORES_PER_OPENCV_VIDEO = 4
 
 
@@ -79,7 +79,7 @@ class _Runs(NamedTuple):
     frames: int
     drawn_bytes: int
     working_bytes: int
-    kept_bytes: int  # For each frame that waits.
+    kept_bytes: int  # Each frame that waits takes this much.
 
 
 @dataclass
@@ -105,7 +105,7 @@ class VideoJobs:
                         yield [step] if isinstance(step, Refused) else step
 
     def takeover(self, refused: Refused, first_number: int) -> Job:
-        """The job that reads the rest of a video, from the first frame that the caller has not had."""
+        """Returns the job that reads the rest of a video, from the first frame that the caller has not had."""
         route = successor(refused.route, refused.refusal, Situation.MID_FILE, first_number)
         if route.name == "ffmpeg":
             events = _until_refused(refused.video, self._by_ffmpeg(refused.video, route), route)
@@ -116,7 +116,7 @@ class VideoJobs:
         return self._opencv_job(refused.video, route, first_number)
 
     def continuation(self, grown: VideoFile, last: Position | None) -> Job:
-        """The job that reads a file anew, from the frame after the `last` that the caller has had."""
+        """Returns the job that reads a grown file anew, from the frame after the `last` that the caller has had."""
         first_number = last.number + 1 if last else 0
 
         def work() -> Events:
@@ -184,7 +184,7 @@ class VideoJobs:
     def _cut(
         self, video: DecodableVideo, runs: _Runs, hurried: Callable[[Iterator[Stretch]], Iterator[Stretch]] = iter
     ) -> Iterator[tuple[Stretch, Iterator[Packet] | None]]:
-        """The pieces that hold wanted frames. One that is too large to hold comes with the rest of its packets."""
+        """Yields the pieces with wanted frames. One that is too large to hold comes with the rest of its packets."""
         most_bytes = min(self.budget_bytes // 64, MAX_PIECE_BYTES)
         stretches = hurried(cut(video.packets, max(MIN_PIECE_PACKETS, runs.frames * 3 // 4), most_bytes))
         for stretch in stretches:
@@ -198,7 +198,7 @@ class VideoJobs:
                 yield stretch.trimmed(), None
 
     def _by_ffmpeg(self, refused: VideoFile, route: Decoder) -> Iterator[Event]:
-        """Without the card, which may be what has failed."""
+        """Reads the rest of a refused video with FFmpeg, and leaves out the GPU, which may be what has failed."""
         with _reopened(refused, route.from_frame) as file:
             yield from self._in_one_job(file, DecodableVideo(file, self.placement._replace(card=None), route), route)
 

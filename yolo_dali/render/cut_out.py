@@ -23,7 +23,7 @@ MAX_GRID_ROWS = 65535
 
 
 def clipped(boxes_xyxy: Any, index: Any, sizes_hw: Sequence[tuple[int, ...]]) -> tuple[np.ndarray, np.ndarray]:
-    """Each box's image, and its corners in whole pixels. Fractions are dropped, as `int` drops them."""
+    """Returns each box's image, and its clipped corners in whole pixels. Fractions are dropped, as by `int`."""
     given = _numbers("boxes_xyxy", boxes_xyxy)
     given = given.reshape(0, 4) if given.shape == (0,) else given
     if given.ndim != 2 or given.shape[1] < 4:
@@ -59,7 +59,7 @@ def _numbers(name: str, value: Any) -> np.ndarray:
 def cut_out(
     card: Card | None, pictures: Sequence[Pictures], boxes: np.ndarray, size_hw: tuple[int, int]
 ) -> torch.Tensor:
-    """RGB (K, 3, H, W), on the current stream. Each run has one picture.
+    """Returns the resized boxes as RGB (K, 3, H, W), on the current stream. Each run must have one picture.
 
     `boxes` is int32 (K, 5): the picture's index, then x1, y1, x2, y2, which enclose some of it and nothing else.
     """

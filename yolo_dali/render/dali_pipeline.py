@@ -76,7 +76,7 @@ class Pipelines:
 
 
 def _disown_pipelines() -> None:
-    """At a forked child's exit, DALI would wait for threads that were not copied."""
+    """Leaks the inherited pipelines. At a forked child's exit, DALI would wait for threads that are not there."""
     for pipeline in _built:
         leak(pipeline._pipe)
         pipeline._pipe = None

@@ -33,7 +33,7 @@ class DrawJob(NamedTuple):
     as_rgb: bool = False
 
     def continues(self, earlier: DrawJob) -> bool:
-        """Whether its pictures are like those of the earlier job, and lie right behind them."""
+        """Tells whether this job's pictures are like the earlier job's, and lie right behind them."""
         is_next = self.source_address == earlier.source_address + earlier.layers * earlier.format.nbytes
         return is_next and (self.format, self.geometry) == (earlier.format, earlier.geometry)
 

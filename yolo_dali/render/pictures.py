@@ -45,14 +45,14 @@ class Orientation(enum.IntFlag):
 
     @staticmethod
     def marker() -> Pixels:
-        """A BGR picture whose turns and mirrorings can all be told apart."""
+        """Returns a BGR picture whose turns and mirrorings can all be told apart."""
         image = np.zeros((32, 64, 3), np.uint8)
         image[:16, :16] = 255
         return image
 
     @classmethod
     def of_marker(cls, shown: Pixels) -> Orientation:
-        """What was done to `marker()` to give this picture."""
+        """Works out how `marker()` was turned and mirrored to give this picture."""
         turned = shown.shape[0] > shown.shape[1]
         stored = shown.swapaxes(0, 1) if turned else shown
         corners = stored[[4, 4, -4, -4], [4, -4, 4, -4], 0]
@@ -101,7 +101,7 @@ class PixelFormat:
     stored_hw: tuple[int, int]
     orientation: Orientation = Orientation.UPRIGHT
     conversion: Conversion = NO_CONVERSION
-    table: ColourTable | None = None  # Only with P010.
+    table: ColourTable | None = None  # Only P010 can have one.
 
     @cached_property
     def shown_hw(self) -> tuple[int, int]:

@@ -110,7 +110,7 @@ class CardRenderer:
             self._pipelines.release()
 
     def _empty(self, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
-        """Tensors that lie back to back, which is how DALI takes and gives a batch without a copy of its own."""
+        """Allocates tensors back to back, which is how DALI takes and gives a batch without a copy of its own."""
         if len(shapes) == 1:
             return [self._card.empty(*shapes[0])]
         sizes = list(map(math.prod, shapes))
@@ -118,13 +118,13 @@ class CardRenderer:
 
 
 def _sample_shapes(group: Group) -> tuple[tuple[int, int, int, int], tuple[int, int, int, int]]:
-    """The shapes of a group before and after DALI."""
+    """Returns the shapes of a group before and after DALI."""
     count, geometry = sum(len(pictures) for pictures, _ in group), group[0][1]
     return (count, *geometry.resized_hw, 3), (count, 3, *geometry.output_hw)
 
 
 def _draw_jobs(groups: Sequence[Group], output_address: int) -> list[DrawJob]:
-    """Runs that are alike and lie back to back make one job."""
+    """Returns the kernel's jobs. Runs that are alike and lie back to back share one."""
     jobs: list[DrawJob] = []
     for pictures, geometry in (run for group in groups for run in group):
         job = DrawJob(pictures.planes.data_ptr(), output_address, pictures.format, geometry, len(pictures), as_rgb=True)

@@ -12,7 +12,7 @@ STAGING_BYTES = 8 * 2**20  # Pinning is slow, and every decoding thread needs a 
 
 
 def upload(card: Card, runs: Sequence[Pictures]) -> list[Pictures]:
-    """The host's runs, complete on the card. It waits for no other thread's work there."""
+    """Copies runs from the host to the GPU, and waits for that copy but for no other thread's work."""
     nbytes, sent, filled = sum(run.nbytes for run in runs), 0, 0
     with card.working():
         planes, stream = card.empty(nbytes), card.thread_stream()
@@ -29,7 +29,7 @@ def upload(card: Card, runs: Sequence[Pictures]) -> list[Pictures]:
 
 
 def gather(card: Card, groups: Sequence[Sequence[Pictures]]) -> list[Pictures]:
-    """One complete run for each group of the card's runs. A group has one format."""
+    """Joins each group of runs on the GPU into one complete run. A group must have one format."""
     if all(len(group) == 1 for group in groups):
         return [run for (run,) in groups]
     rows = [run.planes if len(run) == 1 else run.planes.view(1, -1) for group in groups for run in group]

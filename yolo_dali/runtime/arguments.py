@@ -35,7 +35,7 @@ def size_hw(name: str, value: Any) -> tuple[int, int]:
 
 
 def size_flag(name: str, sides: list[int]) -> tuple[int, int]:
-    """A command line gives even one number as a list."""
+    """Checks a size from the command line, which gives even one number as a list."""
     return size_hw(name, sides[0] if len(sides) == 1 else sides)
 
 
@@ -110,7 +110,7 @@ def device(value: Any, may_start_cuda: bool = True) -> torch.device:
 
 
 def _as_torch_spells(value: str, gpus: int) -> str | int:
-    """YOLOv5 numbers the machine's GPUs, and hides those that it does not use. torch numbers the visible ones."""
+    """Translates YOLOv5's --device, which numbers all the machine's GPUs, for torch, which numbers the visible."""
     text = value.strip().lower()
     names = [name.strip().removeprefix("cuda:") for name in text.split(",")]
     if not all(name.isdecimal() for name in names):

@@ -27,4 +27,4 @@ class CardFailure(NotExact, RuntimeError):
     @classmethod
     def of(cls, error: Exception | str) -> "CardFailure":
         is_full = isinstance(error, MemoryError) or "out of memory" in str(error).lower().replace("_", " ")
-        return cls("the card ran out of memory" if is_full else str(error).strip().partition("\n")[0])
+        return cls("the GPU ran out of memory" if is_full else str(error).strip().partition("\n")[0])

@@ -23,7 +23,7 @@ def usable_cores() -> int:
 
 
 def available_bytes() -> int:
-    """Cached files that are not in use count as free, as they do for the machine."""
+    """Returns the memory that the machine and the container leave free. Idle cached files count as free."""
     room = [psutil.virtual_memory().available]
     for group in _groups("memory"):
         for limit, usage, cached in MEMORY_FILES:

@@ -99,7 +99,7 @@ class ThreadGroup:
             raise Stopped
 
     def wait(self, condition: threading.Condition, ready: Callable[[], object], seconds: float | None = None) -> None:
-        """Call with the lock held. Returns when ready or out of time, and raises when stopped."""
+        """Waits until `ready` or out of time, and raises if the group is stopped. The caller must hold the lock."""
         condition.wait_for(lambda: self.stopped or ready(), seconds)
         self.check()
 
@@ -134,7 +134,7 @@ class ThreadGroup:
 
 @atexit.register
 def _close_all() -> None:
-    """A daemon thread that returns from native code while Python shuts down aborts the process."""
+    """Joins all our threads. One that returned from native code during Python's shutdown would abort the process."""
     groups = list(_groups)
     for group in groups:
         group.stop()

@@ -129,7 +129,7 @@ def is_animated(data: Data) -> bool:
 
 
 def _is_mjpeg(data: Data) -> bool:
-    """In MJPEG a picture of the same size follows at once. A thumbnail is in the header, and a preview is smaller."""
+    """Tells whether a JPEG of the same size follows at once. A thumbnail is in the header, and a preview smaller."""
     scan_start, packed_size = _jpeg_header(data, 0)
     if scan_start < 0 or (second := _next_jpeg(data, scan_start)) < 0:
         return False

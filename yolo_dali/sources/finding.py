@@ -75,7 +75,7 @@ def read_list(path: PathLike) -> Iterator[str]:
 
 
 def is_collection(value: object) -> TypeGuard[Iterable[Any]]:
-    """A text, a file object and an array can be iterated too, but each of them is one source."""
+    """Tells a collection of sources from one source. A text, a file object and an array can be iterated too."""
     return isinstance(value, Iterable) and not isinstance(value, (str, os.PathLike, Mapping)) and not is_content(value)
 
 
@@ -112,7 +112,7 @@ def _nothing_found(source: Any) -> Unreadable:
 
 
 def image_source(path: str) -> Source:
-    """A photo that OpenCV cannot read is never opened, and is refused at its place with the cause."""
+    """Returns the path, or for a format that OpenCV lacks, a stand-in that is refused at its place with the cause."""
     problem = suffix_of(path) not in IMG_FORMATS and why_photo_is_unreadable(path)
     return InMemory(path, b"", problem) if problem else path
 

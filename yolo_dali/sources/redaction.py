@@ -67,7 +67,7 @@ def _without_keys(path: str) -> str:
 
 
 def _looks_like_token(part: str) -> bool:
-    """People make names of words and short numbers. Random characters seldom fall into those."""
+    """Tells random characters from a name, which people make of words and short numbers."""
     text = JARGON.sub("_", unquote(part))
     runs = re.findall("[A-Za-z0-9]+", text)
     if len("".join(runs)) < MIN_TOKEN_CHARACTERS:
@@ -80,7 +80,7 @@ def _looks_like_token(part: str) -> bool:
 
 
 def _without_values(place: str) -> str:
-    """A value runs to the next "&". What follows a hidden one may be more of it, so only known keys are shown there."""
+    """Hides parameters' values. What follows a hidden one may be more of it, so only known keys are shown there."""
     head = re.match(r"[^?&=]*(?=[?&]|$)|[^?&=]*[/;]|", place)
     assert head
     shown, follows_secret = head[0], False

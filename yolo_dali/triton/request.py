@@ -59,12 +59,12 @@ def parse(parameters: Mapping[str, Any], content: bytes | None, root: str) -> tu
 
 
 def on_disk(text: str) -> str:
-    """Names are UTF-8 on the disk, though Triton starts its Python with ASCII."""
+    """Spells a name as it is on the disk, in UTF-8, although Triton starts its Python with ASCII."""
     return os.fsdecode(text.encode(errors="surrogateescape"))
 
 
 def _open_under(root: str, path: str) -> OpenFile:
-    """`path` is relative to the root, or begins with it. Links are followed, and must end under the root."""
+    """Opens a path that is relative to the root, or begins with it. Links must end under the root."""
     if not root:
         raise Refusal("this model has no root, so it takes no `path`; send the file's bytes as the input `file`")
     with contextlib.suppress(OSError, ValueError):
@@ -79,7 +79,7 @@ def _open_under(root: str, path: str) -> OpenFile:
 
 
 def _number(value: Any) -> Any:
-    """Older clients can send a fraction only as a string."""
+    """Reads a number that an older client could send only as a string."""
     with contextlib.suppress(ValueError):
         return float(value) if isinstance(value, str) else value
     return value

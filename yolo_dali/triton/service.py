@@ -27,7 +27,7 @@ MAX_WAITING, PATIENCE_SECONDS = 8, 10.0
 
 
 def open_loader(file: OpenFile | bytes, span: Span, **settings: Any) -> ListedFiles:
-    """Only the content says what the file is, so it is never taken for a list, a pattern or a playlist."""
+    """Opens a file by its content alone, so that it is never taken for a list, a pattern or a playlist."""
     source: Source
     if isinstance(file, bytes):
         source = InMemory("an upload", file)

@@ -37,7 +37,7 @@ class CameraReader(LoadStreams):
         self._has_windows = False  # The predictor reads the keys.
 
     def next_frames(self) -> Round | None:
-        """The cameras that have a new frame, and those frames.
+        """Returns the cameras that have a new frame, and those frames.
 
         The other cameras' letterboxes follow theirs, since a model's numbers depend on the size of its batch.
         """
@@ -68,7 +68,7 @@ class Cameras(loaders.LoadStreams):
         self.rows: list[int] = []
         self.count = -1
         self.foresee: Foresee | None = None
-        self.shapes: dict[int, tuple[int, ...]] = {}  # Of each camera's last tracked frame.
+        self.shapes: dict[int, tuple[int, ...]] = {}  # Each camera has the shape of its last tracked frame here.
 
     def connect(self, sources: Any, **settings: Any) -> None:
         self.reader = reader = CameraReader(sources, **settings)
@@ -85,7 +85,7 @@ class Cameras(loaders.LoadStreams):
         return self.reader.frames
 
     def __iter__(self) -> Iterator[tuple[list[str], Originals, list[str]]]:
-        """Where every frame waits its turn anyway, taking the next batches early makes no frame older."""
+        """Yields the batches. With a buffer, it takes the next ones early, since every frame waits anyway."""
         is_early = self.foresee and self._is_buffered
         rounds = _taken_early(self._next_frames, self.reader.device) if is_early else iter(self._next_frames, None)
         for self.count, (self.rows, originals) in enumerate(rounds):
@@ -102,7 +102,7 @@ class Cameras(loaders.LoadStreams):
 
 
 def _taken_early(take: Callable[[], Round | None], device: torch.device) -> Iterator[Round]:
-    """A thread takes the next rounds while the caller works on this one. Closing the cameras ends it."""
+    """Yields rounds that a thread has taken while the caller was at work. Closing the cameras ends the thread."""
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def take_on_callers_stream() -> Round | None:

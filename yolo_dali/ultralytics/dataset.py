@@ -27,7 +27,7 @@ def _originals(slices: Sequence[Slice], reader: Reader) -> Iterator[Original]:
 
 
 def _letterboxes(slices: Sequence[Slice], reader: Reader) -> torch.Tensor:
-    """Pictures of several shapes get the full size."""
+    """Returns a batch's letterboxes. If the pictures have several shapes, all get the full size."""
     if len({part.run.geometry.source_hw for part in slices}) == 1:
         return stack([part.images for part in slices], reader.card)
     return torch.cat([_at_full_size(part, reader) for part in slices])
@@ -81,7 +81,7 @@ class Dataset(LoadImagesAndVideos):
         self.reader.close()
 
     def _groups(self) -> Iterator[list[Prepared]]:
-        """The batches that are read together."""
+        """Yields lists of the batches that are read together."""
         reader, last = self.reader, None
         for slices in reader.slices(self.frames_ahead or self.bs):
             originals = list(_originals(slices, reader))

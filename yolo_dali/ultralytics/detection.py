@@ -48,7 +48,7 @@ class BatchedDetection(Parts, DetectionPredictor):
         return super().postprocess(preds, img, orig_imgs, **settings)
 
     def _is_untouched(self, preds: Any) -> bool:
-        """Whether these come straight from the model. The default tracker asks again, with its own copy."""
+        """Tells whether predictions come straight from the model, or are the default tracker's own copy of them."""
         is_trackers_copy = self._keeps_boxes_on_host and preds is getattr(self, "_raw_preds", None)
         is_own = self._outputs is not None and (preds is self._outputs or is_trackers_copy)
         return is_own and self._is_stock("inference", "postprocess", "_orig_postprocess")
@@ -56,7 +56,7 @@ class BatchedDetection(Parts, DetectionPredictor):
     def _boxes(
         self, raw: torch.Tensor, img: torch.Tensor, originals: Originals, is_untouched: bool, **settings: Any
     ) -> Sequence[torch.Tensor] | None:
-        """Each picture's boxes on its original, or None where Ultralytics has to find them."""
+        """Returns each picture's boxes on its original, or None where Ultralytics has to find them."""
         args, is_end_to_end = self.args, getattr(self.model, "end2end", False) or raw.shape[-1] == 6
         iou = settings.pop("iou", args.iou)
         limits = Thresholds.if_plain(args.conf, iou, args.classes, args.agnostic_nms, args.max_det)

@@ -90,7 +90,7 @@ class Motions:
 
 
 def _frozen_state(gmc: Any) -> State:
-    """The tracker gets these very arrays, and the next step reads them too, so nobody may change them."""
+    """Returns the state with its arrays made read-only, since both the tracker and the next estimate read them."""
     for value in vars(gmc).values():
         if isinstance(value, np.ndarray):
             value.flags.writeable = False

@@ -34,8 +34,8 @@ class Parts(BasePredictor):
     dataset: Any
     _closing: contextlib.ExitStack
     _lookahead: Lookahead | None = None
-    _outputs: Any = None  # What that gave last.
-    _keeps_boxes_on_host = False  # Until the tracker has had them.
+    _outputs: Any = None  # The lookahead's last outputs.
+    _keeps_boxes_on_host = False  # They go back to the GPU once the tracker has had them.
 
     def _may_replace(self, part: Part) -> bool:
         if self.on_trial is not None:
@@ -46,7 +46,7 @@ class Parts(BasePredictor):
         return (self.on_trial is not None or pays_on(self.model.device)) and self._may_replace(part)
 
     def _is_stock(self, *methods: str) -> bool:
-        """Whether these methods are ours and Ultralytics' alone, with no code of the user's in or around them."""
+        """Tells whether these methods are ours and Ultralytics' alone, with no code of the user's in or around them."""
         found = (vars(owner)[name] for owner in (self, *type(self).__mro__) for name in methods if name in vars(owner))
         return all(map(is_stock, found))
 
@@ -55,6 +55,6 @@ class Parts(BasePredictor):
 
 
 def is_stock(function: Any) -> bool:
-    """By where it was written. Its `__module__` may be copied from a function that it wraps."""
+    """Tells whether a function was written in Ultralytics or here. Its `__module__` may be a wrapped function's."""
     home = getattr(function, "__globals__", {}).get("__name__", "")
     return home.startswith(("ultralytics.", "yolo_dali.ultralytics."))

@@ -19,7 +19,7 @@ SERVED = (detect.DetectionPredictor, segment.SegmentationPredictor, pose.PosePre
 def with_our_parts(
     theirs: type, video_codec: str | None, on_error: str, is_proved: Callable[[Part, str | None], bool]
 ) -> type:
-    """Each mixin's `setup_source` runs after those of the mixins that follow it here."""
+    """Makes the predictor's class. Each mixin's `setup_source` runs after those of the mixins that follow it."""
     task = BatchedDetection if theirs is detect.DetectionPredictor else theirs
     names = {"__module__": __name__, "video_codec": video_codec, "on_error": on_error, "is_proved": is_proved}
     return type(theirs.__name__, (Tracking, ModelAhead, OurLoader, SavingAside, task), names)

@@ -43,7 +43,7 @@ def is_proved(part: Part, tracker: str | None = None) -> bool:
 
 @functools.cache
 def agrees(part: Part, tracker: str | None) -> bool:
-    """Whether our predictor with this part gives all that theirs gives. If not, it logs so."""
+    """Tells whether our predictor with this part gives all that Ultralytics' own gives, and logs it if not."""
     source, trials = TRIALS[part]
     # NMS and the model are tried on our loader's frames. If those differ, neither is ever used.
     parts = frozenset({part, Part.FILES} if part is not Part.SAVING else {part})
@@ -65,7 +65,7 @@ def agrees(part: Part, tracker: str | None) -> bool:
 
 
 def _outcome(model: torch.nn.Module, source: Path, settings: dict[str, Any], parts: frozenset[Part] | None) -> Any:
-    """All that a caller could see of one call. Without `parts`, of Ultralytics' own predictor."""
+    """Returns all that a caller could see of one call. Without `parts`, it calls Ultralytics' own predictor."""
     with tempfile.TemporaryDirectory() as out:
         common = {"imgsz": SIZE, "device": "cpu", "batch": 1, "rect": True, "verbose": False, "save": False}
         kind = DetectionPredictor if parts is None else with_our_parts(DetectionPredictor, None, "raise", is_proved)
@@ -90,7 +90,7 @@ def _outcome(model: torch.nn.Module, source: Path, settings: dict[str, Any], par
 
 
 def _write_files(folder: Path) -> Path:
-    """Stills of several shapes, and two pans. The second's header counts too few frames."""
+    """Writes stills of several shapes and three videos, of which one has a header that counts too few frames."""
     noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
     scene, (height, width) = cv2.resize(noise, (256, 192)), VIDEO_HW
     for shift, (name, (rows, columns)) in enumerate(STILLS.items()):
@@ -109,7 +109,7 @@ def _write_files(folder: Path) -> Path:
 
 
 def _tiny_model() -> torch.nn.Module:
-    """Its many boxes overlap, and score high enough for a tracker."""
+    """Makes a model whose many boxes overlap, and score high enough for a tracker."""
     from ultralytics.nn.tasks import DetectionModel
 
     model, random = DetectionModel(LAYERS, verbose=False).eval(), torch.Generator().manual_seed(0)
@@ -125,7 +125,7 @@ def _tiny_model() -> torch.nn.Module:
 
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
-    """On the log, the random numbers, torch's threads and the count of track ids."""
+    """Restores the log levels, the random numbers, torch's threads and the count of track ids afterwards."""
     tracks = getattr(sys.modules.get("ultralytics.trackers.basetrack"), "BaseTrack", None)
     with contextlib.ExitStack() as restoring, torch.random.fork_rng([]), torch.inference_mode(False):
         restoring.callback(torch.set_num_threads, torch.get_num_threads())

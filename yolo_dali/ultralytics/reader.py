@@ -40,7 +40,7 @@ class Reader(Loader):
         self.files, self.fit, self.card = theirs.files, self._fit, self._card
         self.budget_bytes = default_budget(self.card)
         self.decoders: dict[str, Decoder] = {}
-        self.headers: dict[int, Header] = {}  # Of the videos so far.
+        self.headers: dict[int, Header] = {}  # Each video that has been opened has one.
         self._image_count, self._sampling = theirs.ni, Sampling(theirs.vid_stride, phase=theirs.vid_stride - 1)
         self._pass: Pass | None = None
 
@@ -90,7 +90,7 @@ class Reader(Loader):
         return Header(capture.get(cv2.CAP_PROP_FPS), int(capture.get(cv2.CAP_PROP_FRAME_COUNT) / self._sampling.stride))
 
     def _may_differ(self, event: Event, decoder: Decoder) -> bool:
-        """We have OpenCV read an image's file, and Ultralytics gives it the bytes. They part on some bad files."""
+        """Tells a bad image on which we may differ: we have OpenCV read its file, and Ultralytics its bytes."""
         if event.file >= self._image_count:
             return False
         if isinstance(event, Rendered):

@@ -35,7 +35,7 @@ class Originals(list[Original]):
     def __init__(self, originals: Iterable[Original], letterboxes: Callable[[], torch.Tensor]) -> None:
         super().__init__(originals)
         self.letterboxes = letterboxes
-        self.place: Place | None = None  # Of a lone frame, among those that the model may run ahead on.
+        self.place: Place | None = None  # A lone frame has a place among those that may run ahead.
 
 
 class Unfetched:
@@ -70,7 +70,7 @@ class LazyResults(Results):
         self.__dict__["orig_img"] = image
 
     def new(self) -> Results:
-        """Indexing, `cpu()` and their like all come through here."""
+        """Keeps a derived result lazy. Indexing, `cpu()` and their like all come through here."""
         plain = object.__new__(Results)
         vars(plain).update(vars(self))
         return made_lazy(plain.new(), self)
@@ -89,7 +89,7 @@ def made_lazy(result: Results, of: object) -> Results:
 
 @contextlib.contextmanager
 def without_fetching(results: list[Results]) -> Iterator[None]:
-    """Within the block, `orig_img` gives the stand-in. A result may be replaced by one that is made from it."""
+    """Makes `orig_img` give its stand-in within the block, which may replace a result by one made from it."""
     before = list(results)
     for result in results:
         result.__class__ = Results

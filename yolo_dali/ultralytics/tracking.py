@@ -21,7 +21,7 @@ class Tracking(Parts):
     vid_path: list[Any]
 
     def postprocess(self, preds: Any, img: torch.Tensor, orig_imgs: Any, **settings: Any) -> Any:
-        """Where only Ultralytics' tracker sees the boxes, it gets them on the host, where none of its steps waits."""
+        """Keeps the boxes on the host where only Ultralytics' tracker sees them, so that none of its steps waits."""
         if not settings:  # A tracker's second call, with another `iou`, has to get the same.
             self._keeps_boxes_on_host = (
                 self._tracks()
@@ -60,7 +60,7 @@ class Tracking(Parts):
         self._keeps_boxes_on_host = False
 
     def _reads_pixels_only_for_motion(self) -> bool:
-        """True of Ultralytics' own trackers, unless they recognise objects by their looks."""
+        """Tells whether the trackers are Ultralytics' own, and do not recognise objects by their looks."""
         return all(map(_is_plain, self.trackers)) and self._may_replace(Part.TRACKING)
 
     @contextlib.contextmanager

@@ -179,7 +179,7 @@ class MpegFramer:
         return Packet(data, role, self._anchors * ORDERS_PER_ANCHOR, self._reorder_depth, signature)
 
     def _starts_as_the_first(self, data: bytes) -> bool:
-        """A fresh decoder needs the first packet's headers, which name the encoder whose faults FFmpeg mends."""
+        """Tells whether a key frame has the first packet's headers, by which FFmpeg mends an encoder's faults."""
         headers = self._end_of_headers.split(data, 1)[0]
         self._first_headers = headers if self._first_headers is None else self._first_headers
         if self._is_mpeg4 and headers and headers != self._first_headers:  # FFmpeg may then drop or repeat a frame.

@@ -59,7 +59,7 @@ def read_image(path: str, flags: int = cv2.IMREAD_COLOR) -> Pixels | None:
 
 @contextlib.contextmanager
 def _plain_name(source: Source) -> Iterator[str]:
-    """OpenCV crashes on a name that is not valid UTF-8, so such a file is opened through a link."""
+    """Gives a name that OpenCV can open. It crashes on one that is not valid UTF-8, so such a file gets a link."""
     file = AsFile(source)
     if (path := file.path).isprintable():
         yield path

@@ -37,7 +37,7 @@ class VideoFile:
             status = os.stat(path)
             self.size = status.st_size
             self.is_recent = isinstance(source, str) and time.time() - status.st_mtime < RECENT_SECONDS
-        self.starts_below_zero = False  # As a clock that is about to wrap does. OpenCV shifts it, from 4.13 on.
+        self.starts_below_zero = False  # A clock that is about to wrap does so. OpenCV 4.13 on shifts it.
         try:
             self.container = open_container(path, headers_only=True)
             # An MP4's index has all that we need of these codecs. The rest takes FFmpeg's trial decoding.

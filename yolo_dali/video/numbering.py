@@ -14,7 +14,7 @@ from yolo_dali.video.packet import MAX_HELD_FRAMES, Packet, Role
 from yolo_dali.video.sampling import Picker, Position
 
 MAX_DELAY = 256
-MAX_STEP_BACK_FRAMES = 16  # As far as frames can be reordered.
+MAX_STEP_BACK_FRAMES = 16  # Frames cannot be reordered any further.
 MAX_STAMP_SECONDS = 1e9
 UNKNOWN_RATE = 25.0
 # These stamp a packet with the time at which it is decoded, so that B-frames make every frame late.

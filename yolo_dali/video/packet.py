@@ -47,7 +47,7 @@ class Packet:
     order: int  # Rises in display order.
     reorder_depth: int = 0  # How many pictures FFmpeg holds back here.
     signature: bytes = b""
-    coded: av.Packet | None = None  # In place of `data`, where FFmpeg gets it as it came.
+    coded: av.Packet | None = None  # It replaces `data` where FFmpeg gets the packet as it came.
 
     # From the container.
     format: VideoFormat = NO_FORMAT

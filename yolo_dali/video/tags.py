@@ -71,7 +71,7 @@ def decode_alone(stream: av.VideoStream, key_packet: av.Packet) -> av.VideoFrame
     context = stream.codec_context
     if not context.is_open:
         context.thread_count, context.options = 1, {"ec": "0"}  # Hiding the missing part of a picture takes time.
-    whole = bytes(key_packet)  # Without its flags: an edit list may have it discarded.
+    whole = bytes(key_packet)  # This drops the flags, by which an edit list may have it discarded.
     for data in filter(None, (_headers(context, whole), whole)):
         try:
             frames = context.decode(padded_packet(data)) + context.decode(None)

@@ -50,7 +50,7 @@ def _fill_in(options: Namespace, detector: Detector) -> None:
 
 @contextlib.contextmanager
 def _collector_resting() -> Iterator[None]:
-    """YOLOv5's imports make a million objects that stay. The collector would look through them again and again."""
+    """Pauses the garbage collector, which would keep scanning the million objects that YOLOv5's imports make."""
     gc.disable()
     try:
         yield

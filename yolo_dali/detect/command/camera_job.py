@@ -29,7 +29,7 @@ GRACE_SECONDS = 5.0  # A segment's video stays open for so long after its end, w
 
 
 def detect_on_cameras(invocation: Invocation) -> int:
-    """The folder is locked first, so that a run that is refused takes no camera's connection."""
+    """Runs the job on cameras. It locks the folder first, so that a refused run takes no camera's connection."""
     options = invocation.options
     if invocation.rank.count > 1:
         raise ValueError("torchrun is for files; for cameras, start one command for each GPU")
@@ -83,7 +83,7 @@ class CameraJob(DetectionJob):
             self._writer.finish(source, skipped, "; ".join(filter(None, causes)))
 
     def _write(self, source: Entry, found: Found) -> None:
-        """A frame's label and its rows get one number, which goes on from the earlier runs."""
+        """Saves a frame's results under one number, which goes on from the earlier runs."""
         seconds = self._seconds_in_video(source, found)
         self._end_segment(source, found.timestamp)
         segment_seconds = self._options.segment
@@ -105,7 +105,7 @@ class CameraJob(DetectionJob):
             self._writer.end_movie(source)
 
     def _new_movie(self, first: Shot) -> Movie:
-        """A video is named by its first frame's second, or by the next second that no other video has."""
+        """Starts a video that is named by its first frame's second, or by the next second that no other video has."""
         source, stem = first.source, f"{self._folder}/{first.source.folder}{first.source.stem}"
         for second in itertools.count(max(int(first.found.timestamp), self._movie_times.get(source, 0) + 1)):
             path = Path(f"{stem}_{datetime.datetime.fromtimestamp(second, datetime.UTC):%Y%m%dT%H%M%SZ}.mp4")

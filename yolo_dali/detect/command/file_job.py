@@ -21,7 +21,7 @@ MAX_VIDEOS_COUNTED = 100  # The progress bar needs each video's length, and that
 
 
 def detect_in_files(invocation: Invocation, downloaded: Downloaded | None) -> int:
-    """The first rank finds the files and plans the run, so every other rank reads just what it is given."""
+    """Runs the job on files. The first rank finds them and plans the run, and the others read their share."""
     options, rank = invocation.options, invocation.rank
     if not options.nosave:
         require_encoder(options.video_codec)

@@ -72,7 +72,7 @@ class Leftovers:
 
 
 def under_old_names(source: NamedSource) -> Iterator[Entry]:
-    """Version 1 recorded only complete sources. This yields each name that it may have given to an unfinished one."""
+    """Yields each name that version 1, which recorded only complete sources, may have given to an unfinished one."""
     parts = source.parent.split("/")
     for first, stem in itertools.product(range(len(parts)), (source.stem, source.own_stem, source.name)):
         yield Entry(source.path, source.is_video, "/".join(parts[first:]), stem)
@@ -112,7 +112,7 @@ def refuse_sources(folder: Path, doomed: Sequence[str], files: Collection[str], 
 
 
 def _pictures(source: NamedSource) -> list[str]:
-    """A DNG's picture is a PNG."""
+    """Lists the names that a source's picture may have. One that OpenCV cannot write, such as a DNG, is a PNG."""
     return [source.picture, *[f"{source.picture}.png"] * source.picture.lower().endswith((".dng", ".mpo", ".pfm"))]
 
 

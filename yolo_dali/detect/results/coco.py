@@ -43,7 +43,7 @@ def write(folder: Path, record: Record, classes: Mapping[int, str]) -> None:
 
 
 def _write_list(file: BinaryIO, name: str, items: Iterable[JsonObject]) -> None:
-    """Each item gets its place, from 1, as its id."""
+    """Writes a JSON list, and gives each item its place, from 1, as its id."""
     file.write(f',\n"{name}": ['.encode())
     for number, item in enumerate(items, 1):
         file.write(f"{',' * (number > 1)}\n{json.dumps({'id': number} | item)}".encode())

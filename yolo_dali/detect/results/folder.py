@@ -96,7 +96,7 @@ class Folder:
         return past
 
     def _is_pending(self, source: Entry, past: Record) -> bool:
-        """A resumed run also redoes a source that was skipped, or that has changed since."""
+        """Tells whether a source has to be done. A resumed run also redoes one that was skipped or has changed."""
         if (known := past.entries.get(source.path)) and (known.stamp if source.is_camera else known.is_camera):
             raise ValueError(
                 f"{self.path} has results of {source.path} from another kind of source; give another --name"
@@ -137,7 +137,7 @@ class Folder:
             record.add(self.path, [run_line])
 
     def _carry_over(self, pending: Sequence[Entry], past: Record) -> None:
-        """A camera goes on with its numbers, and a file keeps the crops that this run does not replace."""
+        """Hands a camera its earlier frame numbers, and a file the crops that this run does not replace."""
         for source in pending:
             if (known := past.entries.get(source.path)) and (source.is_camera or not self.saves.crops):
                 source.crops, source.next_frame = known.crops, known.next_frame

@@ -93,7 +93,7 @@ class Maker:
 
 
 def _encoded(name: str, picture: Pixels) -> File:
-    """What OpenCV cannot write in its own format, such as a DNG, becomes a PNG."""
+    """Encodes a picture in the format of its name, or as a PNG where OpenCV cannot write that, as with a DNG."""
     with contextlib.suppress(cv2.error):
         is_encoded, data = cv2.imencode(name[name.rfind(".") :], picture)
         if is_encoded:

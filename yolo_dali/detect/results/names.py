@@ -138,7 +138,7 @@ def _common_folder(folders: Iterable[str]) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _mirrored(parent: str, root: str) -> str:
-    """A source that was added outside the root is placed from the folder that the two have in common."""
+    """Returns the folder's path below the root, or else below the folder that the two have in common."""
     return parent[len(_common_folder([parent, root])) :]
 
 

@@ -49,7 +49,7 @@ class PlanFile:
         return [Task(Entry.of(fields), rank, is_first_video) for _, is_first_video, fields in own]
 
     def close(self) -> None:
-        """The last rank to leave removes the file."""
+        """Unlocks the folder. The last rank to leave also removes the plan."""
         if not self._file.closed:
             with contextlib.suppress(OSError), self._file:  # On a full disk, closing fails as the write did.
                 if self._lock(fcntl.LOCK_EX):

@@ -39,7 +39,7 @@ class Entry(NamedSource):
     dropped: int = 0
 
     def line(self) -> Line:
-        """Only a complete source has a `path`, so that readers of version 1 find what they found there."""
+        """Returns the entry as a line of the record. As in version 1, only a complete source has a `path`."""
         line: Line = {"begun": self.path}
         if self.status:
             line = {"path": self.path, "status": self.status, "frames": self.frames, "boxes": self.boxes}
