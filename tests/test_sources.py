@@ -45,7 +45,7 @@ def test_a_video_that_yolov5_passes_over_is_read_only_when_it_is_named(tree, cap
     assert names([tree, tree / "w.webm"], tree)[1] == ["b.mp4", "w.webm"]
     assert not caplog.records
     assert names(f"{tree}/*", tree)[1] == names(tree, tree)[1] == ["b.mp4"]
-    assert caplog.text.count("w.webm: not one of YOLOv5's suffixes; name the file") == 2
+    assert caplog.text.count("w.webm: not one of YOLOv5's suffixes; to read such files") == 2
 
 
 def test_a_folder_is_no_pattern_for_its_own_suffix(tmp_path):
@@ -164,7 +164,8 @@ def test_other_photos_in_a_folder_are_not_lost_in_silence(tmp_path, caplog):
     assert names(tmp_path, tmp_path) == [["a.jpg"], []]
     assert [line.replace(f"{tmp_path}/", "") for line in caplog.messages] == [
         "Passing over b.HEIC: a kind of photo that YOLOv5 does not read; convert it to JPEG or PNG",
-        "Passing over c.avif, d.jfif: not one of YOLOv5's suffixes; name the file, or its suffix in a pattern",
+        "Passing over c.avif, d.jfif: not one of YOLOv5's suffixes; "
+        "to read such files, name them or give a pattern with their suffix",
     ]
 
 

@@ -198,7 +198,7 @@ def test_a_playlist_name_that_redirects_to_a_camera(site, play, keep, wide):
 
 def test_a_playlist_cannot_name_a_local_file(site, play, tmp_path):
     edit((server := site()).playlist, "\nv", f"\nfile://{tmp_path}/v")
-    with pytest.raises(AssertionError, match="it points outside the web"):
+    with pytest.raises(AssertionError, match="neither http nor https"):
         play(server.url)
 
 

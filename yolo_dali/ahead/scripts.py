@@ -24,11 +24,13 @@ THRESHOLDS = ("conf_thres", "iou_thres", "classes", "agnostic", "max_det")
 
 
 def work_ahead(video_codec: str | None = None) -> contextlib.ExitStack:
-    """Makes a YOLOv5 script's loop over one of our loaders faster, with the same results. Call it once.
+    """Makes a YOLOv5 script's loop over a yolo_dali loader faster, with the same results. Call it once.
 
     On a GPU, the model and NMS then run ahead on the frames to come, and `cv2.VideoWriter` writes on a thread.
     With a `video_codec`, such as "libx264", `cv2.VideoWriter` becomes `yolo_dali.VideoWriter` instead.
-    This changes `cv2` and YOLOv5's modules for the whole process. Use the result in a `with` to undo that at its end.
+
+    It replaces `cv2.VideoWriter`, the `forward` of YOLOv5's models, and `non_max_suppression` in the modules that have
+    imported it, for the whole process. Use the result in a `with` statement to undo that at its end.
     """
     changes = _Changes()
     if video_codec:

@@ -124,7 +124,7 @@ def _why_no_gpu(driver: torch_build.Driver | None, misfit: str) -> str:
 
 def _opencv_rows() -> Iterator[Row]:
     try:
-        yield "Rotation tags", "applied by OpenCV" if probes.orientation_for(90) else "ignored by OpenCV, and so by us"
+        yield "Rotation tags", "applied by OpenCV" if probes.orientation_for(90) else "ignored, as by OpenCV"
     except NotExact as refusal:
         yield "Rotation tags", f"unknown: {refusal}"
     verdicts = {True: f"garbled by OpenCV: {REMEDY}", False: "read by OpenCV", None: "unknown"}

@@ -19,7 +19,7 @@ DETECT_SWITCHES = {
     "--view-img": "show the results in a window",
     "--agnostic-nms": "let boxes of different classes suppress each other",
     "--augment": "run the model at several scales, frame by frame",
-    "--exist-ok": "write into PROJECT/NAME even if it exists, replacing files' results and adding to cameras'",
+    "--exist-ok": "write into PROJECT/NAME even if it exists: a file's results are replaced, and a camera's go on",
     "--hide-labels": "draw no captions",
     "--hide-conf": "draw no scores",
     "--half": "run the model in fp16",
@@ -27,7 +27,7 @@ DETECT_SWITCHES = {
 }
 UNSUPPORTED_SWITCHES = ("--visualize", "--update")
 MOVED_BENCH_FLAGS = ("--only", "--scale", "--weights", "--ultralytics-weights", "--yolov5")
-SIZE = "a size, or height and width"
+SIZE = "the input size, or height and width"
 DEVICE = "cpu, cuda or cuda:N (default: a GPU if there is one)"
 YOLOV5 = "the folder of your YOLOv5 (default: the current folder, or the package)"
 
@@ -44,12 +44,14 @@ def _detect(parser: argparse.ArgumentParser) -> None:
     _thresholds(add)
     add("--max-det", type=int, help="the most boxes in a frame (default: 1000, or 300 for Ultralytics)")
     add("--classes", nargs="+", type=int, help="keep only these classes")
-    add("--device", default="", help="cpu, or a GPU's number; under torchrun, such as 0,1 (default: a GPU, if any)")
+    add("--device", default="", help="cpu, a GPU's number, or for torchrun a list like 0,1 (default: a GPU, if any)")
     _sampling(add)
     add("--video-codec", default="libx264", help="FFmpeg's encoder for saved videos")
     add("--segment", type=float, default=3600, metavar="SECONDS", help="how often a camera's video starts a new file")
-    add("--resume", nargs="?", const=True, metavar="DIR", help="go on with the run in DIR (default: PROJECT/NAME)")
-    add("--save-format", type=int, choices=(0, 1), default=0, help="0 saves centres and sizes, and 1 corners")
+    add("--resume", nargs="?", const=True, metavar="DIR", help="finish the stopped run in DIR (default: PROJECT/NAME)")
+    add(
+        "--save-format", type=int, choices=(0, 1), default=0, help="a label's box: 0 for centre and size, 1 for corners"
+    )
     add("--line-thickness", type=int, default=3, help="the width of the boxes' outlines, in pixels")
     add("--project", help="results go to PROJECT/NAME (default: detect.py's runs/detect)")
     add("--name", default="exp", help="the run's folder, which is numbered if it exists")
@@ -61,7 +63,7 @@ def _detect(parser: argparse.ArgumentParser) -> None:
 
 def _demo(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help=DEVICE)
-    parser.add_argument("--out", type=Path, default=Path("yolo-dali-demo"), help="the folder for the clips and sheet")
+    parser.add_argument("--out", type=Path, default=Path("yolo-dali-demo"), help="the folder for the demo's files")
 
 
 def _check(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +83,7 @@ def _check(parser: argparse.ArgumentParser) -> None:
     add("--output", choices=("numpy", "torch"), default="numpy", help="arrays, or tensors on the device")
     add("--shard-id", type=int, default=0, metavar="N", help="which share of the files to take")
     add("--num-shards", type=int, default=1, metavar="N", help="how many shares there are")
-    add("--memory-budget", type=int, metavar="BYTES", help="memory to read ahead (default: a quarter of what is free)")
+    add("--memory-budget", type=int, metavar="BYTES", help="memory for reading ahead (default: 1/4 of the free)")
 
     add = parser.add_argument_group("the arguments of batches()").add_argument
     add("--batch", type=int, metavar="N", help="read in batches of this size")
@@ -112,7 +114,8 @@ def _triton(parser: argparse.ArgumentParser) -> None:
         "--max-frames",
         type=int,
         metavar="N",
-        help=f"frames in a reply (default: 20 MB, but at most {MAX_FRAMES}; {MAX_FRAMES_OF_BOXES} with --weights)",
+        help=f"the most frames in a reply (default: as many images as fit into 20 MB, up to {MAX_FRAMES}; "
+        f"with --weights, {MAX_FRAMES_OF_BOXES})",
     )
     _padding(parser.add_argument_group("for images").add_argument)
 
@@ -143,7 +146,7 @@ def _thresholds(add: Add) -> None:
 
 def _padding(add: Add) -> None:
     add("--stride", type=int, default=32, metavar="N", help="the model's stride")
-    add("--no-auto", dest="auto", action="store_false", help="pad to the full size, as for an exported model")
+    add("--no-auto", dest="auto", action="store_false", help="pad to the full --img-size, as exported models need")
 
 
 def _sampling(add: Add) -> None:
@@ -162,13 +165,13 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "detect": Command(
-        "write detect.py's results, many times as fast",
+        "detect objects, and write the files that detect.py writes",
         "It takes detect.py's flags, and exits with 1 if a source is skipped or damaged.",
         "--weights yolov5s.pt --source videos --save-txt",
         _detect,
     ),
     "demo": Command(
-        "make some clips, load them, and compare them with OpenCV",
+        "make some clips, load them, and compare their frames with OpenCV's",
         "It writes a contact sheet, and exits with 1 if any byte differs.",
         "--out clips",
         _demo,
@@ -192,13 +195,13 @@ COMMANDS = {
         _triton,
     ),
     "doctor": Command(
-        "show what this machine can do",
+        "show whether this machine can decode on a GPU, and what it lacks",
         "It decodes a tiny clip, and exits with 1 if video cannot be decoded on a GPU.",
         "--device cuda:0",
         _doctor,
     ),
     "bench": Command(
-        "time YOLOv5's way of loading and ours on your files",
+        "time YOLOv5's loader and yolo_dali's on your files",
         "It also compares the frames, and exits with 1 if they differ.",
         "videos/sample.mp4",
         _bench,

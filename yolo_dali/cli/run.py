@@ -32,7 +32,7 @@ def execute(options: argparse.Namespace) -> Callable[[], int]:
     if 4 in unpackings and 5 not in unpackings:
         raise ValueError(
             f"{options.script}, line {unpackings[4]}, takes four values from its loader, as YOLOv7 and YOLOv5 up to "
-            "6.0 do; ours give the five of YOLOv5 6.2 and later, so add `, _` after the fourth name"
+            "6.0 do; yolo_dali gives the five of YOLOv5 6.2 and later, so add `, _` after the fourth name"
         )
     swapping = _Swapping(set(imports.values()), _device(options.arguments))
     writer = options.video_codec and writer_of(options.video_codec)

@@ -31,24 +31,31 @@ USUAL_SIZE_HW = 640, 640
 
 
 class Detector:
-    """Finds what YOLOv5's detect.py or Ultralytics' `predict` finds, bit for bit, in whatever the loaders take.
+    """Finds the boxes that YOLOv5's detect.py or Ultralytics' `predict` finds, bit for bit, in any source.
 
         for found in Detector("yolov5s.pt")("videos/*.mp4", interval=0.5): print(found.timestamp, found.boxes)
+
+    A setting of NMS that is None is taken from a torch.hub model, such as its `conf`, and otherwise has its default.
 
     Args:
         weights: A file that YOLOv5 loads, also an exported one; Ultralytics' detection weights; or a loaded model.
         img_size: A number or [height, width]. None takes 640, or the size at which an Ultralytics model was trained.
-        conf_thres, iou_thres, max_det, classes, agnostic_nms: The settings of NMS, as detect.py's flags.
-            None takes a torch.hub model's own setting, and otherwise detect.py's: 0.25, 0.45, 1000, all, and False.
-            An Ultralytics model has the defaults of `predict`, with 0.7 and 300 among them.
-        augment, half, dnn, data: As detect.py's flags.
-        device: As torch or YOLOv5 spells it. None takes a GPU if there is one, and leaves a loaded YOLOv5 where it is.
-        yolov5: The folder of your YOLOv5. None takes the current one, or the installed package.
+        conf_thres: The score that a box must pass. The default is 0.25.
+        iou_thres: The overlap at which a box suppresses another. The default is 0.45, or 0.7 for Ultralytics.
+        max_det: The most boxes in a frame. The default is 1,000, or 300 for Ultralytics.
+        classes: The numbers of the classes to keep. The default is all.
+        agnostic_nms: Lets boxes of different classes suppress each other.
+        augment: Runs the model at several scales, frame by frame.
+        half: Runs the model in fp16.
+        dnn: Runs an ONNX model with OpenCV.
+        data: A dataset's YAML, for the class names of an exported model.
+        device: It is spelt as for `LoadImages`. None takes a GPU if there is one, and leaves a loaded YOLOv5 in place.
+        yolov5: The folder of your YOLOv5. None takes the current folder, or the installed package.
         crops: Regions or tiles to detect in: boxes (x1, y1, x2, y2), or a function from (height, width) to such a list.
             The boxes come back on the whole picture, after one more NMS across a frame's crops.
 
     Attributes:
-        names: Each class's name, by its number.
+        names (dict[int, str]): Each class's name, by its number.
     """
 
     def __init__(
@@ -93,11 +100,14 @@ class Detector:
     def __call__(
         self, source: Any, *, originals: bool | None = None, crops: Crops | None = None, **settings: Any
     ) -> Detections:
-        """Opens files, bytes, arrays, a file's URL, cameras or `screen`. `settings` are those of their loader.
+        """Opens a source, and returns an iterator with a `Found` for each frame.
 
-        Returns an iterator of `Found`, with `close()`, and with `skipped`, `damaged` and `dropped`.
-        A result's `original` can be had until the next is taken; with `originals=True` for good, and with False never.
-        `crops` takes the place of the constructor's for this call.
+        Args:
+            source: Whatever a loader takes, a file's URL, or "screen". A list keeps its order.
+            originals: With None, a result's picture can be had until you take the next result. True keeps it for as
+                long as the result, in GPU memory. False never keeps it, which takes the least memory.
+            crops: Takes the place of the constructor's `crops` for this call.
+            **settings: Arguments for `LoadImages` or `LoadStreams`, such as `interval`, `on_error` or `buffer`.
         """
         given = {name: value for name, value in settings.items() if value is not None}
         if fixed := given.keys() & self.model.loader_settings():
@@ -107,7 +117,7 @@ class Detector:
 
 
 class Detections(Iterator[Found], AbstractContextManager["Detections"]):
-    """One pass: an iterator of `Found`, in the order of the frames. Any thread may `close` it."""
+    """What a `Detector` returns: an iterator of `Found` in the frames' order. Its `loader` reads the source."""
 
     def __init__(self, feed: AnyFeed, detector: Detector, originals: bool | None, crops: Crops | None = None) -> None:
         self._feed, self.loader = feed, feed.loader
@@ -132,6 +142,7 @@ class Detections(Iterator[Found], AbstractContextManager["Detections"]):
         return next(self._results)
 
     def close(self) -> None:
+        """Stops reading, as leaving a `with` block does. Any thread may call it."""
         self.loader.close()
 
     def __exit__(self, *exception: object) -> None:

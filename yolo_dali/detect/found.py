@@ -37,10 +37,12 @@ class Found:
     """One frame's detections, from a `Detector`.
 
     Attributes:
-        path, frame_number: The file or the camera's name, and the frame's number there from 0.
-        timestamp: Seconds into the video; for a camera, the arrival in seconds since 1970.
-        boxes: float32 (N, 6), the best first: x1, y1, x2, y2 on the original, score, class.
-        size_hw, fps: The original's size, and the source's rate.
+        path: The file's path, or the camera's name.
+        frame_number: The frame's number in its source, from 0.
+        timestamp: Seconds into the video. For a camera it is the arrival, in seconds since 1970.
+        boxes: float32 (N, 6), the best first. A row has x1, y1, x2, y2 on the original, the score and the class.
+        size_hw: The original's height and width.
+        fps: The source's frame rate, or 0 for a still image.
         names: Each class's name, by its number.
     """
 
@@ -73,7 +75,7 @@ class Found:
     def original(self) -> Pixels:
         """The BGR picture, which is fetched when it is first asked for."""
         if self._picture is None:
-            raise RuntimeError("this original is gone; ask before taking the next result, or pass originals=True")
+            raise RuntimeError("this original is gone; use it before you take the next result, or pass originals=True")
         return self._picture.fetch()
 
     def plot(self, line_thickness: int = 3, hide_labels: bool = False, hide_conf: bool = False) -> Pixels:

@@ -188,7 +188,7 @@ def card_of(device: torch.device) -> Card | None:
 
 
 def release() -> None:
-    """Gives back the decoders, pipelines and memory that are kept between loaders. Running loaders go on."""
+    """Frees the decoders, pipelines and GPU memory that are kept for the next loader. Running loaders go on."""
     for card in list(_cards):
         if not card.origin.inherited:
             card.release()

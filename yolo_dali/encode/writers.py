@@ -61,9 +61,11 @@ class VideoWriter(_PassesForOpenCvs):
         writer = VideoWriter("out.mp4", cv2.VideoWriter_fourcc(*"mp4v"), 30, (1920, 1080))
 
     The `positional` and `named` arguments are OpenCV's: filename, [apiPreference,] fourcc, fps, frameSize, and isColor
-    or params. The fourcc and the apiPreference have no effect. `codec` names another of FFmpeg's encoders.
-    You may reuse an array as soon as `write` returns. A frame of the wrong size raises `ValueError`. A failed write
-    raises `OSError`, from a later call or from `release`. A writer is also released when it is dropped, and at exit.
+    or params. The filename must end in .mp4, .m4v or .mov. The fourcc and the apiPreference have no effect, and `codec`
+    names another of FFmpeg's encoders.
+    You may reuse an array as soon as `write` returns. Up to 2 GiB of frames wait for the encoder. A frame of the wrong
+    size raises `ValueError`. A failed write raises `OSError`, from a later `write` or from `release`. A writer that you
+    never release is finished when it is dropped, or at exit.
     """
 
     def __init__(self, *positional: Any, codec: str = DEFAULT_CODEC, **named: Any) -> None:

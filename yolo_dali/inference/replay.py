@@ -131,12 +131,17 @@ def running() -> Iterator[None]:
 class Replay:
     """Wraps a PyTorch YOLOv5 model. On a batch, it returns what the model gives for each image alone, bit for bit.
 
-    It is as fast as a batch, since it runs single-frame passes side by side as one CUDA graph. Hooks do not run.
-    `reason` says why it calls the model frame by frame, where it does. Other attributes are the model's.
+    A plain batch gives slightly other numbers. This runs `width` single-frame passes side by side as one CUDA graph,
+    and each needs memory of its own. A new shape costs about three passes, and the graphs of 32 shapes are kept.
+
+    Hooks do not run, and no gradients are recorded. Weights that you change in place take effect, but after `half()`
+    or `to()` you need a new `Replay`. Other attributes are the model's.
+
+    It calls the model frame by frame without a GPU, under autocast, with options such as `augment=True`, and if the
+    model is exported or cannot be captured. Its `reason` then says why.
     """
 
     def __init__(self, model: torch.nn.Module, *, width: int = WIDTH) -> None:
-        """`width` passes run side by side, and each needs memory of its own."""
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"Replay takes a PyTorch model, got {type(model).__name__}")
         self._model, self._full_width, self.reason = model, arguments.whole("width", width, 1, WIDTH), ""

@@ -25,7 +25,14 @@ WARNING_SECONDS = 60.0  # A camera warns of dropped frames at most this often.
 
 @dataclass(frozen=True)
 class CameraState:
-    """One camera at one moment. `fresh` and `age_seconds` describe its frame in the last batch."""
+    """One camera at one moment, as `LoadStreams.cameras` lists it.
+
+    Attributes:
+        connected: Whether frames are arriving. If not, `error` says why.
+        fresh: Whether its frame in the last batch was new. `age_seconds` is the time since that frame arrived.
+        dropped: How many wanted frames the caller never got, of all that were `decoded`.
+        decoder: Its decoder's `name` and `is_fallback`, and the `reason` for a fallback.
+    """
 
     name: str
     connected: bool

@@ -98,7 +98,7 @@ class WebClient:
             # Requests would take our headers, and a digest login, along to another host.
             for _ in range(MAX_REDIRECTIONS + 1):
                 if not is_web(url):
-                    raise Hopeless("it points outside the web")
+                    raise Hopeless("it refers to an address that is neither http nor https")
                 self._remember_login(url)
                 reply = self._ask(url := without_login(url), byte_range)
                 reply.url = url

@@ -23,15 +23,18 @@ Index = int | Sequence[int] | np.ndarray | torch.Tensor
 class Batch:
     """Frames of one shape, from a loader's `batches()`. Each list has one item for each image.
 
+    A pickled batch holds its pixels, and loads on the CPU.
+
     Attributes:
         images: The letterboxes, RGB (N, 3, H, W) on the loader's device.
-        paths: The file, or the camera's name.
-        frame_numbers: From 0 in each source.
-        timestamps: Seconds into the video; for a camera, the arrival in seconds since 1970.
-        geometries: Where the picture lies: `source_hw`, `resized_hw`, `output_hw`, `left`, `top`, `origin_xy`.
-        originals: `Frame`s. It is empty with `originals=False`.
-        fps: The source's rate, or 0 for a still image.
-        indices: The place in an ordered pass over files.
+        paths: The file's path, or the camera's name.
+        frame_numbers: The frame's number in its source, from 0. A camera's numbers go on across outages.
+        timestamps: Seconds into the video. For a camera it is the arrival, in seconds since 1970, and never steps back.
+        geometries: Where the picture lies in its letterbox: `source_hw`, `resized_hw`, `output_hw`, `scale_xy`, the
+            `left` and `top` padding, and a crop's `origin_xy`.
+        originals: The full-size picture, as a `Frame`. The list is empty with `originals=False`.
+        fps: The source's frame rate, or 0 for a still image.
+        indices: The image's place in an ordered pass over files.
     """
 
     images: torch.Tensor
@@ -59,7 +62,8 @@ class Batch:
     def to_source(self, boxes_xyxy: Boxes, index: Index) -> Boxes:
         """Maps boxes on `images[index]` to the original picture, as YOLOv5's `scale_boxes` does, in a copy.
 
-        `index` is one image's, or has an index for each box. Columns after the fourth are kept.
+        `index` is one image's index in the batch, or has one for each box. Columns after the fourth are kept. The
+        result is at least float32.
         """
         if isinstance(boxes_xyxy, np.ndarray):
             return self.to_source(torch.from_numpy(boxes_xyxy.copy()), index).numpy()
@@ -85,7 +89,7 @@ class Batch:
         """Cuts K boxes out of the originals, for a second model. Returns uint8 RGB (K, 3, H, W) on the device.
 
         The boxes lie on the originals, as those from `to_source` do. Columns after the fourth are passed over.
-        `index` is one image's, or has an index for each box. `size_hw` is (H, W), or one number for both.
+        `index` is one image's index in the batch, or has one for each box. `size_hw` is (H, W), or one number for both.
         Each result equals `cv2.resize(original[int(y1):int(y2), int(x1):int(x2)], (W, H))`, once its box is clipped to
         the picture. A box that is then empty raises `ValueError`.
         """

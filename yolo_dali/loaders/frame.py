@@ -20,7 +20,7 @@ class Frame:
     """An original picture that stays where it was decoded until you ask for it: uint8, BGR, (H, W, 3).
 
     `copy()` and `numpy.asarray` give an array, and `tensor()` a tensor on the device. Each call makes a fresh copy.
-    It holds the GPU memory of the frames that were decoded with it, so to keep a picture for long, keep its copy.
+    A `Frame` holds the memory of the frames that were decoded with it, so to keep a picture for long, keep its copy.
     """
 
     dtype = np.dtype(np.uint8)
@@ -31,6 +31,7 @@ class Frame:
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """The height, the width and 3, which are known without a copy."""
         return (*self._run.format.shown_hw, 3)
 
     def tensor(self) -> torch.Tensor:

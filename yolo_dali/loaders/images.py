@@ -45,23 +45,38 @@ class LoadImages(Loader):
         for path, im, im0, cap, s in LoadImages("videos/*.mp4", vid_stride=3): ...
 
     Args:
-        path: A file, folder, pattern or .txt list; bytes, a binary file, a BGR array or a PIL image; or a list.
-        img_size, stride, auto: The letterbox, as in YOLOv5. `img_size` is a number or [height, width].
+        path: A file, a folder, a pattern, or a UTF-8 .txt file that lists those; bytes, a binary file, a BGR array or
+            a PIL image; or a list of sources. Only a pattern with `**` searches the folders within a folder.
+        img_size: The size of the letterbox: a number or [height, width], up to 16,384.
+        stride: The model's stride.
+        auto: Pads only up to a multiple of `stride`, and not up to `img_size`.
         transforms: A function of the BGR array, whose result replaces `im`.
         vid_stride: Takes every n-th frame.
-        device: As torch or YOLOv5 spells it. None takes a GPU if there is one.
+        device: None and "" take the current GPU, or the CPU without one. "cuda:1" and 1 are torch's numbers, and
+            "1" and "1,2" those of YOLOv5's --device, also after YOLOv5 has hidden the other GPUs.
         output: "numpy" gives arrays. "torch" gives `im` as a tensor on the device, and `im0` as a `Frame`.
-        fallback: With False, a file that the GPU cannot decode exactly raises `FallbackError`.
+        fallback: With False, a file that the GPU cannot decode exactly raises `FallbackError` and closes the loader.
         interval: Takes the first frame of each span of so many seconds, in place of `vid_stride`.
-        shard_id, num_shards: Takes every `num_shards`-th file.
-        memory_budget: Bytes for reading ahead. None takes a quarter of what is free.
+        shard_id: Which share of the files to read, from 0. Together, the shares give exactly the frames of one loader.
+        num_shards: How many shares there are. Each takes every `num_shards`-th file.
+        memory_budget: How many bytes reading ahead may take. None takes a quarter of the free memory.
         on_error: For an unreadable image, "raise" raises `AssertionError`, and "skip" warns and goes on.
-        start, end: Takes only each video's frames with `start <= timestamp < end`, in seconds.
+        start: Leaves out each video's frames before this many seconds. The other frames keep their numbers.
+        end: Leaves out each video's frames from this many seconds on.
 
-    Attributes, besides YOLOv5's:
-        decoders: For each path so far, its decoder's `name`, `is_fallback` and `reason`.
-        skipped, damaged: For each path that gave no frame, or lost some, the cause.
-        timestamp: The last frame's time in its video, in seconds.
+    Attributes:
+        files (list[str]): The sources in the order of reading. `nf`, `video_flag`, `mode`, `count`, `frame`, `frames`,
+            `cap` and `orientation` are also as in YOLOv5.
+        decoders (dict): For each path so far, its decoder's `name` and `is_fallback`, the `reason` for a fallback,
+            and `from_frame` if that decoder took over in mid-file.
+        skipped (dict[str, str]): The cause for each path so far that gave no frame.
+        damaged (dict[str, str]): The cause for each path so far that lost some frames.
+        timestamp (float): The last frame's time in its video, in seconds.
+
+    Raises:
+        ValueError: An argument is bad.
+        FileNotFoundError: A path does not exist, or is a URL.
+        AssertionError: The source holds no images or videos, as in YOLOv5.
     """
 
     def __init__(
@@ -160,7 +175,7 @@ class LoadImages(Loader):
 
     @functools.cached_property
     def total_frames(self) -> int:
-        """An estimate of the pass, from the videos' headers. The first use opens each video."""
+        """An estimate of how many frames the loader gives, from the videos' headers. The first use opens each video."""
         total = self.video_flag.count(False)
         for index in itertools.compress(range(self.nf), self.video_flag):
             header = open_capture(self._source(index), threads=1).get
@@ -176,12 +191,17 @@ class LoadImages(Loader):
         crops: Crops | None = None,
         in_order: bool = True,
     ) -> Iterator[Batch]:
-        """Starts afresh, and yields the frames in batches. A batch ends early where the shape changes.
+        """Starts afresh, and yields the same frames in batches. A batch ends early where the shape changes.
 
-        With a float `dtype`, values are scaled to 0..1 exactly as detect.py scales them.
-        With `originals=False`, no full-size frame is kept, and each batch's `originals` is empty.
-        `crops` lists boxes (x1, y1, x2, y2), or is a function from (height, width) to such a list. Each is one image.
-        With `in_order=False`, still images wait for others of their shape, and `indices` tells where each belongs.
+        It cannot be used with `transforms`, and does not update `cap`, `frames` and `orientation`.
+
+        Args:
+            size: The most images in a batch.
+            dtype: With `torch.float16` or `torch.float32`, values are scaled to 0..1 exactly as detect.py scales them.
+            originals: With False, no full-size frame is kept, which saves most of the GPU memory.
+            crops: Up to 256 boxes (x1, y1, x2, y2), or a function from (height, width) to such a list. Each crop of
+                each frame becomes one image.
+            in_order: With False, still images wait for others of their shape, and `indices` tells where each belongs.
         """
         size = arguments.whole("size", size)
         self._require_batchable(dtype)

@@ -39,7 +39,7 @@ class Pass:
     def check(self) -> None:
         refuse_if_inherited(self.origin)
         if self.is_superseded:
-            raise RuntimeError("this iterator is spent: its loader has started afresh, for another one")
+            raise RuntimeError("this iterator is spent, because a later iter() or batches() has restarted its loader")
 
     def next_event(self) -> Event | None:
         """Returns the next event. Any error but Ctrl-C ends the pass, and releases all that it holds."""

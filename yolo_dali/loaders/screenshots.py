@@ -20,9 +20,11 @@ class LoadScreenshots(Loader):
 
     Args:
         source: "screen [n] [left top width height]", where n is the screen's number.
-        img_size, stride, auto: The letterbox, as in YOLOv5. `img_size` is a number or [height, width].
+        img_size: The size of the letterbox: a number or [height, width].
+        stride: The model's stride.
+        auto: Pads only up to a multiple of `stride`, and not up to `img_size`.
         transforms: A function of the BGR array, whose result replaces `im`.
-        device: As torch or YOLOv5 spells it. None takes a GPU if there is one.
+        device: Where tensors go, spelt as for `LoadImages`. The CPU does the resizing.
         output: "numpy" gives arrays. "torch" gives `im` as a tensor on the device, and `im0` as a `Frame`.
     """
 

@@ -56,10 +56,12 @@ class LoadStreams(Loader):
 
     Args:
         sources: A URL, camera number or video file; a list of those, a file that lists them, or {name: source}.
-        img_size, stride, auto: The letterbox, as in YOLOv5. `img_size` is a number or [height, width].
+        img_size: The size of the letterbox: a number or [height, width].
+        stride: The model's stride.
+        auto: Pads only up to a multiple of `stride`, if all cameras then have one shape.
         transforms: A function of each BGR array. Its results, stacked, replace `im`.
         vid_stride: Takes every n-th frame.
-        device: As torch or YOLOv5 spells it. None takes a GPU if there is one.
+        device: The GPU or CPU, spelt as for `LoadImages`. None takes a GPU if there is one.
         output: "numpy" gives arrays. "torch" gives `im` as a tensor on the device, and `im0s` as `Frame`s.
         fallback: With False, a camera that the GPU cannot decode exactly raises `FallbackError`.
         buffer: Gives every frame in order, through a queue of 64 for each camera, and not only the latest.
@@ -147,10 +149,11 @@ class LoadStreams(Loader):
     ) -> Iterator[Batch]:
         """Yields a `Batch` whenever some camera has a new frame. Its `paths` are the cameras' names.
 
-        With a float `dtype`, values are scaled to 0..1 exactly as detect.py scales them.
-        It holds the latest frame of each "live" camera, or only the "fresh" ones, or that of "all" that ever had one.
-        `crops` lists boxes (x1, y1, x2, y2), or is a function from (height, width) to such a list. Each is one image,
-        and where their letterboxes differ in shape, each shape gets a batch.
+        Args:
+            dtype: With `torch.float16` or `torch.float32`, values are scaled to 0..1 exactly as detect.py scales them.
+            include: "live" takes the latest frame of each connected camera, new or not. "fresh" takes only new frames.
+                "all" also takes the last frame of a camera that is down, as the tuples do.
+            crops: Boxes, as for `LoadImages.batches`. Where their letterboxes differ in shape, each shape gets a batch.
         """
         arguments.choice("include", include, "fresh", "live", "all")
         self._require_batchable(dtype)
@@ -162,7 +165,8 @@ class LoadStreams(Loader):
     def add(self, source: PathLike | int, *, name: str | None = None) -> str:
         """Starts one more camera, and returns its name: `name`, or one made from the source. Any thread may call it.
 
-        Where `on_error` is "raise", it waits for the first frame. If it raises, the loader is as it was.
+        Where `on_error` is "raise", it waits for the first frame. If it raises, the loader is as it was. A name that
+        is taken raises `ValueError`, and a closed loader `RuntimeError`.
         """
         self._refuse_if_inherited()
         address = parse_source(source)
@@ -174,7 +178,7 @@ class LoadStreams(Loader):
         self._fleet.remove(name)
 
     def close(self) -> None:
-        """Disconnects, and returns promptly."""
+        """Disconnects all cameras, and returns within about half a second."""
         if self._fleet.group.inherited:
             return
         self._fleet.group.close(CLOSE_PATIENCE_SECONDS)

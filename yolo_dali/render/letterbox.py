@@ -32,7 +32,7 @@ def letterbox(
     """Resizes and pads an HWC image, as YOLOv5's does. Returns it, the (x, y) scale, and half the (x, y) padding.
 
     `new_shape` is a number or (height, width). `auto` pads only to a multiple of `stride`. Without it, `scaleFill`
-    stretches in place of padding. `scaleup=False` never enlarges. `color` is the padding's.
+    stretches the image in place of padding it. `scaleup=False` never enlarges it. `color` is the padding's colour.
     A tensor comes back as a tensor on its device. One on a GPU must be uint8 with three channels.
     """
     target_hw = arguments.size_hw("new_shape", new_shape)

@@ -29,7 +29,7 @@ IMG_FORMATS_TO_CONVERT = (
 WHY_UNNAMED_ARE_PASSED_OVER = {
     **dict.fromkeys(
         VID_FORMATS_WHEN_NAMED + IMG_FORMATS_WHEN_NAMED,
-        "not one of YOLOv5's suffixes; name the file, or its suffix in a pattern",
+        "not one of YOLOv5's suffixes; to read such files, name them or give a pattern with their suffix",
     ),
     **dict.fromkeys(IMG_FORMATS_TO_CONVERT, f"a kind of photo that YOLOv5 does not read; {CONVERT}"),
 }

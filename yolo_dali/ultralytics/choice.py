@@ -15,7 +15,7 @@ OWN_LOADER = "Ultralytics' own loader is used, because %s"
 
 
 def predictor(model: Any, *, video_codec: str | None = None, on_error: str = "raise") -> type:
-    """The `predictor=` argument for this Ultralytics model's `predict` and `track`.
+    """Returns the `predictor=` argument for this Ultralytics model's `predict` and `track`.
 
         for result in model.track("cameras.streams", predictor=predictor(model), stream=True): ...
 
@@ -24,6 +24,7 @@ def predictor(model: Any, *, video_codec: str | None = None, on_error: str = "ra
     `timestamp`. What cannot be served exactly is left to Ultralytics, and the logger `yolo_dali.fallback` says why.
 
     Args:
+        model: An Ultralytics model, such as `YOLO("yolo11n.pt")`.
         video_codec: With an encoder such as "libx264", `save=True` writes MP4 at the frames' true times, and no AVI.
         on_error: For a camera that is down at the start, "raise" raises `ConnectionError`, and "retry" keeps trying.
     """
@@ -40,13 +41,13 @@ def predictor(model: Any, *, video_codec: str | None = None, on_error: str = "ra
         try:
             from yolo_dali.ultralytics import predictors, probe
         except ImportError as error:
-            reason = f"this release lacks a name that ours needs ({error.msg.partition(' (')[0]})"
+            reason = f"this release lacks a name that yolo_dali needs ({error.msg.partition(' (')[0]})"
         else:
             if theirs in predictors.SERVED:
                 return predictors.with_our_parts(theirs, video_codec, on_error, probe.is_proved)
             reason = f"{theirs.__name__} prepares its pictures in its own way"
     if video_codec:
-        raise ValueError(f"video_codec needs our predictor, which cannot be used because {reason}")
+        raise ValueError(f"video_codec needs yolo_dali's predictor, which cannot be used because {reason}")
     _say_once(reason)
     return theirs
 
@@ -58,7 +59,7 @@ def _say_once(reason: str) -> None:
 
 def why_too_old() -> str:
     installed, oldest = ([*map(int, re.findall(r"\d+", each)[:3])] for each in (ultralytics.__version__, OLDEST))
-    return f"ours needs Ultralytics {OLDEST} or newer, and this is {ultralytics.__version__}" * (installed < oldest)
+    return f"Ultralytics {OLDEST} or newer is needed, and this is {ultralytics.__version__}" * (installed < oldest)
 
 
 def is_tested() -> bool:

@@ -72,7 +72,7 @@ class OurLoader(Parts):
             cameras.connect(source, on_error=self.on_error, **picking, **self._fit())
             return ""
         if isinstance(source, Mapping):
-            raise ValueError(f"named cameras need our loader, which cannot be used because {reason}")
+            raise ValueError(f"named cameras need yolo_dali's loader, which cannot be used because {reason}")
         super().setup_source(source, *arguments, **settings)
         if not (reason := reason or self._why_not_these_files(source)):
             self.dataset = Dataset(self.dataset, Reader(self.dataset, **self._fit()))

@@ -54,9 +54,9 @@ def agrees(part: Part, tracker: str | None) -> bool:
                 _outcome(model, folder / source, settings, None) == _outcome(model, folder / source, settings, parts)
                 for settings in (trial | ({"tracker": tracker} if tracker else {}) for trial in trials)
             )
-        cause = "" if is_equal else "gives other results than ours"
+        cause = "" if is_equal else "gives other results than yolo_dali"
     except Exception as error:  # A release may have changed anything.
-        cause = f"does not work with ours ({type(error).__name__}: {error})"
+        cause = f"does not work with yolo_dali ({type(error).__name__}: {error})"
     if cause and part not in (Part.FILES, Part.CAMERAS):  # The loader says so itself.
         fallback_log.warning(
             "Ultralytics' own code is used for %s, because %s %s", part.value, ultralytics.__version__, cause

@@ -45,7 +45,7 @@ def _fill_in(options: Namespace, detector: Detector) -> None:
     options.save_table |= options.save_json
     if options.source.endswith(".txt") and not options.nosave:
         options.nosave = True
-        log.warning("No pictures or videos are saved for a .txt list, as in detect.py; --nosave says so outright")
+        log.warning("No pictures or videos are saved for a .txt list, as in detect.py; add --nosave to hide this")
 
 
 @contextlib.contextmanager
