@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=600, help="of video, a multiple of 8")
     seconds = parser.parse_args().seconds
     if not triton_server.find():
-        raise SystemExit("this needs a Triton server (see docs/testing.md)")
+        raise SystemExit("this needs a Triton server (see CONTRIBUTING.md)")
     with tempfile.TemporaryDirectory() as name:
         folder, models = Path(name), Path(name, "models")
         (video,), (loop, *_), _ = Media(folder, 1).long_video(FULL_HD, seconds * FPS)

@@ -160,7 +160,7 @@ def device(request):
 def yolov5(request, tmp_path_factory):
     root = yolov5_oracle.find_root(request.config.getoption("yolov5"))
     if root is None:
-        pytest.skip("needs YOLOv5: see docs/testing.md")
+        pytest.skip("needs YOLOv5: see CONTRIBUTING.md")
     return yolov5_oracle.Yolov5(root, tmp_path_factory.mktemp("yolov5"))
 
 

@@ -73,7 +73,7 @@ def frames_mended(path):
 
 
 def sampled(path, vid_stride=1, interval=None):
-    """The frames of a first video that a stride or an interval picks, with their times by the rule in docs/api.md."""
+    """The frames of a first video that a stride or an interval picks, with their times by the rule in docs/files.md."""
     with av.open(str(path)) as container:
         from_zero = plain_opencv.counts_from_zero(container)
     return plain_opencv.sampled(cv2.VideoCapture(str(path)), from_zero, vid_stride, interval)

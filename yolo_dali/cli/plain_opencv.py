@@ -72,7 +72,7 @@ def sampled(
     interval: float | None = None,
     is_first: bool = True,
 ) -> Iterator[Sample]:
-    """Yields the frames that a stride or an interval picks, with their times by the rule in docs/api.md.
+    """Yields the frames that a stride or an interval picks, with their times by the rule in docs/files.md.
 
     YOLOv5 ends a stride on a wanted frame in a source's first video, and starts on one in the others.
     """
