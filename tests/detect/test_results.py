@@ -260,7 +260,7 @@ def test_cameras_outlast_a_dead_one_and_each_other(runs, capsys):
         corpus.video(runs.folder / name / "stream1.mp4", (360, 640), count, seed=count % 4)
     dead = f"rtsp://me:hunter2@127.0.0.1:{servers.free_port()}/stream1"
     Path("all.streams").write_text(f"left/stream1.mp4\n{dead}\nright/stream1.mp4\n")
-    runs.patch.setattr("cv2.imshow", lambda *_: 1 / 0)  # As on a machine without a display.
+    runs.patch.delenv("DISPLAY", raising=False)
     ours = runs.ours("--source all.streams --save-txt --conf-thres 0.05", status=1)
     assert "2 done, 0 damaged, 1 skipped" in capsys.readouterr().out
     for name, count in (("left", 3), ("right", 7)):
@@ -273,11 +273,20 @@ def test_cameras_outlast_a_dead_one_and_each_other(runs, capsys):
     runs.ours(f"--source {dead}", status=2)
 
 
+def test_a_server_without_a_display_tries_no_window(runs, source, caplog):
+    runs.patch.delenv("DISPLAY", raising=False)
+    runs.patch.setattr(runs.yolov5.module("utils.general"), "is_docker", lambda: False)
+    runs.patch.setattr("cv2.imshow", lambda *_: pytest.fail("OpenCV would have aborted the process"))
+    Path("file.streams").write_text(str(source / "wider.mkv"))
+    runs.ours("--source file.streams --nosave --view-img")
+    assert "cannot open a window" in caplog.text
+
+
 def test_a_saved_video_keeps_its_times(runs, source):
     runs.ours(f"--source {source / 'wider.mkv'} --vid-stride 2 --video-codec mpeg4")
     assert times_of("ours/exp/wider.mp4") == [0, 0.167]
     Path("file.streams").write_text(str(source / "wider.mkv"))
-    runs.patch.setattr("cv2.imshow", lambda *_: 1 / 0)
+    runs.patch.delenv("DISPLAY", raising=False)
     runs.ours("--source file.streams")
     assert times_of(*Path("ours/exp2").glob("wider_*Z.mp4")) == [0, 0.083, 0.167, 0.25]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 from argparse import Namespace
 from collections.abc import Iterator
 
@@ -60,7 +61,8 @@ def _collector_resting() -> Iterator[None]:
 
 
 def _has_windows(detector: Detector, is_asked_for: bool) -> bool:
-    has_windows = detector.model.library.check_imshow()
+    # Without a display, the Qt in OpenCV aborts the process, where YOLOv5 expects an exception.
+    has_windows = bool(os.environ.get("DISPLAY")) and detector.model.library.check_imshow()
     if is_asked_for and not has_windows:
         log.warning("--view-img is left out, because OpenCV cannot open a window here")
     return has_windows
