@@ -70,12 +70,12 @@ def execute(options: argparse.Namespace) -> int:
         report = {**machine, "versions": versions(), "scale": scale, "results": list(map(asdict, results))}
         (options.out / "bench.json").write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
 
-    from benchmarks.chart import write_chart  # Not before, or matplotlib would count as the workloads' memory.
+    from benchmarks.chart import write_charts  # Not before, or matplotlib would count as the workloads' memory.
 
-    write_chart(options.out / "bench.png", results, f"{machine['GPU'] or 'No GPU'}, {machine['cores']} cores")
+    charts = write_charts(options.out, results, f"{machine['GPU'] or 'No GPU'}, {machine['cores']} cores")
     print()
     print_table([Result.HEADINGS, *(result.cells() for result in results)])
-    print(f"\nWrote {options.out / 'bench.json'} and {options.out / 'bench.png'}")
+    print("\nWrote", *[options.out / "bench.json", *charts])
     return int(any(result.differing_bytes or result.failure for result in results if result.is_ours))
 
 
