@@ -26,6 +26,9 @@ from yolo_dali import LoadImages  # noqa: E402
 from yolo_dali.loaders import base  # noqa: E402
 from yolo_dali.runtime.logs import fallback_log  # noqa: E402
 
+TOOLS = yolov5_oracle.REPOSITORY / ".ci/cache/tools/bin"  # .ci/install puts MediaMTX here.
+os.environ["PATH"] += f"{os.pathsep}{TOOLS}"
+
 pytest_plugins = ["harness.detect_runs"]
 
 LEAKED, LEAK_SECONDS = pytest.StashKey(), 40  # OpenCV may wait 30 s for a camera.
@@ -99,6 +102,13 @@ def pytest_terminal_summary(terminalreporter, config):
         (folder / "report.md").write_text(report.markdown(results, card, source), encoding="utf-8")
 
 
+def pytest_unconfigure(config):
+    """Ends the run with one line about the skipped tests, in place of a line for each."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if reporter and (skipped := reporter.stats.get("skipped")) and not hasattr(config, "workerinput"):
+        reporter.write_line(report.left_out([result.longrepr[2] for result in skipped]))
+
+
 @pytest.fixture(autouse=True)
 def fallbacks_are_logged():
     """The commands silence this logger, and a process gives each reason once."""
@@ -160,7 +170,7 @@ def device(request):
 def yolov5(request, tmp_path_factory):
     root = yolov5_oracle.find_root(request.config.getoption("yolov5"))
     if root is None:
-        pytest.skip("needs YOLOv5: see CONTRIBUTING.md")
+        pytest.skip("needs YOLOv5")
     return yolov5_oracle.Yolov5(root, tmp_path_factory.mktemp("yolov5"))
 
 

@@ -1,6 +1,7 @@
 """The Markdown report: what passed, and which path that says something about."""
 
 import collections
+import re
 from importlib import metadata
 
 import cv2
@@ -30,3 +31,13 @@ def markdown(reports, card, reference):
             names = [f"- `{report.nodeid}`" for report in reports if report.outcome == outcome]
             lines += ["", f"## {outcome.capitalize()}", "", *names]
     return "\n".join(lines) + "\n"
+
+
+def left_out(reasons):
+    """Says in one line what the skipped tests lack, and how to get it. `reasons` has pytest's text for each test."""
+    needs = collections.Counter(
+        re.sub(r"^Skipped: (needs )?|could not import '(\w+).*", r"\2", reason, flags=re.DOTALL) for reason in reasons
+    )
+    listed = ", ".join(f"{need} ({count})" for need, count in needs.most_common())
+    remedy = "" if set(needs) == {"a GPU"} else " `.ci/install` adds the missing programs and packages."
+    return f"{len(reasons)} tests were left out, for want of {listed}.{remedy}"

@@ -23,7 +23,7 @@ from yolo_dali.video.bitstream import framer_for
 from yolo_dali.video.tags import ColourTags, padded_packet
 
 pytestmark = pytest.mark.colour
-needs_mapping = pytest.mark.skipif(ROUTE != "nvdec", reason="this OpenCV maps no colours")
+needs_mapping = pytest.mark.skipif(ROUTE != "nvdec", reason="needs an OpenCV that maps HDR colours")
 
 PQ, HLG = 16, 18
 P3 = (13250, 34500, 7500, 3000, 34000, 16000, 15635, 16450)

@@ -335,7 +335,7 @@ def test_versions_below_the_floor_are_not_served(predictor, new_model, monkeypat
             predictor(model, video_codec="libx264")
 
 
-@pytest.mark.skipif(not OLD_VERSION.is_dir(), reason="needs an old Ultralytics: run .ci/install")
+@pytest.mark.skipif(not OLD_VERSION.is_dir(), reason="needs an old Ultralytics")
 def test_a_real_old_version_predicts_with_its_own_loader(yolov5, folder, tmp_path):
     code = f"""if True:
         import sys

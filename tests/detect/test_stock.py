@@ -13,7 +13,7 @@ from yolo_dali.inference.stock import digest, is_stock_nms
 def general(yolov5):
     module = yolov5.module("utils.general")
     if inspect.getsource(module.non_max_suppression).count("max_nms") > 2:
-        pytest.skip("6.2 and 7.0 sort otherwise")
+        pytest.skip("needs a YOLOv5 from 2023 or later")
     return module
 
 

@@ -16,7 +16,7 @@ def compiles_with(folder):
     return subprocess.run(command, capture_output=True, text=True).stderr
 
 
-@pytest.mark.skipif(not Path("/usr/include/ffnvcodec").is_dir(), reason="needs NVIDIA's headers: see CONTRIBUTING.md")
+@pytest.mark.skipif(not Path("/usr/include/ffnvcodec").is_dir(), reason="needs NVIDIA's headers")
 def test_the_layout_is_nvidias(tmp_path):
     assert compiles_with(HEADER.parent) == ""
     (tmp_path / "driver.h").write_text(HEADER.read_text().replace("_1[13]", "_1[11]"))

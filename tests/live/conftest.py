@@ -33,7 +33,7 @@ def streams(device, keep):
 @pytest.fixture
 def rtsp(tmp_path, keep):
     if not shutil.which("mediamtx"):
-        pytest.skip("needs the RTSP server MediaMTX: see CONTRIBUTING.md")
+        pytest.skip("needs the RTSP server MediaMTX")
     return keep(servers.RtspServer(tmp_path))
 
 

@@ -38,7 +38,7 @@ def serve(request, site, keep, wide):
                 "/v.m3u8" if request.param == "hls" else "/v.flv"
             )
         if not shutil.which("mediamtx"):
-            pytest.skip("needs the RTSP server MediaMTX: see CONTRIBUTING.md")
+            pytest.skip("needs the RTSP server MediaMTX")
         server = keep(servers.RtspServer(site, certificate))
         keep(servers.publisher(wide, server.url("cam")))
         eventually(lambda: server.is_publishing("cam"))

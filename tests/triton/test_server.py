@@ -18,7 +18,7 @@ from tests.triton.files import CLIP, CUT_OFF, FORBIDDEN, PHOTO, UNREADABLE, asse
 from yolo_dali.cli.main import main
 from yolo_dali.triton.request import NO_SUCH_FILE
 
-pytestmark = pytest.mark.skipif(not triton_server.find(), reason="needs a Triton server: run .ci/install")
+pytestmark = pytest.mark.skipif(not triton_server.find(), reason="needs a Triton server")
 PROTOCOLS = ("http", "grpc")
 
 
