@@ -1,4 +1,4 @@
-"""detect.py's boxes in your own program: python detect_boxes.py yolov5s.pt SOURCE"""
+"""detect.py's boxes in your own program: python detect_boxes.py yolov5n.pt SOURCE"""
 
 import sys
 

@@ -1,6 +1,6 @@
 """Detection over many files with Ray Data, one actor per GPU. In a YOLOv5 checkout, or with its package:
 
-python ray_detect.py yolov5s.pt SOURCE OUT
+python ray_detect.py yolov5n.pt SOURCE OUT
 
 OUT gets Parquet files with a row for each frame.
 """

@@ -122,7 +122,7 @@ def test_counting_people(yolov5, folder, tmp_path, monkeypatch, capsys):
     yard = walking("yard.mp4", (8, -1, 0), (64, 1, 2))
     monkeypatch.setattr(sys, "argv", ["", str(yolov5.weights()), str(folder / "1.mp4")])
     count = runpy.run_path(str(EXAMPLES / "count_people.py"), run_name="__main__")["count"]
-    assert re.search(r"1.mp4: \d+ to the right, \d+ to the left", capsys.readouterr().out)
+    assert re.search(r"1.mp4: \d+ in, \d+ out", capsys.readouterr().out)
     detector = Detector(spots.Spots(), 128, iou_thres=0.3, yolov5=yolov5.root)
     for source, names in ((door, [str(door)]), ({"door": door, "yard": yard}, ["door", "yard"])):
         counts = {name: (line.in_count, line.out_count) for name, line in count(detector, source).items()}

@@ -1,4 +1,5 @@
 import copy
+import functools
 import json
 import os
 import sys
@@ -252,3 +253,10 @@ def test_a_tensorrt_engine_has_a_fixed_size_even_if_it_is_dynamic(is_dynamic, ba
     model = Model(Engine(), "the engine", SimpleNamespace(non_max_suppression=None), (640, 640), augment=False)
     assert model.predict(torch.zeros(2, 3, *model.size_hw)).shape == (2, 756, 6)
     assert seen == batches
+
+
+def test_weights_that_torch_distrusts_get_the_remedy(yolov5, monkeypatch):
+    weights = yolov5.weights()
+    monkeypatch.setattr(torch, "load", functools.partial(torch.load, weights_only=True))
+    with pytest.raises(ValueError, match=r"^YOLOv5 cannot load \S+: a \.pt file .*TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1$"):
+        Detector(weights, yolov5=yolov5.root)

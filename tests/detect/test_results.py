@@ -183,9 +183,10 @@ def test_a_url_with_a_query_is_downloaded_afresh(runs, source, capfd):
     put(source, wider=["site/v.mkv"], turned=["v.mkv"])
     server = servers.FileServer(runs.folder / "site", login="me:hunter2")
     try:
-        url = server.root.replace("//", "//me:hunter2@")
-        files = runs.ours(f"--source {url}/v.mkv?token=hunter3 --save-table")
-        runs.ours(f"--source {url}/gone.mkv?token=hunter3", status=2)
+        # If YOLOv5's logger holds an earlier test's closed stream, Python prints the calling lines.
+        url, query = server.root.replace("//", "//me:hunter2@"), "token=hunter3"
+        files = runs.ours(f"--source {url}/v.mkv?{query} --save-table")
+        runs.ours(f"--source {url}/gone.mkv?{query}", status=2)
     finally:
         server.close()
     assert len(reference.frames("ours/exp/v.mp4")) == 4
@@ -271,6 +272,13 @@ def test_cameras_outlast_a_dead_one_and_each_other(runs, capsys):
         assert len(reference.frames(*Path("ours/exp", name).glob("stream1_*Z.mp4"))) == count
     assert "hunter" not in str(ours)
     runs.ours(f"--source {dead}", status=2)
+
+
+@pytest.mark.parametrize(("flags", "warnings"), [("", 1), ("--device cpu", 0)])
+def test_it_says_when_it_finds_no_gpu(runs, source, caplog, flags, warnings):
+    runs.patch.setattr("torch.cuda.is_available", lambda: False)
+    runs.ours(f"--source {source / 'b.jpg'} --nosave {flags}")
+    assert caplog.text.count("The CPU does all the work, because no CUDA device is available") == warnings
 
 
 def test_a_server_without_a_display_tries_no_window(runs, source, caplog):

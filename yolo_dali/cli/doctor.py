@@ -38,7 +38,7 @@ TRIAL_TAGS = {
     "10-bit": ColourTags("hevc", "yuv420p10le", 1, 1, 1, 1, Siting(1, 0)),
 }
 CLIP_HW, CLIP_FRAMES, CLIP_IMG_SIZE = (160, 208), 8, 128  # NVDEC takes this size in every codec.
-EXTRAS = {"screen": "mss", "youtube": "yt_dlp"}
+EXTRAS = {"screen": ("mss", "mss"), "youtube": ("yt_dlp", '"yt-dlp[default,deno]"')}
 DIFFERS = "differs from OpenCV"
 OTHER_OPENCV = "the x86-64 wheels of opencv-python, from 4.13 for 10 bits, are known to work"
 
@@ -47,8 +47,8 @@ Row = tuple[str, str]
 
 def execute(options: argparse.Namespace) -> int:
     rows = [*versions().items(), *_opencv_rows()]
-    for extra, module in EXTRAS.items():
-        rows.append((f"{extra} extra", "installed" if util.find_spec(module) else f'missing: pip install ".[{extra}]"'))
+    for extra, (module, package) in EXTRAS.items():
+        rows.append((f"{extra} extra", "installed" if util.find_spec(module) else f"missing: pip install {package}"))
     driver = torch_build.installed_driver(_card_asked_for(options.device))
     rows.append(("Driver", str(driver or "none found")))
     misfit = torch_build.misfit(torch.version.cuda, driver) if driver else ""

@@ -21,11 +21,12 @@ from yolo_dali.detect.model import Model, ModelError, load_model
 from yolo_dali.device.card import card_of
 from yolo_dali.inference.nms import Thresholds, across_crops
 from yolo_dali.inference.replay import Replay
-from yolo_dali.loaders.base import Device, Size
+from yolo_dali.loaders.base import NO_GPU, Device, Size
 from yolo_dali.loaders.frame import LazyOriginal
 from yolo_dali.render.draw import require_exact_resize
 from yolo_dali.render.geometry import Crops
 from yolo_dali.runtime import arguments
+from yolo_dali.runtime.logs import fallback_log
 
 USUAL_SIZE_HW = 640, 640
 
@@ -83,6 +84,8 @@ class Detector:
         is_ultralytics = heads.is_ultralytics(sole)
         is_loaded_yolov5 = isinstance(weights, torch.nn.Module) and not is_ultralytics
         place = None if is_loaded_yolov5 and arguments.leaves_device_open(device) else arguments.device(device)
+        if place and place.type == "cpu" and arguments.leaves_device_open(device):
+            fallback_log.warning("The CPU does all the work, because %s; `yolo-dali doctor` says why", NO_GPU)
         with ThreadPoolExecutor(1, "yolo_dali compiling") as thread:
             thread.submit(_prepare_gpu, place)  # If this fails, a loader meets the failure again and reports it.
             if is_ultralytics:

@@ -20,6 +20,7 @@ from yolo_dali.runtime.logs import log
 from yolo_dali.sources.redaction import without_secrets
 
 MIN_STRIDE = 32
+TRUST_NEEDED = "a .pt file can run code, so torch refuses it; if you trust it, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1"
 
 
 class ModelError(ValueError):
@@ -238,7 +239,8 @@ def blamed(what: str) -> Iterator[None]:
     except (ModelError, torch.cuda.OutOfMemoryError):
         raise
     except Exception as error:  # Each backend raises its own kinds of exception.
-        raise ModelError(f"{what}: {hidden(str(error)) or type(error).__name__}") from error
+        cause = TRUST_NEEDED if str(error).startswith("Weights only load failed") else hidden(str(error))
+        raise ModelError(f"{what}: {cause or type(error).__name__}") from error
 
 
 def hidden(text: str) -> str:

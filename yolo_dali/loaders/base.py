@@ -86,7 +86,7 @@ class Loader:
 
     @property
     def device(self) -> torch.device:
-        """Where the results are. Asking starts CUDA, which the constructor leaves alone for the sake of a fork."""
+        """The device that holds the tensors. Reading this starts CUDA, which the constructor does not."""
         return self._placed().device
 
     @property

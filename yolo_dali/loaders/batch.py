@@ -90,8 +90,8 @@ class Batch:
 
         The boxes lie on the originals, as those from `to_source` do. Columns after the fourth are passed over.
         `index` is one image's index in the batch, or has one for each box. `size_hw` is (H, W), or one number for both.
-        Each result equals `cv2.resize(original[int(y1):int(y2), int(x1):int(x2)], (W, H))`, once its box is clipped to
-        the picture. A box that is then empty raises `ValueError`.
+        Each result has the pixels of `cv2.resize(original[int(y1):int(y2), int(x1):int(x2)], (W, H))`, but as RGB with
+        the channels first. A box is clipped to the picture, and raises `ValueError` if it is then empty.
         """
         size_hw = arguments.size_hw("size_hw", size_hw)
         if not self.originals:

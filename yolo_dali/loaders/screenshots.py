@@ -19,7 +19,7 @@ class LoadScreenshots(Loader):
     Each item is `(str(n), im, im0, None, s)`: `im` is the letterbox, RGB (3, H, W), and `im0` the original, BGR.
 
     Args:
-        source: "screen [n] [left top width height]", where n is the screen's number.
+        source: `screen [n] [left top width height]`, where n is the screen's number.
         img_size: The size of the letterbox: a number or [height, width].
         stride: The model's stride.
         auto: Pads only up to a multiple of `stride`, and not up to `img_size`.

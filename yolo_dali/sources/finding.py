@@ -168,7 +168,8 @@ def _entries(source: Any) -> list[Any]:
     for entry in given:
         if not isinstance(entry, (str, os.PathLike)):
             shown = entry if isinstance(entry, int | None) else type(entry).__name__  # It may hold a picture.
-            raise TypeError(f"path must be a path, bytes, a binary file, an array, or a list of those; got {shown}")
+            hint = ", and a camera's number goes to LoadStreams" * isinstance(entry, int)
+            raise TypeError(f"path must be a path, bytes, a binary file, an array or a list; got {shown}{hint}")
         if len(os.fspath(entry)) > MAX_PATH_CHARACTERS:
             raise FileNotFoundError(f"a path has over {MAX_PATH_CHARACTERS} characters; give a file's content as bytes")
         _refuse_address(os.fspath(entry))

@@ -19,7 +19,7 @@ class Rank:
         self.count = int(os.environ.get("WORLD_SIZE", 1))
         self.index = int(os.environ.get("RANK", 0)) if self.count > 1 else 0
 
-    def own_device(self, asked: str) -> torch.device:
+    def own_device(self, asked: str) -> torch.device | str:
         """Picks this rank's GPU by its local number, from a list such as "0,1", or else from all GPUs."""
         device = arguments.device(asked)
         if self.count > 1 and device.type == "cuda":
@@ -28,7 +28,7 @@ class Rank:
             device = arguments.device(gpus[int(os.environ.get("LOCAL_RANK", 0)) % len(gpus)])
         if device.index:
             torch.cuda.set_device(device)
-        return device
+        return device if device.type == "cuda" else asked  # `Detector` warns if the CPU was not asked for.
 
     def tell(self, subject: str, path: Path) -> None:
         """Passes a path from the first rank to the others, which wait for it in `hear`."""
