@@ -1,5 +1,6 @@
 """With the work done ahead, Ultralytics' loop gives what it gives alone, whatever the loop does in the meantime."""
 
+import functools
 import gc
 import itertools
 import threading
@@ -91,6 +92,17 @@ def test_each_tracker(tracker, predictor, new_model, clip, ahead, motions):
     assert {name.partition("_")[0] for name in motions} == ({"yolo"} if follows_motion else set())
     assert sum(len(rows[0]) == 7 for _, tensors in expected if (rows := tensors["boxes"][2])) > FRAMES // 2
     assert sum(ahead) == FRAMES - 2
+
+
+def test_only_the_tracker_is_kept_to_one_of_torchs_threads(predictor, new_model, clip, ahead, monkeypatch, request):
+    from ultralytics.utils import metrics
+
+    in_tracker, in_loop, overlaps, model = set(), set(), metrics.box_iou, new_model()
+    monkeypatch.setattr(metrics, "box_iou", lambda *boxes: in_tracker.add(torch.get_num_threads()) or overlaps(*boxes))
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    model.add_callback("on_predict_start", lambda _: torch.set_num_threads(2))
+    looped(model, clip, "track", lambda *_: in_loop.add(torch.get_num_threads()), predictor=predictor(model))
+    assert (in_tracker, in_loop) == ({1}, {2})
 
 
 def test_a_tracker_that_takes_features_from_a_hook(predictor, new_model, clip, ahead, tmp_path):

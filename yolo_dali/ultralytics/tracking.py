@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from threadpoolctl import ThreadpoolController
 
+from yolo_dali.ahead.lookahead import pays_on
 from yolo_dali.ultralytics import motion
 from yolo_dali.ultralytics.cameras import Cameras
 from yolo_dali.ultralytics.dataset import Dataset
@@ -14,6 +16,7 @@ from yolo_dali.ultralytics.parts import Part, Parts, is_stock
 from yolo_dali.ultralytics.results import without_fetching
 
 START, TRACKING = "on_predict_start", "on_predict_postprocess_end"
+OPENMP = ThreadpoolController().select(user_api="openmp")  # A limit holds only for the thread that sets it.
 
 
 class Tracking(Parts):
@@ -53,6 +56,9 @@ class Tracking(Parts):
                 arranged.enter_context(self._motions_foreseen())
                 if not self._has_users_callback(TRACKING):
                     arranged.enter_context(without_fetching(self.results))
+            if self._keeps_boxes_on_host and pays_on(self.model.device):
+                # torch would wake all its threads for the default tracker's `max` over a few boxes, and wait for them.
+                arranged.enter_context(OPENMP.limit(limits=1))
             super().run_callbacks(TRACKING)
         for result in self.results if self._keeps_boxes_on_host else ():
             if result.boxes is not None:
