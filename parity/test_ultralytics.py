@@ -331,7 +331,7 @@ def test_versions_below_the_floor_are_not_served(predictor, new_model, monkeypat
         assert predictor(model) is predictor(model) is DetectionPredictor
         (line,) = caplog.messages
         assert f"Ultralytics 8.4.175 or newer is needed, and this is {version}" in line
-        with pytest.raises(ValueError, match="video_codec needs our predictor"):
+        with pytest.raises(ValueError, match="video_codec needs yolo_dali's predictor"):
             predictor(model, video_codec="libx264")
 
 

@@ -94,7 +94,7 @@ def test_cameras_that_need_ultralytics_own_loader(model, ours, tmp_path, caplog)
     (listed := tmp_path / "cameras.streams").write_text(str(corpus.video(tmp_path / "a.mp4", count=2)))
     assert len(list(model.predict(listed, embed=[5], stream_buffer=True, **ours))) == 2
     assert "embed and visualize" in caplog.text
-    with pytest.raises(ValueError, match="named cameras need our loader"):
+    with pytest.raises(ValueError, match="named cameras need yolo_dali's loader"):
         next(model.predict({"door": tmp_path / "a.mp4"}, embed=[5], **ours))
 
 

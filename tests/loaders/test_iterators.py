@@ -17,7 +17,7 @@ def test_a_superseded_iterator_takes_nothing(long_clip, device, old_kind, new_ki
     loader = LoadImages(long_clip, 32, device=device, vid_stride=3)
     list(itertools.islice(old := STARTS[old_kind](loader), taken))
     new = STARTS[new_kind](loader)
-    with pytest.raises(RuntimeError, match="started afresh"):
+    with pytest.raises(RuntimeError, match="has restarted its loader"):
         next(old)
     assert sum(len(item) if new_kind == "batches" else 1 for item in new) == 100
 
@@ -26,7 +26,7 @@ def test_next_on_the_loader_supersedes_its_batches(long_clip):
     loader = LoadImages(long_clip, 32)
     next(batches := loader.batches(7))
     assert "(1/300)" in next(loader)[4]
-    with pytest.raises(RuntimeError, match="started afresh"):
+    with pytest.raises(RuntimeError, match="has restarted its loader"):
         next(batches)
     assert "(2/300)" in next(loader)[4]
 

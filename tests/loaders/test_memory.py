@@ -15,7 +15,7 @@ import pytest
 
 from harness import corpus, reference
 from harness.compare import assert_same_bytes
-from yolo_dali import LoadImages
+from yolo_dali import LoadImages, release
 
 VIDEOS = {"mp4": "h264", "mkv": "vp9", "ts": "hevc", "avi": "mpeg4", "flv": "h264", "h264": "h264", "wmv": "wmv2"}
 
@@ -94,10 +94,12 @@ def test_many_items_hold_few_descriptors(tmp_path, card):
     items = [corpus.video(tmp_path / "v.mp4", count=1).read_bytes(), corpus.image(tmp_path / "p.png").read_bytes()]
     list(LoadImages(items, 64).batches(4))
     gc.collect()
+    release()  # Each decoder that stays warm holds some of the driver's.
     before = psutil.Process().num_fds()
     with LoadImages(items * 150, 64) as loader:
         assert psutil.Process().num_fds() <= before
         assert max(psutil.Process().num_fds() for _ in loader.batches(1)) < before + 150
+    release()
     assert psutil.Process().num_fds() <= before
 
 
