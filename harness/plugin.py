@@ -130,9 +130,9 @@ def pytest_runtest_teardown(item):
 
     def have_ended():
         threads = {thread for thread in threading.enumerate() if thread.name.startswith("yolo_dali ")} - blamed
-        for thread in threads:
+        for thread in filter(threading.Thread.is_alive, threads):  # One that is still starting cannot be joined.
             thread.join(0.2 / len(threads))
-        return not any(thread.is_alive() for thread in threads)
+        return threads.isdisjoint(threading.enumerate())
 
     yield
     item.funcargs = {}  # pytest keeps them until the report is made.
