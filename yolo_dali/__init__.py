@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import cv2  # noqa: F401  Before PyAV: in the other order, cv2.imshow hangs.
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each is imported at its first use, so that the command line can answer without torch and DALI.
 _HOMES = {
