@@ -1,4 +1,4 @@
-name: parity
+name: CI
 
 on:
   push:
@@ -14,38 +14,33 @@ permissions:
   contents: read
 
 jobs:
-  wheel:
-    runs-on: ubuntu-latest
-    timeout-minutes: 10
-    steps:
-      - uses: actions/checkout@v4
-      - run: pipx run build --wheel
-      - run: pipx run auditwheel show dist/*.whl
-      - uses: actions/upload-artifact@v4
-        with:
-          name: wheel
-          path: dist
-
   cpu:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
-    steps: &steps
+    timeout-minutes: 45
+    # Debian's Chromium is not a snap. The tests of Ray and Triton make namespaces, which needs the privilege.
+    container:
+      image: buildpack-deps:bookworm
+      options: --privileged --init --volume /usr/local/lib/android:/unused
+    steps:
+      - name: Make room for two builds of torch
+        run: rm -rf /unused/*
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: mamba-org/setup-micromamba@v2
         with:
-          python-version: "3.12"
-      - run: pip install --no-cache-dir -e ".[test]" -r .ci/yolov5-requirements.txt
-      - run: pip install --no-deps yolov5==7.0.14 ultralytics-opencv-headless==8.4.190 ultralytics-thop==2.2.3
-      - run: pip install --no-deps --target .ci/cache/old-ultralytics ultralytics==8.3.253
-      - if: github.job == 'gpu'
-        run: yolo-dali doctor # Fails without NVDEC, where the suite would emulate it.
-      - run: python -m parity --no-skips -n 2
-      - if: always()
-        run: cat parity-report/report.md >> "$GITHUB_STEP_SUMMARY"
+          micromamba-binary-path: /usr/local/bin/micromamba
+      - run: .ci/run
+        env:
+          PIP_NO_CACHE_DIR: "1"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-and-site
+          path: |
+            dist
+            build/site
       - if: always()
         uses: actions/upload-artifact@v4
         with:
-          name: parity-${{ github.job }}
+          name: parity-report
           path: parity-report
 
   # Opt in with the box above, or for every push with the repository variable PARITY_GPU=true.
@@ -53,4 +48,14 @@ jobs:
     if: inputs.gpu || (github.event_name == 'push' && vars.PARITY_GPU == 'true')
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 30
-    steps: *steps
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - uses: mamba-org/setup-micromamba@v2
+      - run: .ci/install
+      - run: yolo-dali doctor # Fails without NVDEC, where the tests would emulate it.
+      - run: python -m pytest -n 8 --no-skips --report parity-report
+      - if: always()
+        run: cat parity-report/report.md >> "$GITHUB_STEP_SUMMARY"
