@@ -8,10 +8,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.measure import Result
+from benchmarks.measure import WHOLE_SECONDS, Result
 
 OUR_COLOUR, PEER_COLOUR, INEXACT_COLOUR = "#2a7f3f", "#9aa0a6", "#d9822b"
-WHOLE = "whole process s"
 
 Bar = tuple[Result, float, str]  # A result, the length of its bar, and its label.
 
@@ -20,7 +19,7 @@ def write_charts(folder: Path, results: Sequence[Result], machine: str) -> list[
     """Draws every rate. The jobs that were timed as whole processes also get a chart of their seconds."""
     rates = [(r, r.frames_per_second, f"{r.frames_per_second:,.{r.rate_digits}f}") for r in results]
     charts = [_write(folder / "bench.png", rates, f"Frames per second: {machine}")]
-    if whole := [(r, r.notes[WHOLE], f"{r.notes[WHOLE]:.1f} s") for r in results if WHOLE in r.notes]:
+    if whole := [(r, seconds, f"{seconds:.1f} s") for r in results if (seconds := r.notes.get(WHOLE_SECONDS))]:
         charts.append(_write(folder / "whole.png", whole, f"Seconds for the whole command (less is better): {machine}"))
     return charts
 

@@ -24,6 +24,7 @@ WARM_UP_SECONDS, PEER_WARM_UP_SECONDS = 1.5, 0.2
 
 # Yields how many frames it has just made ready. FINISHED stops the clock before it cleans up.
 FINISHED = -1
+WHOLE_SECONDS = "whole process s"  # The key of the note that the chart of whole commands draws.
 Contender = Callable[[], Generator[int, None, None]]
 
 

@@ -18,7 +18,7 @@ from benchmarks.detection.children import JobFailed, memory_held
 from benchmarks.detection.compare import compare, frame_count, psnr
 from benchmarks.detection.footage import Footage, Repeated
 from benchmarks.detection.programs import FALLBACK_MARK, Finished, Programs
-from benchmarks.measure import OURS, Result
+from benchmarks.measure import OURS, WHOLE_SECONDS, Result
 from benchmarks.media import LOOP_FRAMES
 from yolo_dali.runtime.limits import usable_cores
 
@@ -159,7 +159,7 @@ def _failed_row(workload: str, contender: str, error: JobFailed) -> Result:
 
 def _note_whole_processes(rows: Sequence[Result], runs: Sequence[Finished]) -> None:
     for row, run in zip(rows, runs, strict=True):
-        row.notes["whole process s"] = run.whole_seconds
+        row.notes[WHOLE_SECONDS] = run.whole_seconds
     rows[1].notes["x whole process"] = runs[0].whole_seconds / runs[1].whole_seconds
 
 

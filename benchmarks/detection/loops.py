@@ -13,7 +13,7 @@ from benchmarks.detection.children import memory_held
 from benchmarks.detection.compare import compare, frame_count
 from benchmarks.detection.footage import Footage, Input, Repeated
 from benchmarks.detection.programs import Finished, Programs
-from benchmarks.measure import OURS, Result
+from benchmarks.measure import OURS, WHOLE_SECONDS, Result
 from benchmarks.media import LOOP_FRAMES
 from yolo_dali.runtime.limits import usable_cores
 
@@ -85,7 +85,7 @@ def on_a_small_card(programs: Programs, footage: Footage) -> Iterator[Result]:
 
 
 def _row(title: str, contender: str, run: Finished) -> Result:
-    notes = {"boxes a frame": run.boxes_per_frame, "whole process s": run.whole_seconds}
+    notes = {"boxes a frame": run.boxes_per_frame, WHOLE_SECONDS: run.whole_seconds}
     rate = run.frames_per_second
     return Result(title, contender, rate, rate, rate, notes=notes)
 
