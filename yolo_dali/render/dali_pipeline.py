@@ -5,13 +5,12 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn, pipeline_def, types
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
 from yolo_dali.render.geometry import PAD_GREY
 from yolo_dali.runtime.errors import CardFailure
@@ -46,14 +45,11 @@ class Pipelines:
         self._idle: list[Pipeline] = []
 
     @contextlib.contextmanager
-    def running(
-        self, resized: Sequence[torch.Tensor], padded_hw: Sequence[tuple[int, int]], stream: int | None = None
-    ) -> Iterator[Any]:
-        """Gives the letterboxes of complete (N, H, W, 3) tensors. They are DALI's, so copy them within the block."""
+    def running(self, resized: list[Any], padded_hw: list[Any], stream: int | None = None) -> Iterator[Any]:
+        """Gives the letterboxes of complete (N, H, W, 3) samples. They are DALI's, so copy them within the block."""
         try:
             pipeline = self._take()
-            # As plain capsules, since DALI would have torch export each tensor, and that waits for the GPU.
-            pipeline.feed_input("resized", list(map(to_dlpack, resized)), cuda_stream=stream)
+            pipeline.feed_input("resized", resized, cuda_stream=stream)
             (letterboxes,) = pipeline.run(padded_hw=np.array(padded_hw, np.float32))
         except RuntimeError as error:
             raise CardFailure.of(f"DALI failed: {' '.join(str(error).split())}") from None

@@ -49,17 +49,16 @@ def letterbox(
 def letterbox_on_host(image: Pixels, geometry: Geometry, color: Sequence[float] = GREY) -> Pixels:
     (height, width), top, left = geometry.resized_hw, geometry.top, geometry.left
     borders = top, geometry.output_hw[0] - height - top, left, geometry.output_hw[1] - width - left
-    resized = np.ascontiguousarray(resized_on_host(image, geometry))
-    return cv2.copyMakeBorder(resized, *borders, cv2.BORDER_CONSTANT, value=color)
+    return cv2.copyMakeBorder(resized_on_host(image, geometry), *borders, cv2.BORDER_CONSTANT, value=color)
 
 
-def resized_on_host(image: Pixels, geometry: Geometry, out: Pixels | None = None) -> Pixels:
-    """Crops and resizes the image. If its size stays, this returns a view of the image, and leaves `out` unused."""
+def resized_on_host(image: Pixels, geometry: Geometry) -> Pixels:
+    """Crops and resizes the image. If that changes nothing, the result is a view of the image."""
     (x, y), (height, width) = geometry.origin_xy, geometry.source_hw
     image = image[y : y + height, x : x + width]
     if geometry.resized_hw == geometry.source_hw:
-        return image
-    return cv2.resize(image, geometry.resized_hw[::-1], out, interpolation=cv2.INTER_LINEAR)
+        return np.ascontiguousarray(image)
+    return cv2.resize(image, geometry.resized_hw[::-1], interpolation=cv2.INTER_LINEAR)
 
 
 def _letterbox_tensor(image: torch.Tensor, geometry: Geometry, color: Sequence[float]) -> torch.Tensor:

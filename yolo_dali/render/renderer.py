@@ -4,9 +4,11 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from itertools import chain, islice
 
 import numpy as np
 import torch
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
 from yolo_dali.device.card import Card
 from yolo_dali.render.dali_pipeline import MAX_SAMPLES, Pipelines
@@ -17,11 +19,10 @@ from yolo_dali.render.pictures import Pictures
 
 HOST_RUN_BYTES = 24 * 2**20
 MAX_IDLE_BYTES = 32 * 2**20
+HOST_SAMPLES = 8  # So many frames repay the fixed cost of a DALI run, and still stay in the processor's caches.
 
 Placed = tuple[Pictures, Geometry]
-Group = Sequence[
-    Placed
-]  # Runs with the same `shapes_of`. They are one DALI sample, since each sample has a fixed cost.
+Group = Sequence[Placed]  # Runs with the same `shapes_of`, which make one DALI sample on the GPU.
 
 
 def shapes_of(run: Placed) -> Hashable:
@@ -41,12 +42,10 @@ class Renderer:
         """Returns each run's letterboxes. With `uploads`, those that are made on the host go to the GPU too."""
         groups: dict[Hashable, list[Placed]] = defaultdict(list)
         for run in dict.fromkeys(runs):
-            groups[shapes_of(run)].append(run)
-        on_host = [group for group in groups.values() if group[0][0].on_host]
-        on_card = [group for group in groups.values() if not group[0][0].on_host]
-        made = [*(self._on_host(group, uploads) for group in on_host), *self.on_card(on_card)]
-        letterboxes: dict[Placed, torch.Tensor] = {}
-        for group, images in zip((*on_host, *on_card), made, strict=True):
+            groups[None if run[0].on_host else shapes_of(run)].append(run)
+        on_host = groups.pop(None, [])
+        letterboxes = dict(zip(on_host, self._on_host(on_host, uploads), strict=True))
+        for group, images in zip(groups.values(), self.on_card(list(groups.values())), strict=True):
             parts = images.split([len(pictures) for pictures, _ in group]) if len(group) > 1 else [images]
             letterboxes.update(zip(group, parts, strict=True))
         return letterboxes
@@ -64,19 +63,18 @@ class Renderer:
         if self._trim:
             self._trim()
 
-    def _on_host(self, group: Group, uploads: bool) -> torch.Tensor:
-        resized_shape, padded_shape = _sample_shapes(group)
-        resized, images = np.empty(resized_shape, np.uint8), np.empty(padded_shape, np.uint8)
-        frames = [(image, geometry) for pictures, geometry in group for image in pictures.arrays]
-        for (image, geometry), place in zip(frames, resized, strict=True):
-            if (made := resized_on_host(image, geometry, place)) is not place:
-                place[:] = made
-        with self.host_pipelines.running([torch.from_numpy(resized)], [group[0][1].output_hw]) as letterboxes:
-            images[:] = np.asarray(letterboxes[0])[:, ::-1]  # This copy turns the planes from BGR to RGB at no cost.
-        if not (self._card and uploads):
-            return torch.from_numpy(images)
+    def _on_host(self, runs: Sequence[Placed], uploads: bool) -> list[torch.Tensor]:
+        made = [np.empty((len(pictures), 3, *geometry.output_hw), np.uint8) for pictures, geometry in runs]
+        frames = zip(((image, geometry) for run, geometry in runs for image in run.arrays), chain(*made), strict=True)
+        while some := list(islice(frames, HOST_SAMPLES)):
+            resized = [resized_on_host(*frame)[None] for frame, _ in some]
+            with self.host_pipelines.running(resized, [place.shape[1:] for _, place in some]) as letterboxes:
+                for index, (_, place) in enumerate(some):
+                    place[:] = np.asarray(letterboxes[index])[0, ::-1]  # The copy turns BGR to RGB at no cost.
+        if not (self._card and uploads and made):
+            return list(map(torch.from_numpy, made))
         with self._card.working():
-            return self._card.upload(torch.from_numpy(images))
+            return [self._card.upload(torch.from_numpy(images)) for images in made]
 
 
 class CardRenderer:
@@ -88,17 +86,16 @@ class CardRenderer:
         self._held_bytes = 0  # DALI keeps its last input, and a buffer for its largest output.
 
     def letterboxes(self, groups: Sequence[Group]) -> list[torch.Tensor]:
-        resized_shapes, padded_shapes = zip(*map(_sample_shapes, groups), strict=True)
+        counted = [(sum(len(pictures) for pictures, _ in group), group[0][1]) for group in groups]
         with self._card.working():
-            resized, images, stream = (
-                self._empty(resized_shapes),
-                self._empty(padded_shapes),
-                self._card.thread_stream(),
-            )
+            resized = self._empty([(count, *geometry.resized_hw, 3) for count, geometry in counted])
+            images = self._empty([(count, 3, *geometry.output_hw) for count, geometry in counted])
+            stream = self._card.thread_stream()
             self._card.launch(launches(_draw_jobs(groups, resized[0].data_ptr())), stream.handle)
             stream.wait()
-            padded_hw = [shape[2:] for shape in padded_shapes]
-            with self._turn, self._pipelines.running(resized, padded_hw, stream.handle) as letterboxes:
+            # As plain capsules, since DALI would have torch export each tensor, and that waits for the GPU.
+            samples, padded_hw = list(map(to_dlpack, resized)), [geometry.output_hw for _, geometry in counted]
+            with self._turn, self._pipelines.running(samples, padded_hw, stream.handle) as letterboxes:
                 self._held_bytes = max(self._held_bytes, images[0].untyped_storage().nbytes())
                 stream.copy_from_dali(images[0].data_ptr(), letterboxes)
                 stream.wait()
@@ -115,12 +112,6 @@ class CardRenderer:
             return [self._card.empty(*shapes[0])]
         sizes = list(map(math.prod, shapes))
         return [part.view(shape) for part, shape in zip(self._card.empty(sum(sizes)).split(sizes), shapes, strict=True)]
-
-
-def _sample_shapes(group: Group) -> tuple[tuple[int, int, int, int], tuple[int, int, int, int]]:
-    """Returns the shapes of a group before and after DALI."""
-    count, geometry = sum(len(pictures) for pictures, _ in group), group[0][1]
-    return (count, *geometry.resized_hw, 3), (count, 3, *geometry.output_hw)
 
 
 def _draw_jobs(groups: Sequence[Group], output_address: int) -> list[DrawJob]:
