@@ -141,7 +141,7 @@ def test_the_work_in_sequence_is_bounded(check, tmp_path):
 
 
 def test_a_file_larger_than_the_staging_buffer(check, tmp_path, monkeypatch):
-    monkeypatch.setattr("yolo_dali.decoders.card_images.STAGING_BYTES", 40_000)
+    monkeypatch.setattr("yolo_dali.pipeline.images.STAGING_BYTES", 40_000)
     monkeypatch.setattr("yolo_dali.pipeline.images.CARD_THREADS", 1)
     check([corpus.image(tmp_path / f"{n}.jpg", (400, 400) if n == 2 else (20, 20)) for n in range(5)], "nvjpeg")
 

@@ -85,10 +85,10 @@ def main(count="5000"):
         launched = 0
         for path in paths:
             staged = jpeg_decoder.read([path], lambda nbytes: np.empty(nbytes, np.uint8), 0, 0)
-            (picture,), launched = jpeg_decoder.decode(card, staged), launched + staged.totals.plans
-            assert isinstance(picture, NotExact) == (path in loader.skipped or loader.decoders[path].name == "opencv")
-            if not isinstance(picture, NotExact):
-                assert_same_bytes(draw(card, picture.planes, picture.format), cv2.imread(path))
+            (run,), launched = jpeg_decoder.decode(card, staged), launched + staged.totals.plans
+            assert isinstance(run, NotExact) == (path in loader.skipped or loader.decoders[path].name == "opencv")
+            if not isinstance(run, NotExact):
+                assert_same_bytes(draw(card, run.pictures.planes, run.pictures.format), cv2.imread(path))
     routes = collections.Counter(used.reason or "decoded on the card" for used in loader.decoders.values())
     print(f"{len(paths)} files on {card.name}: {launched} reached the kernels, {len(loader.skipped)} are unreadable")
     for route, files in routes.most_common():

@@ -43,7 +43,7 @@ def test_eight_uploaded_jpegs_are_one_batch(card, photos, monkeypatch):
     jpeg_decoder.require_exact_jpeg(card)  # The probe decodes too.
     decoded = calls_of(monkeypatch, jpeg_decoder, "decode")
     assert len(list(loader_of([path.read_bytes() for path in photos[:8]]))) == 8
-    assert [len(staged.files) for _, staged in decoded] == [8]
+    assert [len(staged.files) for _, staged, *_ in decoded] == [8]
 
 
 def test_photos_of_one_format_become_one_run(card, photos, monkeypatch):
@@ -104,8 +104,7 @@ def test_opencvs_pictures_take_the_kernel_if_there_is_room(card, tmp_path, monke
 
 def test_an_error_in_opencvs_batch_waits_for_its_turn(photos, monkeypatch):
     monkeypatch.setattr(opencv_image, "read_image", lambda path: cv2.imread(path) if "00.jpg" in path else 1 / 0)
-    decoder, paths = opencv_image.OpenCvImages(2**20, None), list(map(str, photos[:2]))
-    (first,) = decoder.decode(paths)
-    assert_same_bytes(first.arrays[0], cv2.imread(paths[0]))
+    seen = []
     with pytest.raises(ZeroDivisionError):
-        decoder.decode(paths[1:])
+        seen.extend(item[0] for item in loader_of(photos[:PROGRESSIVE], device="cpu"))
+    assert seen == [str(photos[0])]

@@ -20,7 +20,6 @@ from yolo_dali.video.packet import Packet
 from yolo_dali.video.sampling import START, Position
 
 DecoderName = Literal["nvdec", "nvjpeg", "array", "ffmpeg", "opencv"]
-Outcome = Pictures | NotExact  # What a decoder makes of still images: a run of alike neighbours, or one's refusal.
 
 
 @dataclass(frozen=True)
@@ -61,6 +60,10 @@ class Decoded(Event):
     pictures: Pictures
     positions: Sequence[Position] = (START,)
     files: Sequence[int] = ()
+
+    @classmethod
+    def still(cls, pictures: Pictures, files: Sequence[int]) -> Decoded:
+        return cls(files[0], pictures, (START,) * len(files), files)
 
 
 @dataclass(slots=True)

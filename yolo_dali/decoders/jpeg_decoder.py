@@ -1,5 +1,6 @@
 """Decodes a batch of JPEG files: the core's jpeg.c reads their headers, and jpeg.cu does the rest on the GPU."""
 
+import bisect
 import contextlib
 import ctypes
 import functools
@@ -7,6 +8,7 @@ import itertools
 import os
 import struct
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from yolo_dali.decoders.events import Decoded
 from yolo_dali.device import kernel
 from yolo_dali.device.card import Card
 from yolo_dali.render.draw import draws_the_same
@@ -113,8 +116,7 @@ def read_frames(
             texts, sizes.buffer_info()[0], count, True, address, buffer.size, ALL_SAMPLES, reports, ctypes.byref(totals)
         )
     refusals = reports[::REPORT_FIELDS]
-    taken = array("q", [offset for offset, refusal in zip(offsets, refusals, strict=True) if not refusal])
-    _place(address, ctypes.byref(totals), taken.buffer_info()[0])
+    place(buffer, totals, [offset for offset, refusal in zip(offsets, refusals, strict=True) if not refusal])
     return buffer, totals, refusals
 
 
@@ -147,23 +149,43 @@ def require_exact_jpeg(card: Card) -> None:
         raise NotExact(MISMATCH)
 
 
-def decode(card: Card, staged: Staged) -> list[Pictures | NotExact]:
-    """Returns a run for each series of alike files, and a refusal for each refused file, in the files' order."""
+def decode(card: Card, staged: Staged, first_file: int = 0, in_order: bool = True) -> list[Decoded | NotExact]:
+    """Returns a refusal for each refused file, and runs of the others, in the order of their first files.
+
+    In order, a run has neighbours of one format. Otherwise it has all the files of a format up to the next refusal.
+    """
     if not staged.totals.plans:
         return [NotExact(reason) for _, reason in staged.files]
+    alike: dict[PixelFormat, list[int]] = defaultdict(list)
+    for file, (pixels, _) in enumerate(staged.files, first_file):
+        if pixels:
+            alike[pixels].append(file)
+    offsets, end = dict[int, int](), 0
+    for pixels, files in alike.items():  # The planes of one format lie back to back, so that a run needs no copy.
+        offsets |= zip(files, range(end, end := end + len(files) * pixels.nbytes, pixels.nbytes), strict=True)
+    place(staged.buffer, staged.totals, [offsets[file] for file in sorted(offsets)])
     with card.working():
         samples = card.empty(staged.totals.samples)
-        verdicts, start = iter(run_kernels(card, staged.buffer, staged.totals, samples.data_ptr())), 0
-    judged = ((pixels, (pixels and VERDICTS[next(verdicts)]) or reason) for pixels, reason in staged.files)
-    outcomes: list[Pictures | NotExact] = []
-    for (pixels, reason), alike in itertools.groupby(judged):
-        count, nbytes = len(list(alike)), pixels.nbytes if pixels else 0
-        if pixels and not reason:
-            outcomes.append(Pictures(pixels, samples.as_strided((count, nbytes), (nbytes, 1), start)))
-        else:
-            outcomes += [NotExact(reason)] * count
-        start += count * nbytes
-    return outcomes
+        verdicts = iter(run_kernels(card, staged.buffer, staged.totals, samples.data_ptr()))
+    reasons = ((pixels and VERDICTS[next(verdicts)]) or reason for pixels, reason in staged.files)
+    refusals = {file: NotExact(reason) for file, reason in enumerate(reasons, first_file) if reason}
+    outcomes: dict[int, Decoded | NotExact] = dict(refusals)
+    for pixels, files in alike.items():
+        for run in _runs([file for file in files if file not in refusals], list(refusals), in_order):
+            planes = samples.as_strided((len(run), pixels.nbytes), (pixels.nbytes, 1), offsets[run[0]])
+            outcomes[run[0]] = Decoded.still(Pictures(pixels, planes), run)
+    return [outcomes[file] for file in sorted(outcomes)]
+
+
+def _runs(files: list[int], refused: list[int], in_order: bool) -> list[list[int]]:
+    gaps = itertools.count()
+    runs = itertools.groupby(files, lambda file: file - next(gaps) if in_order else bisect.bisect(refused, file))
+    return [list(run) for _, run in runs]
+
+
+def place(buffer: np.ndarray, totals: Totals, offsets: Sequence[int]) -> None:
+    """Has each plan's planes written at its offset."""
+    _place(buffer.ctypes.data, ctypes.byref(totals), (c_int64 * len(offsets))(*offsets))
 
 
 def run_kernels(card: Card, buffer: np.ndarray, totals: Totals, samples_address: int) -> list[int]:
@@ -197,9 +219,9 @@ def _matches_opencv(card: Card) -> bool:
     files = [cv2.imencode(".jpg", noise, [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, factor])[1] for factor in SAMPLING_FACTORS]
     for file in (*files, cv2.imencode(".jpg", noise[..., 0])[1]):
         staged = read([file.tobytes()], lambda nbytes: np.empty(nbytes, np.uint8), 0, 0)
-        (picture,), expected = decode(card, staged), cv2.imdecode(file, cv2.IMREAD_COLOR)
-        if isinstance(picture, NotExact) or expected is None:
+        (run,), expected = decode(card, staged), cv2.imdecode(file, cv2.IMREAD_COLOR)
+        if isinstance(run, NotExact) or expected is None:
             return False
-        if not draws_the_same(card, picture.planes, picture.format, expected):
+        if not draws_the_same(card, run.pictures.planes, run.pictures.format, expected):
             return False
     return True

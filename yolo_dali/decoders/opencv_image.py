@@ -3,16 +3,14 @@
 import mmap
 import os
 import stat
-from collections.abc import Sequence
 
 import cv2
 import numpy as np
 
-from yolo_dali.decoders.events import DecoderName, Outcome
+from yolo_dali.decoders.events import Decoded, Decoder, Event, Problem, Remark, Routed
 from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.runtime.arguments import MAX_PIXELS
-from yolo_dali.runtime.errors import NotExact
 from yolo_dali.sources.content import JPEG_END, JPEG_START
 from yolo_dali.sources.memory import AsFile, InMemory, Source
 from yolo_dali.video.capture import read_image
@@ -28,52 +26,22 @@ FLATTENED = (
 JPEG_SCAN = b"\xff\xda"
 
 
-class CutOff(Pictures):
-    """A picture whose end OpenCV has made up."""
-
-
-class Flattened(Pictures):
-    """A 16-bit picture that has lost nearly all its contrast on the way to 8 bits, as a thermal camera's does."""
-
-
-class OpenCvImages:
-    """Reads each image as a run of its own, on the host. An image that OpenCV refuses is unreadable."""
-
-    name: DecoderName = "opencv"
-
-    def __init__(self, batch_bytes: int, spare: SpareFrames | None) -> None:
-        self._batch_bytes, self._spare = batch_bytes, spare
-
-    def decode(self, sources: Sequence[Source]) -> list[Outcome]:
-        outcomes: list[Outcome] = []
-        nbytes = 0
-        for source in sources:
-            try:
-                outcomes.append(outcome := _read(source, self._spare))
-            except Exception:
-                if not outcomes:
-                    raise
-                break  # The error comes again when that image is the first, so those before it are not lost.
-            if isinstance(outcome, Pictures) and (nbytes := nbytes + outcome.nbytes) > self._batch_bytes:
-                break
-        return outcomes
-
-
-def _read(source: Source, spare: SpareFrames | None) -> Outcome:
+def read(file: int, source: Source, route: Decoder, spare: SpareFrames | None) -> list[Event]:
+    """Returns an image's events, which end with its picture. An image that OpenCV refuses is unreadable."""
     if isinstance(source, InMemory):
         if source.problem:
-            return NotExact(source.problem)
+            return [Problem(file, source.problem, unreadable=True)]
         if not isinstance(source.content, bytes):
-            return Pictures.from_bgr(source.content.copy())
+            return [Routed(file, route), Decoded.still(Pictures.from_bgr(source.content.copy()), [file])]
     try:
         opened = AsFile(source)
-        kind = CutOff if is_cut_off_jpeg(opened.path) else Pictures
+        problems = [Problem(file, CUT_OFF)] * is_cut_off_jpeg(opened.path)
         pixels = read_image(opened.path)
         if pixels is None:
             raise ValueError(_why_unreadable(opened.path))
         if pixels.size > 3 * MAX_PIXELS:  # OpenCV's own limit can be raised.
             raise ValueError(TOO_LARGE)
-        kind = Flattened if _is_flattened(opened.path, pixels) else kind
+        remarks = [Remark(file, FLATTENED)] * _is_flattened(opened.path, pixels)
     except OSError as error:
         cause = str(error.strerror).lower()
     except cv2.error as error:
@@ -81,8 +49,9 @@ def _read(source: Source, spare: SpareFrames | None) -> Outcome:
     except ValueError as error:
         cause = str(error)
     else:
-        return kind.from_bgr(spare.copy(pixels) if spare else pixels)
-    return NotExact(cause)
+        picture = Pictures.from_bgr(spare.copy(pixels) if spare else pixels)
+        return [Routed(file, route), *problems, *remarks, Decoded.still(picture, [file])]
+    return [Problem(file, cause, unreadable=True)]
 
 
 def _why_unreadable(path: str) -> str:

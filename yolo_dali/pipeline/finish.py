@@ -1,5 +1,6 @@
 """Turns decoded runs into what the caller asked for, on the thread that decoded them."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,6 @@ from typing import NamedTuple
 import torch
 
 from yolo_dali.decoders.events import Decoded, Rendered
-from yolo_dali.decoders.fallback import attempt
 from yolo_dali.device.card import Card
 from yolo_dali.pipeline.to_host import Download
 from yolo_dali.render.draw import require_exact_resize
@@ -51,17 +51,10 @@ class Finisher:
 
     def finish(self, runs: Sequence[Decoded]) -> list[Rendered]:
         """Makes the runs' letterboxes. Pictures on the host go to the GPU for that, unless the GPU refuses."""
-        moved = self.uploaded(runs)
-        if moved is not runs and not isinstance(finished := attempt(self._finish, moved), NotExact):
-            return finished
+        if self._upload_card and any(run.pictures.on_host for run in runs):
+            with contextlib.suppress(NotExact):
+                return self._finish(_uploaded(self._upload_card, runs))
         return self._finish(runs)
-
-    def uploaded(self, runs: Sequence[Decoded]) -> Sequence[Decoded]:
-        """Returns the runs with their pictures on the GPU, or the same sequence if none is moved."""
-        if not (self._upload_card and any(run.pictures.on_host for run in runs)):
-            return runs
-        moved = attempt(_uploaded, self._upload_card, runs)
-        return runs if isinstance(moved, NotExact) else moved
 
     def in_parts(self, run: Decoded, most_bytes: int) -> Iterator[Rendered]:
         """Finishes a video's run a few frames at a time, where its letterboxes are too large to make at once."""
