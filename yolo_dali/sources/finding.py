@@ -1,9 +1,11 @@
 """Paths, patterns, lists and bytes become ordered sources. Nothing is decoded here."""
 
+import contextlib
 import functools
 import glob
 import os
 import re
+import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
@@ -193,25 +195,22 @@ def _refuse_address(entry: str) -> None:
         )
 
 
-def _expand(entry: PathLike, real_folder: Callable[[str], str]) -> Iterator[tuple[str, bool]]:
-    """Yields each file, and whether the entry asked for its kind by name."""
-    if os.path.isfile(entry) and not os.path.islink(entry):
-        yield _in_real_folder(entry, real_folder), True
-        return
+def _expand(entry: PathLike, real_folder: Callable[[str], str]) -> list[tuple[str, bool]]:
+    """Returns each file, and whether the entry asked for its kind by name."""
+    with contextlib.suppress(OSError, ValueError):
+        if stat.S_ISREG(os.lstat(entry).st_mode):  # One call tells that it is a file and no link.
+            return [(_in_real_folder(entry, real_folder), True)]
     path = os.path.realpath(entry)
     if os.path.isfile(path):
-        yield path, True
-        return
+        return [(path, True)]
     if os.path.isdir(path):
-        for name in sorted(os.listdir(path)):
-            if "." in name and name[0] != ".":
-                yield os.path.join(path, name), False
-    elif "*" in path:
-        # As in YOLOv5, brackets are a character class; where that finds nothing, they are part of a name.
-        for file in sorted(glob.glob(path, recursive=True) or glob.glob(path.replace("[", "[[]"), recursive=True)):
-            yield file, suffix_of(file) == suffix_of(path)
-    else:
+        names = (name for name in sorted(os.listdir(path)) if "." in name and name[0] != ".")
+        return [(os.path.join(path, name), False) for name in names]
+    if "*" not in path:
         raise FileNotFoundError(f"{path} is not a regular file" if os.path.exists(path) else f"{path} does not exist")
+    # As in YOLOv5, brackets are a character class; where that finds nothing, they are part of a name.
+    files = glob.glob(path, recursive=True) or glob.glob(path.replace("[", "[[]"), recursive=True)
+    return [(file, suffix_of(file) == suffix_of(path)) for file in sorted(files)]
 
 
 def _in_real_folder(entry: PathLike, real_folder: Callable[[str], str]) -> str:
