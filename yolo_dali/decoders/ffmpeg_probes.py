@@ -1,9 +1,7 @@
 """PyAV's FFmpeg is not OpenCV's. Tiny clips show where the two decode and convert alike."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import av
 import numpy as np
@@ -42,7 +40,7 @@ class Look(NamedTuple):
     size_hw: tuple[int, ...]
 
     @classmethod
-    def of(cls, frame: av.VideoFrame) -> Look:
+    def of(cls, frame: av.VideoFrame) -> Self:
         size_hw = tuple(min(side, BASE_SIDE + side % 16) for side in (frame.height, frame.width))
         return cls(frame.format.name, tuple(int(getattr(frame, tag)) for tag in TAGS), frame.interlaced_frame, size_hw)
 

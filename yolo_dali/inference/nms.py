@@ -1,10 +1,8 @@
 """The boxes that a model's own NMS keeps of each image, for a whole batch with few waits for the GPU."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from ctypes import c_double, c_int, c_int64, c_void_p
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -30,7 +28,7 @@ class Thresholds(NamedTuple):
     max_boxes: Any = None
 
     @classmethod
-    def checked(cls, conf_thres: Any, iou_thres: Any, classes: Any, agnostic_nms: Any, max_det: Any) -> Thresholds:
+    def checked(cls, conf_thres: Any, iou_thres: Any, classes: Any, agnostic_nms: Any, max_det: Any) -> Self:
         return cls(
             None if conf_thres is None else arguments.fraction("conf_thres", conf_thres),
             None if iou_thres is None else arguments.fraction("iou_thres", iou_thres),
@@ -40,7 +38,7 @@ class Thresholds(NamedTuple):
         )
 
     @classmethod
-    def if_plain(cls, conf_thres: Any, iou_thres: Any, classes: Any, agnostic: Any, max_det: Any) -> Thresholds | None:
+    def if_plain(cls, conf_thres: Any, iou_thres: Any, classes: Any, agnostic: Any, max_det: Any) -> Self | None:
         """Reads the arguments of a call to the model's own NMS. The result is hashable, or None if any is unusual."""
         kinds = classes if isinstance(classes, list | tuple) else [] if classes is None else [classes]
         are_fractions = all(type(each) in (int, float) and 0 <= each <= 1 for each in (conf_thres, iou_thres))
@@ -48,8 +46,8 @@ class Thresholds(NamedTuple):
             return None
         return cls(conf_thres, iou_thres, None if classes is None else tuple(kinds), bool(agnostic), max_det)
 
-    def completed_by(self, defaults: Thresholds) -> Thresholds:
-        return Thresholds(*(default if own is None else own for own, default in zip(self, defaults, strict=True)))
+    def completed_by(self, defaults: Self) -> Self:
+        return type(self)(*(default if own is None else own for own, default in zip(self, defaults, strict=True)))
 
 
 OF_DETECT_PY = Thresholds(0.25, 0.45, None, False, 1000)

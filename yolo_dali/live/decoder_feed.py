@@ -66,6 +66,6 @@ def _play_run(feed: Feed, session: Session, run: list[Packet]) -> None:
 
 
 def _deliver(feed: Feed, ready: Pictures | None) -> None:
-    for picture in ready.each() if ready else ():
+    for picture in map(ready.only, range(len(ready))) if ready else ():
         if not feed.next_was_played():
             feed.put(picture, feed.heard_at, feed.next_is_due(feed.heard_at))

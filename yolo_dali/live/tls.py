@@ -1,10 +1,8 @@
 """Whether to check a server's certificate, and against which authorities."""
 
-from __future__ import annotations
-
 import os
 import ssl
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 SCHEMES = ("https:", "rtsps:", "rtmps:", "rtmpts:", "tls:")
 DEBIAN_AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
@@ -19,7 +17,7 @@ class Trust(NamedTuple):
     key_file: str | None
 
     @classmethod
-    def of(cls, options: dict[str, str]) -> Trust:
+    def of(cls, options: dict[str, str]) -> Self:
         verify = (options.get("tls_verify") or options.get("verify") or "1").lower() not in NO
         ca_file = options.get("ca_file") or options.get("cafile") or _system_authorities()
         client = (options.get(f"{name}_file") or options.get(name) for name in ("cert", "key"))

@@ -1,11 +1,9 @@
 """A batch of frames of one shape."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -53,11 +51,11 @@ class Batch:
         """Pickles the images on the host. torch would lend them from the GPU of a worker that may end first."""
         return Batch, tuple((vars(self) | {"images": self.images.cpu()}).values())
 
-    def __copy__(self) -> Batch:
+    def __copy__(self) -> Self:
         return replace(self)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Batch:
-        return Batch(**copy.deepcopy(vars(self), memo))
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(**copy.deepcopy(vars(self), memo))
 
     def to_source(self, boxes_xyxy: Boxes, index: Index) -> Boxes:
         """Maps boxes on `images[index]` to the original picture, as YOLOv5's `scale_boxes` does, in a copy.

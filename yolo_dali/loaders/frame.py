@@ -1,10 +1,8 @@
 """The original picture, converted and copied only when it is asked for."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -54,7 +52,7 @@ class Frame:
             raise ValueError("a Frame becomes an array only by copying")
         return self.copy().astype(dtype or self.dtype, copy=False)
 
-    def __copy__(self) -> Frame:
+    def __copy__(self) -> Self:
         return self  # Nothing changes one.
 
     def __reduce__(self) -> tuple[Any, ...]:

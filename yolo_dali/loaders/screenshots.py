@@ -1,8 +1,6 @@
 """`LoadScreenshots`: a monitor, or part of one, without end."""
 
-from __future__ import annotations
-
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -59,7 +57,7 @@ class LoadScreenshots(Loader):
         self.frame = 0
         self._renderer = Renderer(self._card)
 
-    def __iter__(self) -> LoadScreenshots:
+    def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> tuple[str, Any, Any, None, str]:

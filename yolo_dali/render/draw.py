@@ -1,11 +1,9 @@
 """Runs render.cu, which converts, turns and resizes pictures on the GPU."""
 
-from __future__ import annotations
-
 import math
 import struct
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import cv2
 import numpy as np
@@ -32,7 +30,7 @@ class DrawJob(NamedTuple):
     layers: int = 1
     as_rgb: bool = False
 
-    def continues(self, earlier: DrawJob) -> bool:
+    def continues(self, earlier: Self) -> bool:
         """Tells whether this job's pictures are like the earlier job's, and lie right behind them."""
         is_next = self.source_address == earlier.source_address + earlier.layers * earlier.format.nbytes
         return is_next and (self.format, self.geometry) == (earlier.format, earlier.geometry)

@@ -1,12 +1,10 @@
 """Decoded pictures: BGR from OpenCV on the host, or raw planes from an engine on the card."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -51,7 +49,7 @@ class Orientation(enum.IntFlag):
         return image
 
     @classmethod
-    def of_marker(cls, shown: Pixels) -> Orientation:
+    def of_marker(cls, shown: Pixels) -> Self:
         """Works out how `marker()` was turned and mirrored to give this picture."""
         turned = shown.shape[0] > shown.shape[1]
         stored = shown.swapaxes(0, 1) if turned else shown
@@ -126,17 +124,14 @@ class Pictures:
     data: tuple[Pixels, ...] | torch.Tensor
 
     @classmethod
-    def from_bgr(cls, *images: Pixels) -> Pictures:
+    def from_bgr(cls, *images: Pixels) -> Self:
         return cls(PixelFormat(Layout.BGR, (images[0].shape[0], images[0].shape[1])), images)
 
     def __len__(self) -> int:
         return len(self.data) if isinstance(self.data, tuple) else self.data.shape[0]
 
-    def only(self, index: int) -> Pictures:
-        return self if len(self) == 1 else Pictures(self.format, self.data[index : index + 1])
-
-    def each(self) -> list[Pictures]:
-        return [self.only(index) for index in range(len(self))]
+    def only(self, index: int) -> Self:
+        return self if len(self) == 1 else type(self)(self.format, self.data[index : index + 1])
 
     @property
     def nbytes(self) -> int:

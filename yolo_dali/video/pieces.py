@@ -1,9 +1,7 @@
 """Cuts a video's packets into pieces that decode on their own."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from yolo_dali.video.packet import Packet, Role
 
@@ -19,7 +17,7 @@ class Stretch(NamedTuple):
     wanted: int
     ends_piece: bool
 
-    def trimmed(self) -> Stretch:
+    def trimmed(self) -> Self:
         """Drops the packets after the last wanted frame's. That is safe only for a whole piece."""
         end = len(self.packets)
         while end and not self.packets[end - 1].position:

@@ -1,9 +1,7 @@
 """Which frames of a video are wanted."""
 
-from __future__ import annotations
-
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 
 class Position(NamedTuple):
@@ -27,7 +25,7 @@ class Sampling(NamedTuple):
     end_seconds: float = math.inf
     first_number: int = 0  # Where a decoder takes over from another, or a client goes on.
 
-    def from_frame(self, number: int) -> Sampling:
+    def from_frame(self, number: int) -> Self:
         return self._replace(first_number=max(number, self.first_number))
 
     def estimate(self, frames: float, fps: float) -> int:

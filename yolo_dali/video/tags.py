@@ -1,9 +1,7 @@
 """The properties of a video that decide how OpenCV turns its planes into BGR."""
 
-from __future__ import annotations
-
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import av
 import av.filter
@@ -39,7 +37,7 @@ class ColourTags(NamedTuple):
     siting: Siting = CENTRED  # It counts only with 10 bits.
 
     @classmethod
-    def of(cls, codec: str, frame: av.VideoFrame) -> ColourTags:
+    def of(cls, codec: str, frame: av.VideoFrame) -> Self:
         matrix, span, primaries, transfer = (int(getattr(frame, tag)) for tag in TAGS)
         siting = _siting(frame) if LAYOUTS.get(frame.format.name) is Layout.P010 else CENTRED
         return cls(codec, frame.format.name, matrix, span, primaries, transfer, siting)

@@ -1,14 +1,12 @@
 """Where each source's results go. They have detect.py's names, unless two sources would share one."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 MAX_NAME_BYTES = 255
 # A stem has to leave room for ".txt", for "_1234567.txt", and for the time of a camera's video.
@@ -26,7 +24,7 @@ class Saves(NamedTuple):
     detections: bool
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> Saves:
+    def of(cls, settings: Mapping[str, Any]) -> Self:
         switches = (bool(settings.get(name)) for name in ("save_txt", "save_crop", "save_csv", "save_table"))
         return cls(not settings.get("nosave"), *switches)
 

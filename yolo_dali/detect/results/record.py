@@ -1,13 +1,11 @@
 """A folder's record of its runs and their sources. docs/results.md has the format."""
 
-from __future__ import annotations
-
 import datetime
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from yolo_dali.detect.results.files import append_lines
 from yolo_dali.detect.results.names import NamedSource, Saves
@@ -49,7 +47,7 @@ class Entry(NamedSource):
         return line | {name: value for name in OPTIONAL_FIELDS if (value := getattr(self, name))}
 
     @classmethod
-    def of(cls, line: Line) -> Entry:
+    def of(cls, line: Line) -> Self:
         return cls(line.pop("begun"), **line) if "begun" in line else cls(**line)
 
 
