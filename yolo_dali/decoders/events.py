@@ -14,6 +14,7 @@ import torch
 from yolo_dali.render.geometry import Geometry
 from yolo_dali.render.pictures import Pictures, PixelFormat
 from yolo_dali.runtime.errors import NotExact
+from yolo_dali.runtime.logs import log
 from yolo_dali.video.bitstream import Framer
 from yolo_dali.video.file import VideoFile
 from yolo_dali.video.packet import Packet
@@ -86,23 +87,13 @@ class Rendered(Event):
 
 @dataclass(slots=True)
 class Problem(Event):
-    """A file has lost frames, or gives none at all."""
+    """Something to warn of, and how many of the file's frames it has cost."""
 
     cause: str
-    unreadable: bool = False
+    lost: Literal["none", "some", "all"] = "some"
 
-    @property
-    def warning(self) -> str:
-        """The log's format, for the path and the cause."""
-        return "%s is skipped: %s" if self.unreadable else "%s: %s"
-
-
-@dataclass(slots=True)
-class Remark(Event):
-    """A warning about a file that is read whole."""
-
-    cause: str
-    warning = "%s: %s"
+    def warn(self, path: str) -> None:
+        log.warning("%s is skipped: %s" if self.lost == "all" else "%s: %s", path, self.cause)
 
 
 @dataclass(slots=True)

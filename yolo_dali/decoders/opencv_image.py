@@ -7,7 +7,7 @@ import stat
 import cv2
 import numpy as np
 
-from yolo_dali.decoders.events import Decoded, Decoder, Event, Problem, Remark, Routed
+from yolo_dali.decoders.events import Decoded, Decoder, Event, Problem, Routed
 from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.render.pictures import Pictures, Pixels
 from yolo_dali.runtime.arguments import MAX_PIXELS
@@ -30,7 +30,7 @@ def read(file: int, source: Source, route: Decoder, spare: SpareFrames | None) -
     """Returns an image's events, which end with its picture. An image that OpenCV refuses is unreadable."""
     if isinstance(source, InMemory):
         if source.problem:
-            return [Problem(file, source.problem, unreadable=True)]
+            return [Problem(file, source.problem, lost="all")]
         if not isinstance(source.content, bytes):
             return [Routed(file, route), Decoded.still(Pictures.from_bgr(source.content.copy()), [file])]
     try:
@@ -41,7 +41,7 @@ def read(file: int, source: Source, route: Decoder, spare: SpareFrames | None) -
             raise ValueError(_why_unreadable(opened.path))
         if pixels.size > 3 * MAX_PIXELS:  # OpenCV's own limit can be raised.
             raise ValueError(TOO_LARGE)
-        remarks = [Remark(file, FLATTENED)] * _is_flattened(opened.path, pixels)
+        remarks = [Problem(file, FLATTENED, lost="none")] * _is_flattened(opened.path, pixels)
     except OSError as error:
         cause = str(error.strerror).lower()
     except cv2.error as error:
@@ -51,7 +51,7 @@ def read(file: int, source: Source, route: Decoder, spare: SpareFrames | None) -
     else:
         picture = Pictures.from_bgr(spare.copy(pixels) if spare else pixels)
         return [Routed(file, route), *problems, *remarks, Decoded.still(picture, [file])]
-    return [Problem(file, cause, unreadable=True)]
+    return [Problem(file, cause, lost="all")]
 
 
 def _why_unreadable(path: str) -> str:

@@ -75,5 +75,5 @@ def read_video(
 
 
 def closing_events(video: VideoFile, frames: int, stopped_early: bool = False) -> list[Event]:
-    problem = video.closing_problems(frames, stopped_early)
-    return [Problem(video.index, *problem)] if problem else []
+    cause = video.flaw(frames, stopped_early)
+    return [Problem(video.index, cause, "some" if frames else "all")] if cause else []

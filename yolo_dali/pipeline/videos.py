@@ -13,19 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import av
 import cv2
 
-from yolo_dali.decoders.events import (
-    Decoded,
-    Decoder,
-    Event,
-    NearEnd,
-    Opened,
-    Problem,
-    Refused,
-    Remark,
-    Rendered,
-    Routed,
-    VideoDecoder,
-)
+from yolo_dali.decoders.events import Decoded, Decoder, Event, NearEnd, Opened, Problem, Refused, Rendered, Routed
 from yolo_dali.decoders.fallback import FIRST_CHOICE, Situation, attempt, successor
 from yolo_dali.decoders.ffmpeg import FfmpegDecoder
 from yolo_dali.decoders.opencv_video import closing_events, read_video
@@ -110,10 +98,8 @@ class VideoJobs:
         if route.name == "ffmpeg":
             events = _until_refused(refused.video, self._by_ffmpeg(refused.video, route), route)
             return Job(refused.file, lambda: events, 0, RUNS_AHEAD * HOST_RUN_BYTES)
-        if isinstance(refused.refusal, Damaged):
-            damage = Problem(refused.file, f"damaged at or after frame {first_number}: {refused.refusal}")
-            return self._opencv_job(refused.video, route, first_number, damage)
-        return self._opencv_job(refused.video, route, first_number)
+        damage = Problem(refused.file, f"damaged at or after frame {first_number}: {refused.refusal}")
+        return self._opencv_job(refused.video, route, first_number, *[damage] * isinstance(refused.refusal, Damaged))
 
     def continuation(self, grown: VideoFile, last: Position | None) -> Job:
         """Returns the job that reads a grown file anew, from the frame after the `last` that the caller has had."""
@@ -164,8 +150,8 @@ class VideoJobs:
         working_bytes = video.decoder.working_bytes(video.pixels) + runs.working_bytes
         hurried: Callable[[Iterator[Any]], Iterator[Any]] = switching.made_promptly if is_on_card else iter
 
-        def decode(decoder: VideoDecoder, first: Stretch, rest: Iterable[Packet]) -> Events:
-            with contextlib.closing(decode_piece(decoder, file, first, rest, runs.frames)) as decoded:
+        def finish(decoded: Generator[Event, None, None]) -> Events:
+            with contextlib.closing(decoded):
                 yield from hurried(_until_refused(file, self._finished(decoded, runs)))
 
         for first, rest in self._cut(video, runs, hurried):
@@ -176,7 +162,7 @@ class VideoJobs:
                 pieces = 1 if rest else videos * max(_estimated_frames(file) / len(first.packets), 1)
                 decoder = decoder.with_threads(math.ceil(usable_cores() / pieces))
             frames = RUNS_AHEAD * runs.frames // 2 if rest else first.wanted
-            work = functools.partial(decode, decoder, first, rest or ())
+            work = functools.partial(finish, decode_piece(decoder, file, first, rest or (), runs.frames))
             yield Job(file.index, work, working_bytes, frames * runs.kept_bytes, decoder.concurrency, bool(rest))
         if events := _ending_events(file, video):
             yield events
@@ -269,8 +255,8 @@ def _reopened(file: VideoFile, first_number: int) -> contextlib.closing[VideoFil
 
 
 def _opening_events(file: VideoFile, capture: cv2.VideoCapture | None) -> list[Event]:
-    others = [Remark(file.index, f"it has {file.tracks} video tracks, and only the first is read")] * (file.tracks > 1)
-    return [Opened(file.index, capture, file.fps), *others]
+    others = Problem(file.index, f"it has {file.tracks} video tracks, and only the first is read", lost="none")
+    return [Opened(file.index, capture, file.fps), *[others] * (file.tracks > 1)]
 
 
 def _ending_events(file: VideoFile, video: DecodableVideo) -> list[Event]:

@@ -100,15 +100,14 @@ class VideoFile:
             raise Damaged("the container cannot be read on") from None
         self._is_open_ended = count != declared
 
-    def closing_problems(self, frames: int, stopped_early: bool = False) -> tuple[str, bool] | None:
-        """Returns what is wrong with the file, given the number of frames found, and whether it is unreadable."""
+    def flaw(self, frames: int, stopped_early: bool) -> str:
+        """Returns what is wrong with the file, if anything is, given the number of frames that were found."""
         if not frames:
-            return self._why_no_frames(), True
+            return self._why_no_frames()
         if stopped_early:
-            return f"damaged at frame {frames}; the rest is not read", False
-        if cause := damage_in(self.path, self.container_name, frames):
-            return cause, False
-        return (f"cut off at frame {frames}", False) if self._ends_in_mid_packet else None
+            return f"damaged at frame {frames}; the rest is not read"
+        cut_off = f"cut off at frame {frames}" if self._ends_in_mid_packet else ""
+        return damage_in(self.path, self.container_name, frames) or cut_off
 
     def _why_no_frames(self) -> str:
         if self.unreadable_because:
