@@ -3,10 +3,10 @@
 import contextlib
 import weakref
 from collections import deque
+from typing import Any
 
 import numpy as np
 
-from yolo_dali.decoders.mended import MendedCapture
 from yolo_dali.render.pictures import Pixels
 
 MAX_SPARE_FRAMES = 96  # Three runs of 1080p.
@@ -18,7 +18,7 @@ class SpareFrames:
     def __init__(self) -> None:
         self._blocks: deque[Pixels] = deque(maxlen=MAX_SPARE_FRAMES)
 
-    def retrieve(self, capture: MendedCapture) -> Pixels | None:
+    def retrieve(self, capture: Any) -> Pixels | None:
         is_retrieved, block = capture.retrieve(self._take())  # OpenCV replaces a block of another size.
         return self._lend(block) if is_retrieved else None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self
 
 import torch
 
@@ -22,7 +22,6 @@ Device = torch.device | str | int | None
 Output = Literal["numpy", "torch"]
 Size = int | Sequence[int]
 Transforms = Callable[[Pixels], Any] | None
-Self = TypeVar("Self", bound="Loader")
 
 CPU_BY_CHOICE = "the CPU was asked for"
 NO_GPU = "no CUDA device is available"
@@ -48,17 +47,10 @@ def why_cuda_cannot_start() -> str:
     try:
         torch.cuda.init()
     except RuntimeError as error:
-        return (
-            FORKED if "fork" in str(error) else f"CUDA does not start ({CardFailure.of(error)}); run `yolo-dali doctor`"
-        )
+        if "fork" in str(error):
+            return FORKED
+        return f"CUDA does not start ({CardFailure.of(error)}); run `yolo-dali doctor`"
     return ""
-
-
-def refuse_if_inherited(origin: Origin) -> None:
-    if origin.inherited:
-        raise RuntimeError(
-            "this loader was started before a fork, and its threads do not survive one; start it in the child"
-        )
 
 
 class Loader:
@@ -106,14 +98,11 @@ class Loader:
     def close(self) -> None:
         raise NotImplementedError
 
-    def __enter__(self: Self) -> Self:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _refuse_if_inherited(self) -> None:
-        refuse_if_inherited(self._origin)
 
     def _require_batchable(self, dtype: torch.dtype) -> None:
         arguments.choice("dtype", dtype, torch.uint8, torch.float16, torch.float32)

@@ -79,17 +79,21 @@ class Gathering(Generic[T]):
         self._groups: dict[Hashable, _Group] = {}  # The oldest is first.
         self._count = self._nbytes = 0
 
-    def of(self, parts: Iterable[Slice]) -> Iterator[T]:
-        """Gathers slices of any length. An error comes after the batches of all frames before it."""
+    def to_the_end(self, full_batches: Iterable[T]) -> Iterator[T]:
+        """Adds the short batches that are left at the end. An error comes after the batches of all frames before it."""
         try:
-            for rest in parts:
-                while rest.paths:
-                    part, rest = rest.split(self.missing(rest.run))
-                    yield from self.add(part)
+            yield from full_batches
         except Exception:
-            yield from self.flush()
+            yield from map(self._batch, list(self._groups))
             raise
-        yield from self.flush()
+        yield from map(self._batch, list(self._groups))
+
+    def add_all(self, parts: Iterable[Slice]) -> Iterator[T]:
+        """Gathers slices of any length."""
+        for rest in parts:
+            while rest.paths:
+                part, rest = rest.split(self.missing(rest.run))
+                yield from self.add(part)
 
     def missing(self, run: Rendered) -> int:
         """Returns how many frames the run's batch still lacks. No slice that is added may have more."""
@@ -116,9 +120,6 @@ class Gathering(Generic[T]):
         self._nbytes += part.run.nbytes * len(part.paths) // len(part.run.positions)
         if len(group.indices) == self._size:
             yield self._batch(kind)
-
-    def flush(self) -> Iterator[T]:
-        return map(self._batch, list(self._groups))
 
     def _batch(self, kind: Hashable) -> T:
         group = self._groups.pop(kind)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import cv2
 import torch
 
-from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Remark, Rendered, Routed
+from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Rendered, Routed
 from yolo_dali.loaders import base
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
 from yolo_dali.loaders.batch import Batch
@@ -24,7 +24,6 @@ from yolo_dali.render.geometry import Cropping, Crops
 from yolo_dali.render.renderer import stack
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.errors import Unreadable
-from yolo_dali.runtime.logs import log
 from yolo_dali.sources.finding import Inputs, find_sources
 from yolo_dali.sources.memory import InMemory, Source
 from yolo_dali.video.capture import open_capture
@@ -211,7 +210,7 @@ class LoadImages(Loader):
         card = own.placement.card
         patience_bytes = 0 if in_order else min((self._budget or default_budget(card)) // 2, MAX_PATIENCE_BYTES)
         gathering = Gathering(size, shape_of, functools.partial(make_batch, dtype, card), patience_bytes)
-        return own.closed_at_error(self._batches(own, gathering, cropping))
+        return own.closed_at_error(gathering.to_the_end(self._full_batches(own, gathering, cropping)))
 
     def keep(self, paths: Iterable[str]) -> None:
         """Narrows `files` to these, each once, and starts afresh. A stride takes the same frames of them as before."""
@@ -273,18 +272,10 @@ class LoadImages(Loader):
     def _sampling_of(self, file: int) -> Sampling:
         return self._sampling._replace(phase=self._sampling.stride - 1) if file == self._late_video else self._sampling
 
-    def _batches(self, own: Pass, gathering: Gathering[T], cropping: Cropping | None) -> Iterator[T]:
-        while True:
-            try:
-                if (run := self._next_run(own)) and cropping and not run.crops:
-                    cropping.require(run.geometry.source_hw, self.files[run.file])
-            except Exception:
-                if not own.is_superseded:
-                    yield from gathering.flush()
-                raise
-            if run is None:
-                yield from gathering.flush()
-                return
+    def _full_batches(self, own: Pass, gathering: Gathering[T], cropping: Cropping | None) -> Iterator[T]:
+        while run := self._next_run(own):
+            if cropping and not run.crops:
+                cropping.require(run.geometry.source_hw, self.files[run.file])
             first = run.crops[0] if run.crops else run
             if batch := gathering.overdue(first):
                 yield batch
@@ -342,8 +333,6 @@ class LoadImages(Loader):
             self._report_fallback(path, event.decoder)
         elif isinstance(event, Problem):
             self._report(path, event, is_video)
-        elif isinstance(event, Remark):
-            log.warning(event.warning, path, event.cause)
 
     def _release_capture(self) -> None:
         if capture := vars(self).get("cap"):
@@ -362,11 +351,11 @@ class LoadImages(Loader):
         self.orientation = int(capture.get(cv2.CAP_PROP_ORIENTATION_META))
 
     def _report(self, path: str, problem: Problem, is_video: bool) -> None:
-        if not problem.unreadable:
+        if problem.lost == "some":
             self.damaged[path] = problem.cause
-        elif is_video or self._skips_errors:
+        elif problem.lost == "all":
+            if not (is_video or self._skips_errors):
+                raise Unreadable(f"Image Not Found {path}: {problem.cause}")
             self.skipped[path] = problem.cause
             self.damaged.pop(path, None)
-        else:
-            raise Unreadable(f"Image Not Found {path}: {problem.cause}")
-        log.warning(problem.warning, path, problem.cause)
+        problem.warn(path)

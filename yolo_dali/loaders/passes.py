@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from yolo_dali.decoders.events import Decoder, Event, Problem, Rendered, Routed
-from yolo_dali.loaders.base import refuse_if_inherited
 from yolo_dali.loaders.capture import Capture, rest_of
 from yolo_dali.pipeline.finish import Finisher, Outputs
 from yolo_dali.pipeline.images import Image
@@ -37,7 +36,7 @@ class Pass:
         leak_at_fork(self)
 
     def check(self) -> None:
-        refuse_if_inherited(self.origin)
+        self.origin.refuse_if_inherited()
         if self.is_superseded:
             raise RuntimeError("this iterator is spent, because a later iter() or batches() has restarted its loader")
 
@@ -69,13 +68,15 @@ class Pass:
             if (event := self._reading.next_event()) is None:
                 self.is_over = True
                 self._reading.stop()
-                self._finisher.release_pipelines()
+                self._finisher.renderer.host_pipelines.release()
             return event
 
     def closed_at_error(self, items: Iterator[T]) -> Iterator[T]:
         """Closes the pass at any error from `items`, since a generator cannot go on after one."""
         try:
-            yield from items
+            for item in items:
+                self.check()
+                yield item
         except GeneratorExit:
             raise
         except BaseException:
@@ -116,6 +117,5 @@ def _read_taken(capture: Capture, video: Video, last_seconds: float | None, fini
             is_announced = True
             yield Routed(frame.file, Decoder("opencv", TAKEN, frame.positions[0].number))
         (run,) = finisher.finish([frame])
-        if finisher.outputs.arrays:
-            finisher.start_arrays(run)
+        finisher.start_arrays(run)
         yield run

@@ -61,7 +61,7 @@ class LoadScreenshots(Loader):
         return self
 
     def __next__(self) -> tuple[str, Any, Any, None, str]:
-        self._refuse_if_inherited()
+        self._origin.refuse_if_inherited()
         bgr = np.array(self.sct.grab(self.monitor))[..., :3].copy()
         picture = Pictures.from_bgr(bgr)
         if self.transforms:

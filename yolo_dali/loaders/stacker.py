@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from yolo_dali.device.card import Card
-from yolo_dali.loaders.frame import Frame
 from yolo_dali.pipeline.to_host import Download, Downloadable
 from yolo_dali.render.geometry import Fit, Geometry
 from yolo_dali.render.pictures import Pictures, Pixels
@@ -42,9 +41,6 @@ class Stacker:
             return geometry
         return self._fit._replace(target_hw=self._batch_hw, auto=False).place(picture.format.shown_hw)
 
-    def placed(self, pictures: list[Pictures]) -> list[Placed]:
-        return [(picture, self.geometry(picture)) for picture in pictures]
-
     def tensor(self, rows: list[Placed]) -> torch.Tensor:
         if self._card and _are_alike_on_card(rows):  # One tensor holds just this batch, so it needs no copy.
             (images,) = self._renderer.on_card([rows])
@@ -59,9 +55,6 @@ class Stacker:
         made = self._letterboxes(rows, uploads=False)
         downloaded = self._downloaded([made[row] for row in rows if not row[0].on_host])
         return np.stack([made[row].numpy()[0] if row[0].on_host else next(downloaded) for row in rows])
-
-    def frames(self, pictures: list[Pictures]) -> list[Frame]:
-        return [Frame(picture, self._card) for picture in pictures]
 
     def originals(self, pictures: list[Pictures]) -> list[Pixels]:
         downloaded = self._downloaded([picture for picture in pictures if not picture.on_host])

@@ -130,17 +130,19 @@ class LoadStreams(Loader):
         return self
 
     def __next__(self) -> tuple[list[str], Any, list[Any], None, str]:
-        self._refuse_if_inherited()
+        self._origin.refuse_if_inherited()
         with self._busy:
             if not (views := self._collect()):
                 raise StopIteration
             pictures, stacker = [view.arrival.picture for view in views], self._stacker
-            originals: list[Any] = stacker.originals(pictures) if self._as_arrays else stacker.frames(pictures)
+            frames = [Frame(picture, self._card) for picture in pictures]
+            originals: list[Any] = stacker.originals(pictures) if self._as_arrays else frames
             images: Any
             if self.transforms:
                 images = np.stack([self.transforms(np.asarray(original)) for original in originals])
             else:
-                images = (stacker.array if self._as_arrays else stacker.tensor)(stacker.placed(pictures))
+                rows = [(picture, stacker.geometry(picture)) for picture in pictures]
+                images = stacker.array(rows) if self._as_arrays else stacker.tensor(rows)
         base.watch_item(self, None, 0)
         return [view.slot.name for view in views], images, originals, None, ""
 
@@ -168,13 +170,13 @@ class LoadStreams(Loader):
         Where `on_error` is "raise", it waits for the first frame. If it raises, the loader is as it was. A name that
         is taken raises `ValueError`, and a closed loader `RuntimeError`.
         """
-        self._refuse_if_inherited()
+        self._origin.refuse_if_inherited()
         address = parse_source(source)
         return self._fleet.add([address if name is None else named(address, name)], self._refuse_fallback)[0]
 
     def remove(self, name: str) -> None:
         """Disconnects the camera of this name, and returns at once. Any thread may call it."""
-        self._refuse_if_inherited()
+        self._origin.refuse_if_inherited()
         self._fleet.remove(name)
 
     def close(self) -> None:
@@ -191,7 +193,7 @@ class LoadStreams(Loader):
         return f"LoadStreams({[slot.shown_address for slot in self._fleet.slots]})"
 
     def _next_batches(self, dtype: torch.dtype, include: Include, cropping: Cropping | None) -> list[Batch]:
-        self._refuse_if_inherited()
+        self._origin.refuse_if_inherited()
         by_shape: dict[tuple[int, int], list[tuple[View, Geometry]]] = {}
         with self._busy:
             for view in self._collect():

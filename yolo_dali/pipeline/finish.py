@@ -1,9 +1,9 @@
 """Turns decoded runs into what the caller asked for, on the thread that decoded them."""
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,6 @@ import torch
 from yolo_dali.decoders.events import Decoded, Rendered
 from yolo_dali.device.card import Card
 from yolo_dali.pipeline.to_host import Download
-from yolo_dali.render.draw import require_exact_resize
 from yolo_dali.render.geometry import Cropping, Fit, Geometry
 from yolo_dali.render.pictures import Pictures, PixelFormat
 from yolo_dali.render.renderer import Placed, Renderer
@@ -32,7 +31,7 @@ class Outputs(NamedTuple):
 
 class Finisher:
     def __init__(self, outputs: Outputs, card: Card | None) -> None:
-        self.outputs, self._renderer = outputs, Renderer(card)
+        self.outputs, self.renderer = outputs, Renderer(card)
         self._download = Download(card) if card and outputs.arrays else None
         # Arrays, and the input of `transforms`, would only have to come back.
         self._upload_card = card if outputs.letterbox and not outputs.arrays else None
@@ -53,7 +52,8 @@ class Finisher:
         """Makes the runs' letterboxes. Pictures on the host go to the GPU for that, unless the GPU refuses."""
         if self._upload_card and any(run.pictures.on_host for run in runs):
             with contextlib.suppress(NotExact):
-                return self._finish(_uploaded(self._upload_card, runs))
+                moved = upload(self._upload_card, [run.pictures for run in runs])
+                return self._finish([replace(run, pictures=own) for run, own in zip(runs, moved, strict=True)])
         return self._finish(runs)
 
     def in_parts(self, run: Decoded, most_bytes: int) -> Iterator[Rendered]:
@@ -65,8 +65,9 @@ class Finisher:
             yield self.finish([Decoded(run.file, pictures, run.positions[part])])[0]
 
     def start_arrays(self, run: Rendered) -> None:
-        """Starts the run's download. The caller's thread does it, so that waiting runs take no host memory."""
-        assert run.pictures
+        """Starts the download, if arrays are wanted. The caller's thread does it, so that waiting runs take none."""
+        if not (self.outputs.arrays and run.pictures):
+            return
         images: Sequence[object] | None
         if self._download and not run.pictures.on_host:
             arrays = self._download.start([run.pictures] if run.images is None else [run.pictures, run.images])
@@ -80,18 +81,15 @@ class Finisher:
         if self._download:
             self._download.wait()
 
-    def release_pipelines(self) -> None:
-        self._renderer.host_pipelines.release()
-
     def close(self) -> None:
         if self._download:
             self._download.close()
         self._download = None
-        self._renderer.close()
+        self.renderer.close()
 
     def _finish(self, runs: Sequence[Decoded]) -> list[Rendered]:
         placed = [(run.pictures, geometry) for run in runs for geometry in self._geometries(run.pictures.format)]
-        images = self._renderer.letterboxes(placed, uploads=not self.outputs.arrays) if self.outputs.letterbox else {}
+        images = self.renderer.letterboxes(placed, uploads=not self.outputs.arrays) if self.outputs.letterbox else {}
         for run in runs:
             if self._download and not run.pictures.on_host:
                 self._download.make_room(run.pictures)
@@ -111,10 +109,3 @@ class Finisher:
             whole = self.outputs.fit.place(pixels.shown_hw)
             return Rendered(run.file, run.positions, whole, None, kept, crops=each, files=run.files)
         return each[0]
-
-
-def _uploaded(card: Card, runs: Sequence[Decoded]) -> list[Decoded]:
-    require_exact_resize(card)
-    on_host = [run.pictures for run in runs if run.pictures.on_host]
-    moved = dict(zip(on_host, upload(card, on_host), strict=True))
-    return [dataclasses.replace(run, pictures=moved.get(run.pictures, run.pictures)) for run in runs]

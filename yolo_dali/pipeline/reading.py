@@ -90,8 +90,7 @@ class Reading:
                 self._queue.replace(self._videos.takeover(event, last.number + 1 if last else 0))
         if isinstance(event, Rendered):
             self._last_frames = {event.file: event.positions[-1]}
-            if self._finisher.outputs.arrays:
-                self._finisher.start_arrays(event)
+            self._finisher.start_arrays(event)
         if event:
             self._ahead.append(event)
         return bool(event)
@@ -117,7 +116,7 @@ class LoneImage:
         self.close, self.stop = self._events.close, lambda: None
 
     def next_event(self) -> Event | None:
-        if isinstance(event := next(self._events, None), Rendered) and self._finisher.outputs.arrays:
+        if isinstance(event := next(self._events, None), Rendered):
             self._finisher.start_arrays(event)
             self._finisher.wait_for_arrays()
         return event

@@ -12,7 +12,7 @@ import torch
 
 from yolo_dali.device import kernel
 from yolo_dali.device.card import Card
-from yolo_dali.render.draw import DrawJob, require_exact_resize
+from yolo_dali.render.draw import DrawJob
 from yolo_dali.render.geometry import unchanged
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.render.upload import upload
@@ -65,13 +65,12 @@ def cut_out(
     """
     if card is None:
         return _with_opencv(pictures, boxes, size_hw)
-    if on_host := [picture for picture in pictures if picture.on_host]:
-        try:
-            require_exact_resize(card)
-        except NotExact:  # Then nothing was decoded on the card either.
-            return _with_opencv(pictures, boxes, size_hw).to(card.device)
-        moved = dict(zip(on_host, upload(card, on_host), strict=True))
-        pictures = [moved.get(picture, picture) for picture in pictures]
+    try:
+        pictures = upload(card, pictures) if any(picture.on_host for picture in pictures) else pictures
+    except NotExact:
+        if not all(picture.on_host for picture in pictures):
+            raise
+        return _with_opencv(pictures, boxes, size_hw).to(card.device)
     for picture in pictures:
         card.lend(picture.planes)
 

@@ -1,5 +1,6 @@
 """Runs render.cu, which converts, turns and resizes pictures on the GPU."""
 
+import itertools
 import math
 import struct
 from collections.abc import Iterator, Sequence
@@ -50,16 +51,12 @@ class DrawJob(NamedTuple):
 
 
 def launches(jobs: Sequence[DrawJob]) -> Iterator[kernel.Launch]:
-    yield from _launches("draw", [job for job in jobs if not job.format.table])
-    yield from _launches("draw_mapped", [job for job in jobs if job.format.table])
-
-
-def _launches(name: str, jobs: Sequence[DrawJob]) -> Iterator[kernel.Launch]:
-    for start in range(0, len(jobs), JOBS_PER_LAUNCH):
-        group = jobs[start : start + JOBS_PER_LAUNCH]
-        argument = b"".join(job.pack() for job in group).ljust(JOB.size * JOBS_PER_LAUNCH, b"\0")
-        pixels, layers = max(math.prod(job.geometry.resized_hw) for job in group), max(job.layers for job in group)
-        yield kernel.Launch(kernel.RENDER, name, argument, pixels, len(group), layers)
+    for name, has_table in (("draw", False), ("draw_mapped", True)):
+        own = (job for job in jobs if bool(job.format.table) == has_table)
+        while group := list(itertools.islice(own, JOBS_PER_LAUNCH)):
+            argument = b"".join(job.pack() for job in group).ljust(JOB.size * JOBS_PER_LAUNCH, b"\0")
+            pixels = max(math.prod(job.geometry.resized_hw) for job in group)
+            yield kernel.Launch(kernel.RENDER, name, argument, pixels, len(group), max(job.layers for job in group))
 
 
 def draw(card: Card, source: torch.Tensor, pixels: PixelFormat, geometry: Geometry | None = None) -> torch.Tensor:

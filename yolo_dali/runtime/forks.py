@@ -31,6 +31,12 @@ class Origin:
     def inherited(self) -> bool:
         return self._process != os.getpid() if _held else self._forks != Origin.forks
 
+    def refuse_if_inherited(self) -> None:
+        if self.inherited:
+            raise RuntimeError(
+                "this loader was started before a fork, and its threads do not survive one; start it in the child"
+            )
+
 
 def leak(inherited: object) -> None:
     """Keeps an object for good. In a forked child, its destructor would wait for absent threads."""

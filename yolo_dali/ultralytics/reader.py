@@ -1,6 +1,5 @@
 """One pass over Ultralytics' list of files, giving the frames that its own loader gives."""
 
-import os
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,7 +10,8 @@ from ultralytics.data.loaders import LoadImagesAndVideos
 from ultralytics.utils import LOGGER
 from ultralytics.utils.patches import imread
 
-from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Remark, Rendered, Routed
+from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Rendered, Routed
+from yolo_dali.decoders.opencv_image import is_cut_off_jpeg
 from yolo_dali.loaders.base import Loader, Size
 from yolo_dali.loaders.batching import Gathering, Slice
 from yolo_dali.loaders.passes import Pass
@@ -20,8 +20,6 @@ from yolo_dali.pipeline.reading import default_budget
 from yolo_dali.pipeline.videos import Video
 from yolo_dali.render.letterbox import letterbox_on_host
 from yolo_dali.render.pictures import Pictures
-from yolo_dali.runtime.logs import log
-from yolo_dali.sources.content import JPEG_END, JPEG_START
 from yolo_dali.video.sampling import START, Sampling
 
 
@@ -53,7 +51,7 @@ class Reader(Loader):
         ]
         self._pass = Pass(items, Outputs(self.fit), self._placed(), self.budget_bytes)
         gathering = Gathering(size, lambda run: None if run.files else run.file, lambda slices, _: slices)
-        return self._pass.closed_at_error(gathering.of(self._usable_frames(self._pass)))
+        return self._pass.closed_at_error(gathering.to_the_end(gathering.add_all(self._usable_frames(self._pass))))
 
     def close(self) -> None:
         if self._pass:
@@ -73,8 +71,8 @@ class Reader(Loader):
                 self.decoders[path] = Decoder("opencv", event.cause) if isinstance(event, Problem) else decoder
                 if run := self._read_as_ultralytics_does(event.file):
                     yield Slice(run, 0, 1, [path])
-            elif isinstance(event, Problem | Remark):
-                log.warning(event.warning, path, event.cause)
+            elif isinstance(event, Problem):
+                event.warn(path)
             elif isinstance(event, Rendered) and event.files:
                 self.decoders |= dict.fromkeys(paths := [self.files[file] for file in event.files], decoder)
                 yield Slice(event, 0, len(paths), paths)
@@ -94,8 +92,8 @@ class Reader(Loader):
         if event.file >= self._image_count:
             return False
         if isinstance(event, Rendered):
-            return decoder.is_fallback and _is_unfinished_jpeg(self.files[event.file])
-        return isinstance(event, Problem) and event.unreadable
+            return decoder.is_fallback and is_cut_off_jpeg(self.files[event.file])
+        return isinstance(event, Problem) and event.lost == "all"
 
     def _read_as_ultralytics_does(self, file: int) -> Rendered | None:
         if (pixels := imread(self.files[file])) is None:
@@ -105,11 +103,3 @@ class Reader(Loader):
         planes = letterbox_on_host(pixels, geometry).transpose(2, 0, 1)[None, ::-1].copy()
         images = torch.from_numpy(planes).to(self.device)
         return Rendered(file, (START,), geometry, images, Pictures.from_bgr(pixels), files=[file])
-
-
-def _is_unfinished_jpeg(path: str) -> bool:
-    with open(path, "rb") as file:
-        if file.read(len(JPEG_START)) != JPEG_START:
-            return False
-        file.seek(-2, os.SEEK_END)
-        return file.read() != JPEG_END
