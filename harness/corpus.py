@@ -15,7 +15,7 @@ from PIL import Image
 
 from harness.cache import made_once
 from yolo_dali.cli import samples
-from yolo_dali.cli.samples import BT709, exif, noisy, sampling, with_app1  # noqa: F401
+from yolo_dali.cli.samples import BT709, exif, sampling, with_app1  # noqa: F401
 from yolo_dali.video.tags import samples_of
 
 BT601, BT2020, LIMITED, FULL = 6, 9, 1, 2  # FFmpeg's numbers for these colour tags.
@@ -34,6 +34,10 @@ def _encoded_once(write):
         return made_once(path, (Path(path).suffix, given, sorted(named.items())), make)
 
     return video
+
+
+def noisy(size_hw, count=1, seed=0):
+    return samples.scene(size_hw, count, seed, samples.NOISY)
 
 
 @_encoded_once

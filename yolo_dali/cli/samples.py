@@ -14,7 +14,7 @@ import numpy as np
 from yolo_dali.render.pictures import Pixels
 
 FPS = 30
-PAN_PIXELS = 256
+PAN_PIXELS, NOISY = 256, 40
 ENCODERS = {
     "h264": ("libx264", {"preset": "veryfast"}),
     "hevc": ("libx265", {"preset": "ultrafast"}),
@@ -38,10 +38,6 @@ def scene(size_hw: tuple[int, int], count: int, seed: int = 0, noise: int = 8) -
     for index in range(count):
         pan, y, x = abs(2 * index % (2 * PAN_PIXELS) - PAN_PIXELS), index % 13, index % 7
         yield cv2.add(canvas[pan : pan + height, pan : pan + width], grain[y : y + height, x : x + width])
-
-
-def noisy(size_hw: tuple[int, int], count: int = 1, seed: int = 0) -> Iterator[Pixels]:
-    return scene(size_hw, count, seed, noise=40)
 
 
 def write_h264(path: Path, frames: Iterable[Pixels], **x264_options: str) -> Path:
@@ -88,7 +84,7 @@ def write_photo(
     path: Path, size_hw: tuple[int, int], settings: Sequence[int] = (), seed: int = 0, grey: bool = False
 ) -> Path:
     """Writes a noisy picture. The suffix decides the format, and `settings` are those of `cv2.imwrite`."""
-    pixels = next(noisy(size_hw, seed=seed))
+    pixels = next(scene(size_hw, 1, seed, NOISY))
     is_encoded, data = cv2.imencode(path.suffix, pixels[..., 1] if grey else pixels, list(settings))
     if not is_encoded:
         raise ValueError(f"OpenCV cannot write {path}")

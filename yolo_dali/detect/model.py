@@ -16,6 +16,7 @@ from yolo_dali.detect import heads
 from yolo_dali.detect import yolov5 as installed
 from yolo_dali.inference.nms import OF_DETECT_PY, Suppression, Thresholds
 from yolo_dali.loaders.batch import Batch
+from yolo_dali.runtime import arguments
 from yolo_dali.runtime.logs import log
 from yolo_dali.sources.redaction import without_secrets
 
@@ -60,7 +61,8 @@ class Model:
                 weight = next(backend.parameters())  # `to()` and `half()` leave the backend's attributes behind.
                 self.device, self.dtype = weight.device, weight.dtype
             else:
-                self.device, self.dtype = _indexed(backend.device), torch.float16 if backend.fp16 else torch.float32
+                self.device = arguments.device(backend.device)
+                self.dtype = torch.float16 if backend.fp16 else torch.float32
             height, width = (-(-side // self.stride) * self.stride for side in img_size)
             self.size_hw = height, width
             if not self.auto:
@@ -169,7 +171,7 @@ def _adopted(
     if getattr(backend, "pt", True) and (backend.model if hasattr(backend, "pt") else backend).training:
         raise ModelError(f"{label} is in training mode: call its `eval()` first")
     model = Model(backend, label, installed.load(folder or installed.home_of(backend)), img_size, augment)
-    if device is not None and _indexed(device) != model.device:
+    if device is not None and device != model.device:
         raise ModelError(f"{label} is on {model.device}, not {device}: move it there, or leave `device` out")
     if half and model.dtype != torch.float16:
         raise ModelError(f"{label} is not in half precision: call its `half()`, or leave `half` out")
@@ -223,13 +225,6 @@ def _described_onnx(path: str) -> tuple[Sequence[Any], dict[str, Any]]:
 
 def _predictions(outputs: Any) -> torch.Tensor:
     return outputs[0] if isinstance(outputs, list | tuple) else outputs
-
-
-def _indexed(device: torch.device | str) -> torch.device:
-    device = torch.device(device)
-    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu") if device.type == "cpu" else device
 
 
 @contextlib.contextmanager

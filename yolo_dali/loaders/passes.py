@@ -8,7 +8,7 @@ from yolo_dali.decoders.events import Decoder, Event, Problem, Rendered, Routed
 from yolo_dali.loaders.capture import Capture, rest_of
 from yolo_dali.pipeline.finish import Finisher, Outputs
 from yolo_dali.pipeline.images import Image
-from yolo_dali.pipeline.reading import LoneImage, Reading
+from yolo_dali.pipeline.reading import Reading
 from yolo_dali.pipeline.videos import Video
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.forks import Origin, leak_at_fork
@@ -32,7 +32,7 @@ class Pass:
         self._items, self._budget_bytes, self._finisher = items, budget_bytes, Finisher(outputs, placement.card)
         self._taken: Iterator[Event] | None = None
         self._busy = threading.RLock()  # Lets another thread call close().
-        self._reading = self._start_reading()
+        self._reading = Reading(items, self._finisher, placement, budget_bytes)
         leak_at_fork(self)
 
     def check(self) -> None:
@@ -51,11 +51,6 @@ class Pass:
             self.close()
             raise
 
-    def _start_reading(self) -> Reading | LoneImage:
-        if len(self._items) == 1 and not isinstance(self._items[0], Video):
-            return LoneImage(self._items[0], self._finisher, self.placement)
-        return Reading(self._items, self._finisher, self.placement, self._budget_bytes)
-
     def _next_event(self) -> Event | None:
         with self._busy:
             if self.is_over:
@@ -64,7 +59,7 @@ class Pass:
                 if event := next(self._taken, None):
                     return event
                 self._taken = None
-                self._reading = self._start_reading()
+                self._reading = Reading(self._items, self._finisher, self.placement, self._budget_bytes)
             if (event := self._reading.next_event()) is None:
                 self.is_over = True
                 self._reading.stop()
@@ -103,7 +98,8 @@ class Pass:
             self._finisher.close()
             self.run = self._taken = None
             # Giving memory back makes the whole card wait, which a small pass does not justify.
-            if self.placement.card and not was_closed and self._reading.total_bytes > CACHE_WORTH_RELEASING_BYTES:
+            is_large = self._reading.queue.total_bytes > CACHE_WORTH_RELEASING_BYTES
+            if self.placement.card and not was_closed and is_large:
                 self.placement.card.release_cache()
 
 

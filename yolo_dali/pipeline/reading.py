@@ -11,7 +11,7 @@ from yolo_dali.decoders.events import Event, Failed, NearEnd, Refused, Rendered
 from yolo_dali.device import captures
 from yolo_dali.device.card import Card
 from yolo_dali.pipeline.finish import Finisher
-from yolo_dali.pipeline.images import Image, ImageJobs
+from yolo_dali.pipeline.images import ImageJobs
 from yolo_dali.pipeline.ordered import OrderedQueue, Step
 from yolo_dali.pipeline.videos import Video, VideoJobs
 from yolo_dali.render.placement import Placement
@@ -22,32 +22,33 @@ from yolo_dali.video.sampling import Position
 
 
 class Reading:
-    """Reads ahead on threads, which stop when it is closed or dropped.
+    """Reads each `Image` and `Video` ahead on threads, which stop when it is closed or dropped.
 
     Any thread may call `stop`, and only one at a time may call the other methods.
     """
 
     def __init__(
-        self, items: Sequence[Image | Video], finisher: Finisher, placement: Placement, budget_bytes: int | None
+        self, items: Sequence[Any], finisher: Finisher, placement: Placement, budget_bytes: int | None
     ) -> None:
         self._finisher, self._ahead = finisher, deque[Event]()
         self._last_frames: dict[int, Position] = {}  # Only the file that is being read has one.
         self._reopened_at: tuple[int, Position | None] | None = None
-        budget_bytes, self._group = budget_bytes or default_budget(placement.card), ThreadGroup()
-        self._queue = OrderedQueue(self._group, budget_bytes)
+        self._group, is_lone_image = ThreadGroup(), len(items) == 1 and not isinstance(items[0], Video)
+        budget_bytes = 0 if is_lone_image else budget_bytes or default_budget(placement.card)
+        self.queue, images = OrderedQueue(self._group, budget_bytes), ImageJobs(placement, finisher, budget_bytes)
+        # The caller's thread reads a lone image sooner than others could start.
+        self._lone = next(images.jobs(items)).work() if is_lone_image else None
+        if self._lone:
+            return
         self._group.stop_with(self)
         may_start_decoders = bool(placement.card) and any(isinstance(item, Video) for item in items)
-        self._group.serve("clean-up", _tidy_up, self._queue, may_start_decoders)
-        self._videos = VideoJobs(placement, finisher, budget_bytes, self._queue.is_replaced, self._group)
+        self._group.serve("clean-up", _tidy_up, self.queue, may_start_decoders)
+        self._videos = VideoJobs(placement, finisher, budget_bytes, self.queue.is_replaced, self._group)
         try:
-            self._queue.start(_steps(ImageJobs(placement, finisher, budget_bytes), self._videos, items))
+            self.queue.start(_steps(images, self._videos, items))
         except BaseException:
             self._group.close()
             raise
-
-    @property
-    def total_bytes(self) -> int:
-        return self._queue.total_bytes
 
     def next_event(self) -> Event | None:
         """Waits for the next event. Returns None at the end, and after a stop."""
@@ -74,6 +75,7 @@ class Reading:
     def close(self) -> None:
         self._group.close()
         self._ahead.clear()
+        self._lone = None
 
     def _prefetch(self) -> None:
         """Starts the next run's download, while the caller works through this one. An error waits for its turn."""
@@ -84,10 +86,10 @@ class Reading:
             self._ahead.append(Failed(-1, error))
 
     def _fetch(self, wait: bool) -> bool:
-        while isinstance(event := self._queue.take(wait), Refused):
+        while isinstance(event := next(self._lone, None) if self._lone else self.queue.take(wait), Refused):
             if not self._reopen_if_grown(event.video):
                 last = self._last_frames.get(event.file)
-                self._queue.replace(self._videos.takeover(event, last.number + 1 if last else 0))
+                self.queue.replace(self._videos.takeover(event, last.number + 1 if last else 0))
         if isinstance(event, Rendered):
             self._last_frames = {event.file: event.positions[-1]}
             self._finisher.start_arrays(event)
@@ -101,25 +103,8 @@ class Reading:
         if place == self._reopened_at or not video.has_grown():
             return False
         self._reopened_at = place
-        self._queue.replace(self._videos.continuation(video, place[1]))
+        self.queue.replace(self._videos.continuation(video, place[1]))
         return True
-
-
-class LoneImage:
-    """Stands in for a `Reading` of one image, which is done sooner on the caller's thread than others could start."""
-
-    total_bytes = 0
-
-    def __init__(self, image: Image, finisher: Finisher, placement: Placement) -> None:
-        (job,) = ImageJobs(placement, finisher, budget_bytes=0).jobs([image])
-        self._finisher, self._events = finisher, job.work()
-        self.close, self.stop = self._events.close, lambda: None
-
-    def next_event(self) -> Event | None:
-        if isinstance(event := next(self._events, None), Rendered):
-            self._finisher.start_arrays(event)
-            self._finisher.wait_for_arrays()
-        return event
 
 
 def default_budget(card: Card | None) -> int:
