@@ -19,7 +19,7 @@ import yolo_dali
 from benchmarks.measure import FINISHED
 from yolo_dali.cli import plain_opencv
 from yolo_dali.decoders.fallback import FIRST_CHOICE, start
-from yolo_dali.decoders.nvdec_session import DecoderCache, video_limits
+from yolo_dali.decoders.nvdec import DecoderCache, video_limits
 from yolo_dali.device.card import Card
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.render.placement import Placement

@@ -16,7 +16,7 @@ from benchmarks import contenders, peers, verify
 from benchmarks.measure import OURS, YOLOV5, Bench, Contender, Result
 from benchmarks.media import Footage
 from yolo_dali.cli.comparison import differing_bytes
-from yolo_dali.decoders.nvdec_session import video_limits
+from yolo_dali.decoders.nvdec import video_limits
 from yolo_dali.device.card import Card, card_of
 from yolo_dali.sources.finding import kind_of
 

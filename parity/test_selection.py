@@ -15,7 +15,7 @@ from harness import corpus, reference
 from harness.compare import assert_same_bytes, assert_same_steps
 from yolo_dali import LoadImages
 from yolo_dali.cli.plain_opencv import Sample
-from yolo_dali.decoders.nvdec_session import Nvdec
+from yolo_dali.decoders.nvdec import Nvdec
 
 SHORT_GOPS = {"g": "10", "sc_threshold": "0"}
 OPEN_GOPS = {"x265-params": "keyint=12:min-keyint=12:scenecut=0:open-gop=1"}

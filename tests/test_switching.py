@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import eventually
 from yolo_dali import LoadImages
-from yolo_dali.decoders.nvdec_session import Nvdec
+from yolo_dali.decoders.nvdec import Nvdec
 from yolo_dali.runtime import switching
 
 

@@ -13,7 +13,7 @@ import torch
 from harness import corpus, reference
 from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages
-from yolo_dali.decoders.nvdec_session import Nvdec
+from yolo_dali.decoders.nvdec import Nvdec
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from harness import corpus, emulator, reference
 from harness.compare import assert_same_bytes
 from tests.support import our_threads, run_python
 from yolo_dali import LoadImages
-from yolo_dali.decoders.nvdec_session import Nvdec
+from yolo_dali.decoders.nvdec import Nvdec
 from yolo_dali.device import driver
 from yolo_dali.loaders import base
 from yolo_dali.pipeline import to_host

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.support import eventually
 from yolo_dali import LoadImages
-from yolo_dali.decoders import nvdec_session as nvdec
+from yolo_dali.decoders import nvdec
 from yolo_dali.decoders.events import Failed, Problem, Rendered
 from yolo_dali.pipeline.ordered import Job, OrderedQueue
 from yolo_dali.runtime.threads import ThreadGroup

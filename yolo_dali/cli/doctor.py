@@ -20,8 +20,7 @@ from yolo_dali.cli.table import print_table
 from yolo_dali.decoders import probes
 from yolo_dali.decoders.fallback import attempt
 from yolo_dali.decoders.jpeg_decoder import require_exact_jpeg
-from yolo_dali.decoders.nvdec import PROFILES
-from yolo_dali.decoders.nvdec_session import video_limits
+from yolo_dali.decoders.nvdec import PROFILES, video_limits
 from yolo_dali.device import kernel
 from yolo_dali.device.card import Card, card_of
 from yolo_dali.render.draw import RESIZE_MISMATCH, require_exact_resize

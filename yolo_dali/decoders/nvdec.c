@@ -14,7 +14,7 @@
 
 enum { MAX_SURFACES = 64, POLL_MICROSECONDS = 200, MAX_POLLS = 50000, MAX_CAPTURE_SECONDS = 60 };
 
-// Mirrored in packet.py and nvdec_session.py. A packet's tag is one of these, or its frame's place among the wanted.
+// Mirrored in packet.py and nvdec.py. A packet's tag is one of these, or its frame's place among the wanted.
 enum { UNWANTED = -1, IN_ANY_PLACE = -2 };
 typedef enum {
   NONE,
