@@ -13,7 +13,7 @@ import av
 import cv2
 import numpy as np
 
-from yolo_dali.decoders.mended import MendedCapture
+from yolo_dali.decoders.opencv_video import MendedCapture
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.sources.finding import kind_of
 from yolo_dali.video.capture import open_capture, open_container, read_image

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from yolo_dali.decoders import probes
-from yolo_dali.decoders.mended import MendedCapture
+from yolo_dali.decoders.opencv_video import MendedCapture
 from yolo_dali.live.address import Kind
 from yolo_dali.live.feed import Feed, duration_slack
 from yolo_dali.render.pictures import Pictures, Pixels

@@ -6,7 +6,7 @@ from typing import Any
 import cv2
 
 from yolo_dali.decoders.events import Decoded, Problem
-from yolo_dali.decoders.mended import MendedCapture
+from yolo_dali.decoders.opencv_video import MendedCapture
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.sources.memory import Source
 from yolo_dali.video.sampling import START, Picker, Position, Sampling
