@@ -10,7 +10,7 @@ from yolo_dali import LoadImages
 from yolo_dali.decoders import jpeg_decoder, opencv_image
 from yolo_dali.loaders.base import FallbackError
 from yolo_dali.pipeline import finish
-from yolo_dali.render import renderer, upload
+from yolo_dali.render import placement, renderer
 from yolo_dali.runtime.errors import CardFailure
 
 SIZES = [(16, 32), (32, 16), (15, 31)]  # The first and the last share a letterbox's shape.
@@ -90,7 +90,7 @@ def test_opencvs_pictures_take_the_kernel_if_there_is_room(card, tmp_path, monke
     def refuse(*arguments):
         raise CardFailure("no room")
 
-    monkeypatch.setattr(upload, "STAGING_BYTES", 1000)  # Less than a picture.
+    monkeypatch.setattr(placement, "STAGING_BYTES", 1000)  # Less than a picture.
     if is_full:
         monkeypatch.setattr(finish, "upload", refuse)
     on_host = calls_of(monkeypatch, renderer, "resized_on_host")

@@ -13,8 +13,8 @@ from yolo_dali.device.card import Card
 from yolo_dali.pipeline.to_host import Download
 from yolo_dali.render.geometry import Cropping, Fit, Geometry
 from yolo_dali.render.pictures import Pictures, PixelFormat
+from yolo_dali.render.placement import upload
 from yolo_dali.render.renderer import Placed, Renderer
-from yolo_dali.render.upload import upload
 from yolo_dali.runtime.errors import NotExact
 
 

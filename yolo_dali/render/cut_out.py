@@ -15,7 +15,7 @@ from yolo_dali.device.card import Card
 from yolo_dali.render.draw import DrawJob
 from yolo_dali.render.geometry import unchanged
 from yolo_dali.render.pictures import Pictures
-from yolo_dali.render.upload import upload
+from yolo_dali.render.placement import upload
 from yolo_dali.runtime.errors import NotExact
 
 ARGUMENT = struct.Struct("3P 4i")
