@@ -17,7 +17,7 @@ from tests.live.watching import BY_OPENCV, numbers
 from tests.support import eventually, our_threads, run_cleanly
 from yolo_dali import LoadStreams
 from yolo_dali.live import hls
-from yolo_dali.video.capture_options import VARIABLE
+from yolo_dali.video.capture import VARIABLE
 
 EVERY_FRAME = [*range(90)]
 WITHOUT_THE_THIRD_SEGMENT = [*range(30), *range(45, 90)]

@@ -19,7 +19,7 @@ from tests.support import eventually
 from yolo_dali import LoadStreams
 from yolo_dali.live import camera
 from yolo_dali.live.login import Login
-from yolo_dali.video.capture_options import VARIABLE
+from yolo_dali.video.capture import VARIABLE
 
 
 class Guard(socketserver.ThreadingTCPServer):

@@ -11,7 +11,7 @@ from tests.live import servers
 from tests.live.watching import numbers
 from tests.support import eventually
 from yolo_dali import LoadStreams
-from yolo_dali.video.capture_options import VARIABLE
+from yolo_dali.video.capture import VARIABLE
 
 
 def played(loader):

@@ -13,7 +13,7 @@ from tests.live.publish import play
 from tests.live.servers import HttpCamera
 from tests.live.watching import numbers
 from tests.support import on_card, run_cleanly
-from yolo_dali.video.capture_options import VARIABLE
+from yolo_dali.video.capture import VARIABLE
 
 
 def test_transport_options_reach_the_camera_and_keep_the_card(streams, keep, wide, device, monkeypatch, caplog):

@@ -7,7 +7,7 @@ from tests.live.servers import FileServer, Footage, HttpCamera
 from tests.live.watching import numbers, watch_until
 from tests.support import eventually, our_threads
 from yolo_dali.live import feed
-from yolo_dali.video.capture_options import VARIABLE
+from yolo_dali.video.capture import VARIABLE
 
 
 @pytest.mark.parametrize("fault", ["no video", "only a stream that began late"])

@@ -9,7 +9,7 @@ import pytest
 from tests.live.servers import FileServer, Footage
 from tests.live.watching import BY_OPENCV, numbers, watch_until
 from tests.support import eventually
-from yolo_dali.video.capture_options import VARIABLE
+from yolo_dali.video.capture import VARIABLE
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from tests.live import servers
 from tests.live.watching import BY_OPENCV, numbers
 from tests.support import eventually
 from yolo_dali import LoadStreams
-from yolo_dali.video.capture_options import VARIABLE
+from yolo_dali.video.capture import VARIABLE
 
 
 @pytest.fixture(scope="module")

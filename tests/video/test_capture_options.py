@@ -1,6 +1,6 @@
 import pytest
 
-from yolo_dali.video.capture_options import VARIABLE, capture_options, transport_options, why_opencv_must_read
+from yolo_dali.video.capture import VARIABLE, capture_options, transport_options, why_opencv_must_read
 
 
 @pytest.mark.parametrize(

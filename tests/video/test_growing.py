@@ -9,7 +9,7 @@ import pytest
 from harness import corpus, reference
 from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages
-from yolo_dali.video.capture_options import VARIABLE
+from yolo_dali.video.capture import VARIABLE
 
 KINDS = {
     "v.ts": {"options": {"g": "25", "bf": "3"}},

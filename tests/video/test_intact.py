@@ -11,7 +11,7 @@ import pytest
 from harness import corpus, reference
 from yolo_dali import LoadImages, LoadStreams
 from yolo_dali.cli.main import main
-from yolo_dali.video.capture_options import VARIABLE
+from yolo_dali.video.capture import VARIABLE
 from yolo_dali.video.file import damage_in
 
 

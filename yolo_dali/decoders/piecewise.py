@@ -9,8 +9,7 @@ from yolo_dali.decoders.events import Decoded, Decoder, NearEnd, VideoDecoder
 from yolo_dali.decoders.fallback import FIRST_CHOICE, choose
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.errors import NotExact
-from yolo_dali.video.capture import open_capture
-from yolo_dali.video.capture_options import why_opencv_must_read
+from yolo_dali.video.capture import open_capture, why_opencv_must_read
 from yolo_dali.video.file import VideoFile
 from yolo_dali.video.numbering import Numbering
 from yolo_dali.video.packet import Packet

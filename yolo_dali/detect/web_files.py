@@ -12,7 +12,7 @@ from yolo_dali.live.login import Login
 from yolo_dali.live.web import WebClient, body_of, is_web
 from yolo_dali.sources.finding import IMG_FORMATS, VID_FORMATS, suffix_of
 from yolo_dali.sources.redaction import without_secrets
-from yolo_dali.video.capture_options import capture_options
+from yolo_dali.video.capture import capture_options
 
 TIMEOUT_SECONDS = 30
 MAX_NAME_BYTES = 255

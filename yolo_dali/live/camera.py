@@ -25,7 +25,7 @@ from yolo_dali.live.opencv_feed import MayBeGarbled, play_directly
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.errors import Damaged, Interrupted, NotExact, Retouched, Unreadable
 from yolo_dali.runtime.logs import log
-from yolo_dali.video.capture_options import why_opencv_must_read
+from yolo_dali.video.capture import why_opencv_must_read
 from yolo_dali.video.demux import pixel_aspect_of
 from yolo_dali.video.tags import decode_alone
 

@@ -16,8 +16,7 @@ from yolo_dali.live.feed import Feed, duration_slack
 from yolo_dali.live.interrupt import clock_lent, interrupted_when
 from yolo_dali.live.login import credentials_of
 from yolo_dali.live.web import is_web
-from yolo_dali.video.capture import open_container, open_with_pyav, video_tracks
-from yolo_dali.video.capture_options import capture_options, transport_options
+from yolo_dali.video.capture import capture_options, open_container, open_with_pyav, transport_options, video_tracks
 from yolo_dali.video.demux import across_joins
 
 MAX_PROBE_SECONDS = 5.0

@@ -26,7 +26,7 @@ from yolo_dali.live.web import LOOPBACK, POLL_SECONDS, WebClient, is_web, proxy_
 from yolo_dali.runtime.threads import start_daemon
 from yolo_dali.sources.content import JPEG_START, MAX_MJPEG_FRAME_BYTES, is_animated
 from yolo_dali.sources.finding import suffix_of
-from yolo_dali.video.capture_options import capture_options
+from yolo_dali.video.capture import capture_options
 
 SNAPSHOTS_PER_SECOND = 5  # A camera encodes each one on demand, and more would slow its other work.
 PASSED_HEADERS = ("Accept-Ranges", "Content-Length", "Content-Range", "Content-Type")
