@@ -4,21 +4,24 @@ import contextlib
 import errno
 import itertools
 import math
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import av
+import av.container.core
 
 from yolo_dali.live import gateway, hls, rtsp_relay, tls
 from yolo_dali.live.address import is_hls
 from yolo_dali.live.feed import Feed, duration_slack
-from yolo_dali.live.interrupt import clock_lent, interrupted_when
 from yolo_dali.live.login import credentials_of
 from yolo_dali.live.web import is_web
+from yolo_dali.runtime.forks import WhileNeeded
 from yolo_dali.video.capture import capture_options, open_container, open_with_pyav, transport_options, video_tracks
 from yolo_dali.video.demux import across_joins
 
+LEAP_SECONDS = 1e9
 MAX_PROBE_SECONDS = 5.0
 MAX_PACKET_GAP_SECONDS = 10.0  # A longer step is a jump of the clock.
 # FFmpeg would fetch what a playlist refers to without our checks.
@@ -26,6 +29,41 @@ ALL_BUT_PLAYLISTS = ",".join(sorted(av.formats_available - {"hls", "dash"}))
 # A playlist from the gateway names only the gateway. On a kept connection, a lost segment makes FFmpeg abort.
 GATEWAY_OPTIONS = {"format_whitelist": f"{ALL_BUT_PLAYLISTS},hls", "http_proxy": "none", "http_persistent": "0"}
 BARE_JPEG_FORMATS = ("image2", "jpeg_pipe")
+
+
+class _Clock(threading.local):
+    """Leaps ahead for a thread of ours that has to stop, and tells every other thread the true time.
+
+    That ends the thread's PyAV call. PyAV's `timeout` alone would start anew with each packet, even with those of a
+    stream that began late, which never reach Python.
+    """
+
+    monotonic: Callable[[], float] = staticmethod(time.monotonic)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(time, name)
+
+
+_clock, _pyav = _Clock(), vars(av.container.core)
+
+
+@WhileNeeded
+def clock_lent() -> Iterator[None]:
+    """Gives PyAV the clock that `interrupted_when` needs."""
+    _pyav["time"] = _clock
+    yield
+    _pyav["time"] = time
+
+
+@contextlib.contextmanager
+def interrupted_when(wants_out: Callable[[], bool]) -> Iterator[None]:
+    """Ends this thread's PyAV call once `wants_out` is true, which it must stay. The container needs a `timeout`."""
+    leaps = itertools.count(1)
+    _clock.monotonic = lambda: time.monotonic() + (LEAP_SECONDS * next(leaps) if wants_out() else 0)
+    try:
+        yield
+    finally:
+        _clock.monotonic = time.monotonic
 
 
 class Connection:
