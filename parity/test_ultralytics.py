@@ -259,7 +259,7 @@ def test_each_result_knows_its_frame(predictor, new_model, folder, card):
 
 
 def test_kept_results_leave_the_card(predictor, new_model, folder, card, fetches, monkeypatch):
-    monkeypatch.setattr("yolo_dali.ultralytics.reader.default_budget", lambda card: 100_000)
+    monkeypatch.setattr("yolo_dali.ultralytics.dataset.default_budget", lambda card: 100_000)
     model, settings = new_model(), COMMON | {"batch": 2}
     assert sum(1 for _ in model.predict(folder / "a.mp4", predictor=predictor(model), stream=True, **settings)) == 11
     assert fetches == []

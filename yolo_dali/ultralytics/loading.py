@@ -14,9 +14,8 @@ from yolo_dali.runtime.logs import fallback_log
 from yolo_dali.sources.finding import suffix_of
 from yolo_dali.ultralytics.cameras import Cameras
 from yolo_dali.ultralytics.choice import OWN_LOADER
-from yolo_dali.ultralytics.dataset import Dataset
+from yolo_dali.ultralytics.dataset import Dataset, Reader
 from yolo_dali.ultralytics.parts import Part, Parts
-from yolo_dali.ultralytics.reader import Reader
 from yolo_dali.ultralytics.results import Originals, Unfetched, made_lazy
 
 # Ultralytics has its own ways with TIFF, AVIF and HEIF.
