@@ -9,7 +9,7 @@ import pytest
 
 from harness import corpus
 from tests.detect import spots
-from yolo_dali.detect.results import coco, record
+from yolo_dali.detect.results import record, tables
 from yolo_dali.detect.results.record import Entry, Record
 from yolo_dali.detect.results.tables import DETECTIONS
 
@@ -63,8 +63,8 @@ def test_its_memory_does_not_grow_with_the_frames(tmp_path):
     DETECTIONS.append(tmp_path, b"".join(b"/v.mp4,%d,0.1,0,person,0.9,1,2,3,4\r\n" % frame for frame in range(20_000)))
     tracemalloc.start()
     try:
-        coco.write(tmp_path, Record(tmp_path), {0: "person"})
+        tables.write_coco(tmp_path, Record(tmp_path), {0: "person"})
         assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:
         tracemalloc.stop()
-    assert len(json.loads((tmp_path / coco.NAME).read_text())["annotations"]) == 20_000
+    assert len(json.loads((tmp_path / tables.COCO_NAME).read_text())["annotations"]) == 20_000

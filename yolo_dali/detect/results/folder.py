@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from yolo_dali.detect.results import clearing, coco, names, plan, record
+from yolo_dali.detect.results import clearing, names, plan, record
 from yolo_dali.detect.results.names import NUMBERED, Saves
 from yolo_dali.detect.results.plan import PlanFile, Task
 from yolo_dali.detect.results.record import Entry, Record
-from yolo_dali.detect.results.tables import DETECTIONS, tables_of
+from yolo_dali.detect.results.tables import COCO_NAME, DETECTIONS, tables_of, write_coco
 from yolo_dali.runtime.errors import Unreadable
 from yolo_dali.sources.redaction import without_secrets
 
@@ -83,7 +83,7 @@ class Folder:
         for table in tables_of(self.saves) if self._needs_sorting else ():
             table.tidy(self.path, self._order)
         if self._settings["save_json"]:
-            coco.write(self.path, Record(self.path), self._classes)
+            write_coco(self.path, Record(self.path), self._classes)
 
     def _past(self) -> Record:
         past = Record(self.path)
@@ -125,7 +125,7 @@ class Folder:
         begun = (dataclasses.replace(entry, status=None).line() for entry in redone if entry.status)
         record.add(self.path, itertools.chain([run_line] * (not self._resumes), begun))
         if self._settings["save_json"]:
-            (self.path / coco.NAME).unlink(missing_ok=True)  # It is out of date until this run ends.
+            (self.path / COCO_NAME).unlink(missing_ok=True)  # It is out of date until this run ends.
         if leftovers:
             leftovers.remove(doomed, stale)
             for table in tables_of(Saves(*[True] * len(Saves._fields))):

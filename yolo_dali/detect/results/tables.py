@@ -1,22 +1,28 @@
-"""The two CSV files. Each row begins with its source."""
+"""The tables of boxes: two CSV files whose rows begin with their source, and detections.json in COCO's format."""
 
+import bisect
 import contextlib
 import csv
 import io
 import itertools
+import json
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from yolo_dali.detect.found import Found
 from yolo_dali.detect.results.files import append_lines, replacing
 from yolo_dali.detect.results.names import NamedSource, Saves
+from yolo_dali.detect.results.record import Entry, Record
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 COPIED_BYTES = 2**20
 
 Rows = Iterable[Sequence[Any]]
+COCO_NAME = "detections.json"
+
+JsonObject = dict[str, Any]
 
 
 class Table(NamedTuple):
@@ -97,3 +103,55 @@ DETECTIONS = Table(
 
 def tables_of(saves: Saves) -> list[Table]:
     return [PREDICTIONS] * saves.predictions + [DETECTIONS] * saves.detections
+
+
+def write_coco(folder: Path, record: Record, classes: Mapping[int, str]) -> None:
+    """Writes detections.json from detections.csv, which it reads twice and never holds in memory.
+
+    It lists the complete files and the cameras. A record of version 1 has no sizes, so its sources are left out.
+    """
+    sources = [entry for entry in record.entries.values() if entry.width and (entry.status or entry.is_camera)]
+    parents = {os.path.dirname(entry.path) for entry in sources if os.path.isabs(entry.path)}
+    root, by_cell = os.path.commonpath(parents) if parents else "", {DETECTIONS.cell_of(each): each for each in sources}
+    empty = sorted((entry for entry in sources if not (entry.is_video or entry.boxes)), key=lambda entry: entry.path)
+
+    def frames() -> Iterator[tuple[Entry, list[list[str]]]]:
+        for (cell, _), rows in itertools.groupby(DETECTIONS.rows(folder), lambda row: row[:2]):
+            if cell in by_cell:
+                yield by_cell[cell], list(rows)
+
+    def images() -> Iterator[JsonObject]:
+        yield from (_image(entry, root, record, int(rows[0][1]), float(rows[0][2])) for entry, rows in frames())
+        yield from (_image(entry, root, record) for entry in empty)
+
+    with replacing(folder / COCO_NAME) as file:
+        categories = [{"id": kind, "name": name, "supercategory": "none"} for kind, name in classes.items()]
+        file.write(json.dumps({"info": {"root": root}, "licenses": [], "categories": categories})[:-1].encode())
+        _write_list(file, "images", images())
+        annotations = (_annotation(image, row) for image, (_, rows) in enumerate(frames(), 1) for row in rows)
+        _write_list(file, "annotations", annotations)
+        file.write(b"}\n")
+
+
+def _write_list(file: BinaryIO, name: str, items: Iterable[JsonObject]) -> None:
+    """Writes a JSON list, and gives each item its place, from 1, as its id."""
+    file.write(f',\n"{name}": ['.encode())
+    for number, item in enumerate(items, 1):
+        file.write(f"{',' * (number > 1)}\n{json.dumps({'id': number} | item)}".encode())
+    file.write(b"\n]")
+
+
+def _image(entry: Entry, root: str, record: Record, frame: int = 0, seconds: float = 0.0) -> JsonObject:
+    name = entry.path.removeprefix(os.path.join(root, "")) if root else entry.path
+    width, height = entry.width, entry.height
+    if sizes := record.sizes.get(entry.path):
+        _, width, height = sizes[max(bisect.bisect(sizes, frame, key=lambda size: size[0]) - 1, 0)]
+    image = {"file_name": f"{name}#{frame}" if entry.is_video else name, "width": width, "height": height}
+    return image | {"video": name, "frame": frame, "time": seconds} if entry.is_video else image
+
+
+def _annotation(image: int, row: list[str]) -> JsonObject:
+    left, top, right, bottom = (float(side) if "." in side or "e" in side else int(side) for side in row[6:])
+    box = [left, top, round(right - left, 4), round(bottom - top, 4)]
+    found = {"category_id": int(row[3]), "bbox": box, "area": box[2] * box[3], "score": float(row[5])}
+    return {"image_id": image, **found, "iscrowd": 0, "segmentation": []}
