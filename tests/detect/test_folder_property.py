@@ -18,7 +18,8 @@ from harness.detect_runs import contents
 from tests.detect import spots
 from yolo_dali.cli.main import main
 from yolo_dali.detect import command
-from yolo_dali.detect.results import files, plan, record, tables, writer
+from yolo_dali.detect.results import files, record, tables, writer
+from yolo_dali.detect.results.folder import PlanFile
 from yolo_dali.detect.results.record import Record
 from yolo_dali.encode import movie
 
@@ -72,7 +73,7 @@ def killed_at(step, monkeypatch):
         guard(patch, files, "write", lambda write, named: write(named[: len(named) // 2]))
         for module in (record, tables):
             guard(patch, module, "append_lines", half_of_the_lines)
-        for owner, name in ((Path, "unlink"), (Path, "replace"), (movie._File, "write"), (plan.PlanFile, "write")):
+        for owner, name in ((Path, "unlink"), (Path, "replace"), (movie._File, "write"), (PlanFile, "write")):
             guard(patch, owner, name)
         yield
 

@@ -19,7 +19,7 @@ from yolo_dali.cli.main import main
 from yolo_dali.detect import command
 from yolo_dali.detect import yolov5 as yolov5_finder
 from yolo_dali.detect.results import writer
-from yolo_dali.detect.results.plan import PlanFile
+from yolo_dali.detect.results.folder import PlanFile
 from yolo_dali.detect.results.record import Record
 
 FLAGS = f"--source in/** {EVERYTHING} --vid-stride 2"

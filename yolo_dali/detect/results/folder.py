@@ -1,26 +1,81 @@
-"""The output folder of one run: locks it, and plans the run before its first frame."""
+"""The output folder of one run: locks it, and plans every name and every rank's share before the first frame."""
 
 import contextlib
 import dataclasses
+import fcntl
 import itertools
+import json
 import os
 import zlib
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from yolo_dali.detect.results import clearing, names, plan, record
+from yolo_dali.detect.results import clearing, names, record
 from yolo_dali.detect.results.names import NUMBERED, Saves
-from yolo_dali.detect.results.plan import PlanFile, Task
 from yolo_dali.detect.results.record import Entry, Record
 from yolo_dali.detect.results.tables import COCO_NAME, DETECTIONS, tables_of, write_coco
 from yolo_dali.runtime.errors import Unreadable
 from yolo_dali.sources.redaction import without_secrets
 
+PLAN_NAME = "plan.jsonl"
 SETTINGS = """imgsz conf_thres iou_thres max_det classes agnostic_nms augment half dnn vid_stride interval start end
     nosave save_txt save_conf save_format save_csv save_table save_json save_crop line_thickness hide_labels hide_conf
     keep_folders video_codec"""
+
+
+class Task(NamedTuple):
+    """`is_first_video` decides which frames a stride takes, as it does in YOLOv5."""
+
+    entry: Entry
+    rank: int = 0
+    is_first_video: bool = False
+
+
+class PlanFile:
+    """Lists each source to be done, its names and its rank. The first rank makes it, and the others join it.
+
+    It is also the folder's lock, which the system frees if the process is killed.
+    """
+
+    def __init__(self, folder: Path, joins: bool = False) -> None:
+        self._path = folder / PLAN_NAME
+        while True:
+            self._file = open(self._path, "r+" if joins else "a+", encoding="ascii")  # noqa: SIM115
+            if not self._lock(fcntl.LOCK_SH if joins else fcntl.LOCK_EX):
+                self._file.close()
+                raise ValueError(f"another run is at work in {folder}; wait for it to end, or give another --name")
+            with contextlib.suppress(FileNotFoundError):  # A run that has just ended may have removed the file.
+                if os.path.samestat(os.fstat(self._file.fileno()), os.stat(self._path)):
+                    return
+            self._file.close()
+
+    def write(self, tasks: Iterable[Task]) -> None:
+        """Writes the plan, and then shares the lock so that the other ranks may join."""
+        self._file.truncate(0)
+        self._file.writelines(json.dumps([rank, is_first, entry.line()]) + "\n" for entry, rank, is_first in tasks)
+        self._file.flush()
+        fcntl.flock(self._file, fcntl.LOCK_SH)
+
+    def tasks_of(self, rank: int) -> list[Task]:
+        self._file.seek(0)
+        own = (json.loads(line) for line in self._file if line.startswith(f"[{rank},"))
+        return [Task(Entry.of(fields), rank, is_first_video) for _, is_first_video, fields in own]
+
+    def close(self) -> None:
+        """Unlocks the folder. The last rank to leave also removes the plan."""
+        if not self._file.closed:
+            with contextlib.suppress(OSError), self._file:  # On a full disk, closing fails as the write did.
+                if self._lock(fcntl.LOCK_EX):
+                    self._path.unlink()
+
+    def _lock(self, kind: int) -> bool:
+        try:
+            fcntl.flock(self._file, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
 
 
 def settings_of(options: Namespace, device_type: str) -> dict[str, Any]:
@@ -89,7 +144,7 @@ class Folder:
         past = Record(self.path)
         if self._resumes and past.settings is not None:
             past.require(self._settings)
-        elif self._resumes and set(os.listdir(self.path)) - {record.NAME, plan.NAME}:
+        elif self._resumes and set(os.listdir(self.path)) - {record.NAME, PLAN_NAME}:
             raise ValueError(f"{self.path} has no {record.NAME}, and so no run to resume; --exist-ok writes into it")
         else:
             self._resumes = False
@@ -109,7 +164,7 @@ class Folder:
         redone = [past.entries[source.path] for source in files if source.path in past.entries]
         recorded = [(entry, past.halves.get(entry.path, self.saves)) for entry in (*gone, *redone)]
         stale: list[clearing.Stale] = []
-        if (files or gone) and set(os.listdir(self.path)) != {plan.NAME}:
+        if (files or gone) and set(os.listdir(self.path)) != {PLAN_NAME}:
             stale = [*recorded, *((source, self.saves) for source in files)]
         if past.version == 1 and self._resumes:
             stale += ((old, self.saves) for source in files for old in clearing.under_old_names(source))
