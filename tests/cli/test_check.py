@@ -11,7 +11,7 @@ from harness import corpus
 from tests.cli.test_commands import status
 from tests.support import REPOSITORY
 from yolo_dali import LoadImages
-from yolo_dali.cli import comparison, generated, plain_opencv
+from yolo_dali.cli import comparison, plain_opencv, samples
 
 
 @pytest.fixture(autouse=True)
@@ -43,12 +43,12 @@ def test_it_says_what_was_proved(card, capsys):
 
 @pytest.mark.parametrize("way", ["", "--output torch", "--batch 3"])
 def test_it_catches_one_wrong_byte(monkeypatch, verdicts, way):
-    def samples(*arguments, real=plain_opencv.samples, **options):
+    def changed(*arguments, real=plain_opencv.samples, **options):
         for sample in real(*arguments, **options):
             sample.image[5, 6, 1] ^= sample.number == 3
             yield sample
 
-    monkeypatch.setattr(plain_opencv, "samples", samples)
+    monkeypatch.setattr(plain_opencv, "samples", changed)
     (verdict,) = verdicts("v.mp4", "--junit", "j.xml", "--require-gpu", *way.split(), expecting=1)
     assert verdict["first_difference"].startswith("frame 3, im0: 1 of 99840 bytes differ, by up to 1")
     assert cv2.imread(verdict["picture"])[5, 2 * 208 + 6].tolist() == [255] * 3
@@ -151,7 +151,7 @@ def test_the_report_holds_any_name():
 
 
 def test_the_workflows_command_proves_every_generated_file(card, monkeypatch, verdicts):
-    monkeypatch.setattr(generated, "FRAMES", 3)
+    monkeypatch.setattr(samples, "FRAMES", 3)
     workflow = (REPOSITORY / "examples/parity-workflow.yml").read_text()
     (line,) = re.findall(r"run: yolo-dali check (.*)", workflow)
     assert {verdict["decoder"] for verdict in verdicts(*line.split())} == {"nvdec", "nvjpeg"}
@@ -159,7 +159,7 @@ def test_the_workflows_command_proves_every_generated_file(card, monkeypatch, ve
 
 
 def test_generated_files_leave_the_sources_first_video_first(monkeypatch, verdicts):
-    monkeypatch.setattr(generated, "VIDEOS", [((64, 96), "h264", "mp4", {})])
-    monkeypatch.setattr(generated, "PHOTOS", [])
+    monkeypatch.setattr(samples, "VIDEOS", [((64, 96), "h264", "mp4", {})])
+    monkeypatch.setattr(samples, "PHOTOS", [])
     found = verdicts("--generated", "--vid-stride", "3", "--out", "a", "--img-size", "64", "v.mp4")
     assert [verdict["frames"] for verdict in found] == [2, 8]

@@ -9,7 +9,7 @@ from pathlib import Path
 import cv2
 
 from yolo_dali import __version__
-from yolo_dali.cli import generated, junit
+from yolo_dali.cli import junit, samples
 from yolo_dali.cli.comparison import LoaderSettings, Verdict, compare
 from yolo_dali.cli.flags import NOT_PROVED
 from yolo_dali.cli.table import print_table
@@ -23,7 +23,7 @@ def execute(options: argparse.Namespace) -> int:
         device = _check(source, settings, options.out, verdicts)
     if options.generated:  # They get a pass of their own, so that the source's first video stays the first.
         folder = options.out / "generated"
-        device = _check(generated.write(folder), settings, folder, verdicts)
+        device = _check(samples.write_assortment(folder), settings, folder, verdicts)
 
     proved = sum(verdict.is_proved for verdict in verdicts)
     matches = all(verdict.matches for verdict in verdicts)
