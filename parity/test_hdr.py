@@ -17,7 +17,7 @@ from harness.corpus import BT2020, LIMITED
 from parity.test_cut_out import assert_cuts_exactly
 from parity.test_ten_bits import ROUTE, noise
 from yolo_dali import LoadImages
-from yolo_dali.decoders import hdr, swscale
+from yolo_dali.decoders import hdr
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.video.bitstream import framer_for
 from yolo_dali.video.tags import ColourTags, padded_packet
@@ -169,7 +169,7 @@ def test_the_outermost_nodes_are_worked_out():
     rng = np.random.default_rng(0)
     table = rng.integers(0, 65535, (65, 65, 65, 3))
     table[64, 20:40] = table[63, 20:40] + rng.integers(0, 2, (20, 65, 3))
-    assert np.array_equal(swscale.measure_table(functools.partial(interpolated, table))[:, :3], table.reshape(-1, 3))
+    assert np.array_equal(hdr.measure_table(functools.partial(interpolated, table))[:, :3], table.reshape(-1, 3))
 
 
 def test_only_the_last_used_tables_are_kept(monkeypatch):
