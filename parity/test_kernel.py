@@ -40,8 +40,16 @@ def test_letterbox_at_any_size(best_card, source_hw, target_hw, stride, auto):
     assert_same_bytes(actual, reference.boxed(image, target_hw, stride, auto))
 
 
+def test_more_frames_of_one_shape_than_dali_takes_at_once(best_card):
+    images, fit = noise(((2 * MAX_SAMPLES + 3) * 5, 16)).reshape(-1, 5, 16, 3), Fit((16, 16), 16)
+    planes = torch.from_numpy(images).to(best_card.device).flatten(1)
+    run = Pictures(PixelFormat(Layout.BGR, (5, 16)), planes), fit.place((5, 16))
+    made = Renderer(best_card).letterboxes([run], uploads=False)[run]
+    assert_same_bytes(made, np.stack([reference.boxed(image, 16, 16) for image in images]))
+
+
 def test_many_shapes_at_once_on_the_card_and_the_host(best_card):
-    fit, sizes_hw = Fit((96, 96), 8), [(40 + n, 2 * MAX_SAMPLES - n) for n in range(MAX_SAMPLES + 30)]
+    fit, sizes_hw = Fit((96, 96), 8), [(40 + n % 90, 128 - n % 97) for n in range(MAX_SAMPLES + 30)]
     images = [noise(size_hw) for size_hw in (*sizes_hw, *sizes_hw[:3], (80, 256))]
     runs = {}
     for image in images:
@@ -49,7 +57,6 @@ def test_many_shapes_at_once_on_the_card_and_the_host(best_card):
         on_card = Pictures(on_host.format, torch.from_numpy(np.stack(on_host.arrays)).to(best_card.device).flatten(1))
         expected = np.stack([reference.boxed(each, 96, 8) for each in on_host.arrays])
         runs |= {(pictures, fit.place(image.shape[:2])): expected for pictures in (on_host, on_card)}
-    assert len({geometry.resized_hw for _, geometry in runs}) > MAX_SAMPLES
     made = Renderer(best_card).letterboxes(list(runs), uploads=False)
     for run, expected in runs.items():
         assert_same_bytes(made[run], expected)

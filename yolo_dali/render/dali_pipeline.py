@@ -16,7 +16,7 @@ from yolo_dali.render.geometry import PAD_GREY
 from yolo_dali.runtime.errors import CardFailure
 from yolo_dali.runtime.forks import leak, leak_at_fork
 
-MAX_SAMPLES = 64
+MAX_SAMPLES = 256
 
 _built: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 
@@ -24,7 +24,7 @@ _built: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 # The loader's threads already run ahead of the caller, and the synchronous executor costs half as much as the others.
 @pipeline_def(batch_size=MAX_SAMPLES, num_threads=1, exec_async=False, exec_pipelined=False, exec_dynamic=False)
 def pad_and_permute(device: str) -> Any:
-    resized = fn.external_source(name="resized", device=device, layout="FHWC", no_copy=True)
+    resized = fn.external_source(name="resized", device=device, layout="HWC", no_copy=True)
     padded_hw = fn.external_source(name="padded_hw")
     return fn.crop_mirror_normalize(
         resized,
@@ -32,7 +32,7 @@ def pad_and_permute(device: str) -> Any:
         rounding="truncate",  # An odd pixel of padding goes to the bottom or the right.
         out_of_bounds_policy="pad",
         fill_values=PAD_GREY,
-        output_layout="FCHW",
+        output_layout="CHW",
         dtype=types.UINT8,
     )
 
@@ -45,8 +45,8 @@ class Pipelines:
         self._idle: list[Pipeline] = []
 
     @contextlib.contextmanager
-    def running(self, resized: list[Any], padded_hw: list[Any], stream: int | None = None) -> Iterator[Any]:
-        """Gives the letterboxes of complete (N, H, W, 3) samples. They are DALI's, so copy them within the block."""
+    def running(self, resized: Any, padded_hw: Any, stream: int | None = None) -> Iterator[Any]:
+        """Gives the letterboxes of complete (H, W, 3) pictures. They are DALI's, so copy them within the block."""
         try:
             pipeline = self._take()
             pipeline.feed_input("resized", resized, cuda_stream=stream)
@@ -57,7 +57,6 @@ class Pipelines:
         self._idle.append(pipeline)
 
     def release(self) -> None:
-        """Frees the pipelines that are idle."""
         self._idle.clear()
 
     def _take(self) -> Pipeline:

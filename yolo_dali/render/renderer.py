@@ -4,7 +4,7 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ MAX_IDLE_BYTES = 32 * 2**20
 HOST_SAMPLES = 8  # So many frames repay the fixed cost of a DALI run, and still stay in the processor's caches.
 
 Placed = tuple[Pictures, Geometry]
-Group = Sequence[Placed]  # Runs with the same `shapes_of`, which make one DALI sample on the GPU.
+Group = Sequence[Placed]  # Runs with the same `shapes_of`, whose letterboxes make one tensor.
 
 
 def shapes_of(run: Placed) -> Hashable:
@@ -52,11 +52,7 @@ class Renderer:
 
     def on_card(self, groups: Sequence[Group]) -> list[torch.Tensor]:
         """Returns one tensor for each group of pictures on the GPU."""
-        made = []
-        for start in range(0, len(groups), MAX_SAMPLES):
-            assert self._card
-            made += self._card.keep(CardRenderer).letterboxes(groups[start : start + MAX_SAMPLES])
-        return made
+        return self._card.keep(CardRenderer).letterboxes(groups) if self._card and groups else []
 
     def close(self) -> None:
         self.host_pipelines.release()
@@ -67,10 +63,10 @@ class Renderer:
         made = [np.empty((len(pictures), 3, *geometry.output_hw), np.uint8) for pictures, geometry in runs]
         frames = zip(((image, geometry) for run, geometry in runs for image in run.arrays), chain(*made), strict=True)
         while some := list(islice(frames, HOST_SAMPLES)):
-            resized = [resized_on_host(*frame)[None] for frame, _ in some]
+            resized = [resized_on_host(*frame) for frame, _ in some]
             with self.host_pipelines.running(resized, [place.shape[1:] for _, place in some]) as letterboxes:
                 for index, (_, place) in enumerate(some):
-                    place[:] = np.asarray(letterboxes[index])[0, ::-1]  # The copy turns BGR to RGB at no cost.
+                    place[:] = np.asarray(letterboxes[index])[::-1]  # The copy turns BGR to RGB at no cost.
         if not (self._card and uploads and made):
             return list(map(torch.from_numpy, made))
         with self._card.working():
@@ -86,32 +82,38 @@ class CardRenderer:
         self._held_bytes = 0  # DALI keeps its last input, and a buffer for its largest output.
 
     def letterboxes(self, groups: Sequence[Group]) -> list[torch.Tensor]:
-        counted = [(sum(len(pictures) for pictures, _ in group), group[0][1]) for group in groups]
+        """Draws the pictures into the memory that their letterboxes will take, and has DALI make those."""
+        counts, geometries = [sum(len(run) for run, _ in group) for group in groups], [group[0][1] for group in groups]
+        padded_hw = np.repeat([each.output_hw for each in geometries], counts, axis=0)
+        offsets = [0, *np.cumsum(3 * padded_hw.prod(1)).tolist()]
         with self._card.working():
-            resized = self._empty([(count, *geometry.resized_hw, 3) for count, geometry in counted])
-            images = self._empty([(count, 3, *geometry.output_hw) for count, geometry in counted])
-            stream = self._card.thread_stream()
-            self._card.launch(launches(_draw_jobs(groups, resized[0].data_ptr())), stream.handle)
+            memory, stream = self._card.empty(offsets[-1]), self._card.thread_stream()
+            self._card.launch(launches(_draw_jobs(groups, memory.data_ptr())), stream.handle)
+            runs = _views(memory, [(n, *each.resized_hw, 3) for n, each in zip(counts, geometries, strict=True)])
+            frames = runs[0] if len(runs) == 1 else [frame for run in runs for frame in run]
             stream.wait()
-            # As plain capsules, since DALI would have torch export each tensor, and that waits for the GPU.
-            samples, padded_hw = list(map(to_dlpack, resized)), [geometry.output_hw for _, geometry in counted]
-            with self._turn, self._pipelines.running(samples, padded_hw, stream.handle) as letterboxes:
-                self._held_bytes = max(self._held_bytes, images[0].untyped_storage().nbytes())
-                stream.copy_from_dali(images[0].data_ptr(), letterboxes)
-                stream.wait()
-        return images
+            # The last come first, so that no letterbox overwrites a picture that DALI has yet to read.
+            for start in reversed(range(0, len(frames), MAX_SAMPLES)):
+                some = frames[own := slice(start, start + MAX_SAMPLES)]
+                # As plain capsules, since DALI would have torch export each tensor, and that waits for the GPU.
+                samples = to_dlpack(some) if isinstance(some, torch.Tensor) else list(map(to_dlpack, some))
+                with self._turn, self._pipelines.running(samples, padded_hw[own], stream.handle) as letterboxes:
+                    self._held_bytes = max(self._held_bytes, offsets[-1])
+                    stream.copy_from_dali(memory.data_ptr() + offsets[start], letterboxes)
+                    stream.wait()
+        return _views(memory, [(n, 3, *each.output_hw) for n, each in zip(counts, geometries, strict=True)])
 
     def release(self, above_bytes: int = -1) -> None:
         if self._held_bytes > above_bytes:
             self._held_bytes = 0
             self._pipelines.release()
 
-    def _empty(self, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
-        """Allocates tensors back to back, which is how DALI takes and gives a batch without a copy of its own."""
-        if len(shapes) == 1:
-            return [self._card.empty(*shapes[0])]
-        sizes = list(map(math.prod, shapes))
-        return [part.view(shape) for part, shape in zip(self._card.empty(sum(sizes)).split(sizes), shapes, strict=True)]
+
+def _views(memory: torch.Tensor, shapes: Sequence[tuple[int, int, int, int]]) -> list[torch.Tensor]:
+    """Lays tensors out back to back, which is how DALI takes and gives a batch without a copy of its own."""
+    starts = accumulate(map(math.prod, shapes), initial=0)
+    strides = ((math.prod(shape[1:]), math.prod(shape[2:]), shape[3], 1) for shape in shapes)
+    return list(map(memory.as_strided, shapes, strides, starts))
 
 
 def _draw_jobs(groups: Sequence[Group], output_address: int) -> list[DrawJob]:
