@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import time
 import weakref
 
 import cv2
@@ -202,6 +203,34 @@ def test_the_results_are_the_plain_loops(fork, yolov5, network, clip, ahead):
     assert [index for index, pair in enumerate(zip(seen, expected, strict=True)) if pair[0] != pair[1]] == []
     assert sum(ahead) >= fork.least_ahead
     assert sum(each[3][0] for each in expected if isinstance(each, tuple) and len(each) == 5 and len(each[3]) == 2) > 20
+
+
+def test_the_next_run_is_begun_before_the_loop_reaches_it(yolov5, network, clip, card, ahead, monkeypatch):
+    expected = Fork(network).run(yolov5.module("utils.dataloaders").LoadImages(clip, SIZE))
+    monkeypatch.setattr("yolo_dali.pipeline.videos.MAX_RUN_FRAMES", 8)
+    fork, start, take, begun, used = Fork(network), Window.__init__, Window.take, {}, {}
+    monkeypatch.setattr(Window, "__init__", lambda own, *given: begun.update({own: fork.number}) or start(own, *given))
+    monkeypatch.setattr(Window, "take", lambda own, *given: (used.setdefault(own, fork.number), take(own, *given))[1])
+    with work_ahead(), LoadImages(clip, SIZE) as loader:
+        items = iter(loader)
+        time.sleep(1)  # The later runs are then ready.
+        assert fork.run(items) == expected
+    assert any(window.rows.start == 0 and begun[window] < used[window] for window in used)
+
+
+@pytest.mark.gpu
+def test_timers_do_not_wait_for_other_streams(yolov5, clip):
+    timer, side = yolov5.module("utils.general").Profile(), torch.cuda.Stream()
+    with work_ahead():
+        next(LoadImages(clip, SIZE))
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(10**9)
+        with timer:
+            torch.cuda._sleep(10**7)
+        assert torch.cuda.current_stream().query()
+        assert not side.query()
+    with timer:
+        assert side.query()
 
 
 def test_nms_is_done_ahead_too(network, clip, ahead, monkeypatch):

@@ -6,7 +6,8 @@ import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import cv2
@@ -29,8 +30,8 @@ def work_ahead(video_codec: str | None = None) -> contextlib.ExitStack:
     On a GPU, the model and NMS then run ahead on the frames to come, and `cv2.VideoWriter` writes on a thread.
     With a `video_codec`, such as "libx264", `cv2.VideoWriter` becomes `yolo_dali.VideoWriter` instead.
 
-    It replaces `cv2.VideoWriter`, the `forward` of YOLOv5's models, and `non_max_suppression` in the modules that have
-    imported it, for the whole process. Use the result in a `with` statement to undo that at its end.
+    It replaces `cv2.VideoWriter`, the `forward` of YOLOv5's models, the clock of its `Profile`, and
+    `non_max_suppression` wherever it has been imported. Use the result in a `with` statement to undo that at its end.
     """
     changes = _Changes()
     if video_codec:
@@ -48,13 +49,17 @@ class _Loop:
         self.place: Place | None = None
         self.lookaheads: dict[torch.nn.Module, Lookahead] = {}
 
-    def move_to(self, letterboxes: torch.Tensor | None, row: int) -> None:
-        if letterboxes is None:
-            self.place = None
-        elif self.place and self.place.frames.parts[0] is letterboxes:
-            self.place = Place(self.place.frames, row)
-        else:
-            self.place = Place(Upcoming([letterboxes]), row)
+    def move_to(self, runs: Sequence[torch.Tensor], row: int) -> None:
+        """Takes the letterboxes of the current run, and those of the next run if it is ready."""
+        known = [self.place.frames, self.place.frames.following] if self.place else []
+        frames = [_among(known, letterboxes) for letterboxes in runs]
+        if len(frames) > 1 and frames[0].shape == frames[1].shape:
+            frames[0].following = frames[1]
+        self.place = Place(frames[0], row) if frames else None
+
+
+def _among(known: Sequence[Upcoming | None], letterboxes: torch.Tensor) -> Upcoming:
+    return next((each for each in known if each and each.parts[0] is letterboxes), None) or Upcoming([letterboxes])
 
 
 class _Changes:
@@ -68,12 +73,12 @@ class _Changes:
         self.undoing.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, new)
 
-    def watch_item(self, loader: base.Loader, letterboxes: torch.Tensor | None, row: int) -> None:
+    def watch_item(self, loader: base.Loader, runs: Sequence[torch.Tensor], row: int) -> None:
         if loader._loop is None:
             loader._loop = _Loop()
             if pays_on(loader.device):
                 self._take_over()
-        loader._loop.move_to(letterboxes, row)
+        loader._loop.move_to(runs, row)
         self._per_thread.loop = weakref.ref(loader._loop)
 
     def _current_loop(self) -> _Loop | None:
@@ -83,16 +88,21 @@ class _Changes:
         for name, module in list(sys.modules.items()):
             names = object.__getattribute__(module, "__dict__") if inspect.ismodule(module) else {}
             for kind in map(names.get, MODELS) if f".{name}".endswith(".models.yolo") else ():
-                if isinstance(kind, type) and "forward" in vars(kind) and not hasattr(vars(kind)["forward"], "theirs"):
-                    self.replace(kind, "forward", self._forward_for(vars(kind)["forward"]))
+                self._wrap(kind, "forward", self._forward_for)
+            if f".{name}".endswith(".utils.general"):
+                self._wrap(names.get("Profile"), "time", _timer_for)
             if inspect.isfunction(theirs := names.get(NMS)) and theirs.__globals__ is not names:
                 if theirs not in self._nms_stand_ins:
                     self._nms_stand_ins[theirs] = self._nms_for(theirs)
                 if stand_in := self._nms_stand_ins[theirs]:
                     self.replace(module, NMS, stand_in)
 
+    def _wrap(self, kind: Any, method: str, stand_in_for: Callable[[Any], Any]) -> None:
+        if isinstance(kind, type) and (theirs := vars(kind).get(method)) and not hasattr(theirs, "is_ours"):
+            self.replace(kind, method, stand_in := functools.wraps(theirs)(stand_in_for(theirs)))
+            stand_in.is_ours = True  # type: ignore[attr-defined]
+
     def _forward_for(self, theirs: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(theirs)
         def forward(model: torch.nn.Module, x: Any, *more: Any, **options: Any) -> Any:
             plain, loop = functools.partial(theirs, model, x, *more, **options), self._current_loop()
             are_images = type(x) is torch.Tensor and x.ndim == 4 and len(x) > 0 and pays_on(x.device)
@@ -103,7 +113,6 @@ class _Changes:
                 loop.lookaheads[model] = Lookahead(model)
             return loop.lookaheads[model](x, loop.place, plain)
 
-        forward.theirs = theirs  # type: ignore[attr-defined]
         return forward
 
     def _nms_for(self, theirs: Callable[..., Any]) -> Callable[..., Any] | None:
@@ -125,3 +134,15 @@ class _Changes:
             return theirs(*positional, **named)
 
         return non_max_suppression if stock.is_batched else None
+
+
+def _timer_for(theirs: Callable[[Any], float]) -> Callable[[Any], float]:
+    """Has YOLOv5's timers wait for the script's stream, and not for the whole GPU with its work ahead."""
+
+    def time(timer: Any) -> float:
+        if getattr(timer, "cuda", False):
+            torch.cuda.current_stream(getattr(timer, "device", None)).synchronize()
+            timer = SimpleNamespace(**vars(timer) | {"cuda": False})
+        return theirs(timer)
+
+    return time

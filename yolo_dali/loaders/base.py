@@ -31,8 +31,8 @@ LIBRARIES = {"ffmpeg": "FFmpeg", "opencv": "OpenCV"}
 reasons_logged: set[str] = set()  # All loaders share it, since a server makes one for each request.
 
 
-def watch_item(loader: Loader, letterboxes: torch.Tensor | None, row: int) -> None:
-    """Does nothing until `work_ahead` replaces it. Loaders call it with each tuple's run of letterboxes."""
+def watch_item(loader: Loader, runs: Sequence[torch.Tensor], row: int) -> None:
+    """Does nothing until `work_ahead` replaces it. It gets each tuple's run of letterboxes, and the next."""
 
 
 class FallbackError(RuntimeError):

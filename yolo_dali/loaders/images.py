@@ -169,7 +169,7 @@ class LoadImages(Loader):
             label = f"video {self.count + 1}/{self.nf} ({self.frame}/{self.frames})"
         else:
             label = f"image {self.count}/{self.nf}"
-        base.watch_item(self, run.images, index)
+        base.watch_item(self, [each.images for each in (run, *own.reading.next_runs) if each.images is not None], index)
         return path, image, original, self.cap, f"{label} {path}: "
 
     @functools.cached_property

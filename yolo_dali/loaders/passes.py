@@ -32,7 +32,7 @@ class Pass:
         self._items, self._budget_bytes, self._finisher = items, budget_bytes, Finisher(outputs, placement.card)
         self._taken: Iterator[Event] | None = None
         self._busy = threading.RLock()  # Lets another thread call close().
-        self._reading = Reading(items, self._finisher, placement, budget_bytes)
+        self.reading = Reading(items, self._finisher, placement, budget_bytes)
         leak_at_fork(self)
 
     def check(self) -> None:
@@ -59,10 +59,10 @@ class Pass:
                 if event := next(self._taken, None):
                     return event
                 self._taken = None
-                self._reading = Reading(self._items, self._finisher, self.placement, self._budget_bytes)
-            if (event := self._reading.next_event()) is None:
+                self.reading = Reading(self._items, self._finisher, self.placement, self._budget_bytes)
+            if (event := self.reading.next_event()) is None:
                 self.is_over = True
-                self._reading.stop()
+                self.reading.stop()
                 self._finisher.renderer.host_pipelines.release()
             return event
 
@@ -82,7 +82,7 @@ class Pass:
         """Reads the rest of the current video from a capture that the caller has moved."""
         with self._busy:
             if self._taken is None and not self.is_over:
-                self._reading.close()
+                self.reading.close()
                 video, *self._items = (item for item in self._items if item[0] >= capture.file)
                 assert isinstance(video, Video)
                 self._taken, self.run = _read_taken(capture, video, last_seconds, self._finisher), None
@@ -91,14 +91,14 @@ class Pass:
         if self.origin.inherited:
             return
         self.is_over = True
-        self._reading.stop()
+        self.reading.stop()
         with self._busy:
             was_closed, self._is_closed = self._is_closed, True
-            self._reading.close()
+            self.reading.close()
             self._finisher.close()
             self.run = self._taken = None
             # Giving memory back makes the whole card wait, which a small pass does not justify.
-            is_large = self._reading.queue.total_bytes > CACHE_WORTH_RELEASING_BYTES
+            is_large = self.reading.queue.total_bytes > CACHE_WORTH_RELEASING_BYTES
             if self.placement.card and not was_closed and is_large:
                 self.placement.card.release_cache()
 

@@ -71,7 +71,7 @@ class LoadScreenshots(Loader):
             images = self._renderer.letterboxes([placed], uploads=not self._as_arrays)[placed]
             image = images[0].numpy() if self._as_arrays else stack([images], self._card)[0]
         self.frame += 1
-        base.watch_item(self, None, 0)
+        base.watch_item(self, [], 0)
         label = f"screen {self.screen} (LTWH): {self.left},{self.top},{self.width},{self.height}: "
         return str(self.screen), image, bgr if self._as_arrays else Frame(picture, self._card), None, label
 

@@ -143,7 +143,7 @@ class LoadStreams(Loader):
             else:
                 rows = [(picture, stacker.geometry(picture)) for picture in pictures]
                 images = stacker.array(rows) if self._as_arrays else stacker.tensor(rows)
-        base.watch_item(self, None, 0)
+        base.watch_item(self, [], 0)
         return [view.slot.name for view in views], images, originals, None, ""
 
     def batches(

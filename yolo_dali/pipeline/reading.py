@@ -50,6 +50,11 @@ class Reading:
             self._group.close()
             raise
 
+    @property
+    def next_runs(self) -> list[Rendered]:
+        """The run whose download has begun while the caller works through the one before, if there is such a run."""
+        return [event for event in list(self._ahead) if isinstance(event, Rendered)]
+
     def next_event(self) -> Event | None:
         """Waits for the next event. Returns None at the end, and after a stop."""
         try:
