@@ -28,13 +28,13 @@ BLACK = (0, 0, 0)
 BGR_TO_UV = np.array([[0.4392, -0.2910, -0.1482, 128], [-0.0714, -0.3678, 0.4392, 128], [0, 0, 0, 0]], np.float32)
 OPTIONS = {
     # A constant quantiser needs no analysis of each frame, which saves a quarter of the time.
-    "libx264": {"preset": "ultrafast", "qp": "23", "threads": "1", "x264-params": "stitchable=1:deblock=1"},
+    "libx264": {"preset": "ultrafast", "qp": "23", "x264-params": "stitchable=1:deblock=1:sliced-threads=1"},
     "libx265": {"x265-params": "log-level=none"},
     "mjpeg": {"strict": "unofficial"},  # This allows limited range.
 }
 # Frames that an encoder holds back are lost in a kill.
 LIVE_OPTIONS = {
-    "libx264": {"tune": "zerolatency", "threads": "4"},
+    "libx264": {"tune": "zerolatency"},
     "libx265": {"tune": "zerolatency"},
     "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8", "lag-in-frames": "0"},
 }
@@ -72,11 +72,14 @@ class EncoderRefusal(ValueError):
 class Encoder:
     """One thread at a time may feed it, while another takes its `packets`."""
 
-    def __init__(self, codec: str, size_hw: Sequence[int], is_live: bool, pixel_aspect: Fraction = SQUARE) -> None:
+    def __init__(
+        self, codec: str, size_hw: Sequence[int], is_live: bool, pixel_aspect: Fraction = SQUARE, threads: int = 1
+    ) -> None:
         self.packets: deque[av.Packet] = deque()
         self._size_hw = tuple(size_hw)
         height, width = (side + side % 2 for side in size_hw)
         options = OPTIONS.get(codec, {}) | (LIVE_OPTIONS.get(codec, {}) if is_live else {})
+        options |= {"threads": str(threads)} if codec == DEFAULT_CODEC else {}
         # Only a container's stream can be the template for the file's, with all the headers and tags.
         scratch = av.open(io.BytesIO(), "w", format="mp4")
         weakref.finalize(self, scratch.close).atexit = False  # Closing it frees the stream.

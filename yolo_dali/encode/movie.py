@@ -29,6 +29,7 @@ FINE_TICKS_PER_SECOND, COARSE_TICKS_PER_SECOND, LONGEST_FRAME_TICKS = 90_000, 1_
 # The file grows by fragments of a second, and closing makes it an ordinary MP4. A delayed header suits any encoder.
 MUXER_OPTIONS = {"movflags": "hybrid_fragmented+delay_moov", "frag_duration": "1000000", "flush_packets": "1"}
 WRITE_BYTES = 2**20
+HURRIED_THREADS = 4  # One thread falls behind frames that come one at a time, and would keep the end waiting.
 
 
 class Form(NamedTuple):
@@ -71,17 +72,20 @@ class Movie:
 
     def stretch(self, seconds: Sequence[float], pictures: Iterable[Pixels]) -> Callable[[], Encoded]:
         """Returns the work of encoding these BGR pictures, which it takes one by one."""
-        return self.open_stretch(zip(list(map(self.number_for, seconds)), pictures, strict=True))
+        frames = zip(list(map(self.number_for, seconds)), pictures, strict=True)
+        return self.open_stretch(frames, HURRIED_THREADS if self._is_live else 1)
 
     def number_for(self, seconds: float) -> int:
         """Counts the next frame, which is shown at this time."""
         self._untimed.append(seconds)
         return next(self._numbers)
 
-    def open_stretch(self, frames: Iterator[tuple[int, Pixels]]) -> Callable[[], Encoded]:
+    def open_stretch(
+        self, frames: Iterator[tuple[int, Pixels]], threads: int = HURRIED_THREADS
+    ) -> Callable[[], Encoded]:
         """Does what `stretch` does, for frames that are still to come. Each has its number from `number_for`."""
         turn, self._next_turn = self._next_turn, threading.Event()
-        return functools.partial(self._encode, frames, turn, self._next_turn)
+        return functools.partial(self._encode, frames, threads, turn, self._next_turn)
 
     def write(self, encoded: Encoded) -> None:
         if encoded is None or self._is_closed:
@@ -118,11 +122,8 @@ class Movie:
         is_coarse = self._is_live or self._form().may_pause_for_long
         return _Timeline(self._period_seconds, COARSE_TICKS_PER_SECOND if is_coarse else FINE_TICKS_PER_SECOND)
 
-    def _new_encoder(self) -> Encoder:
-        return Encoder(self._codec, self._size_hw, self._is_live, self._form().pixel_aspect)
-
     def _encode(
-        self, frames: Iterator[tuple[int, Pixels]], turn: threading.Event, next_turn: threading.Event
+        self, frames: Iterator[tuple[int, Pixels]], threads: int, turn: threading.Event, next_turn: threading.Event
     ) -> Encoded:
         with contextlib.ExitStack() as own_turn:
             own_turn.callback(next_turn.set)
@@ -133,14 +134,14 @@ class Movie:
             if first is None or self._is_closed or self.refusal:
                 return None
             self._size_hw = self._size_hw or first[1].shape[:2]
+            settings = self._codec, self._size_hw, self._is_live, self._form().pixel_aspect, threads
             try:
                 if self._is_stitched:
-                    self._form()
                     next_turn.set()  # The next stretch needs only the size and the form.
-                    encoder = self._new_encoder()
+                    encoder = Encoder(*settings)
                 else:
                     own_turn.enter_context(self._sole_encoder_lock)
-                    encoder = self._sole_encoder = self._sole_encoder or self._new_encoder()
+                    encoder = self._sole_encoder = self._sole_encoder or Encoder(*settings)
             except EncoderRefusal as refusal:
                 self.refusal = str(refusal)
                 return None
