@@ -108,3 +108,22 @@ def test_an_error_in_opencvs_batch_waits_for_its_turn(photos, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         seen.extend(item[0] for item in loader_of(photos[:PROGRESSIVE], device="cpu"))
     assert seen == [str(photos[0])]
+
+
+@pytest.mark.parametrize("failures", [0, 1])
+def test_large_pictures_share_a_run_and_outlast_its_failure(card, tmp_path, monkeypatch, failures):
+    drawn, works = [], renderer.CardRenderer.letterboxes
+
+    def letterboxes(own, groups):
+        drawn.append(sum(map(len, groups)))
+        if len(drawn) <= failures:
+            raise CardFailure("no room")
+        return works(own, groups)
+
+    monkeypatch.setattr(renderer.CardRenderer, "letterboxes", letterboxes)
+    monkeypatch.setattr("yolo_dali.pipeline.images.MAX_WAITING_BYTES", 1000)
+    monkeypatch.setattr("yolo_dali.pipeline.images.usable_cores", lambda: 1)
+    paths = [str(corpus.image(tmp_path / f"{n:02}.png", (21, 40), seed=n)) for n in range(12)]
+    (batch,) = LoadImages(paths, 64).batches(12)
+    assert max(drawn) > 1
+    assert_same_bytes(batch.images, np.stack([reference.boxed(cv2.imread(path), 64) for path in paths]))

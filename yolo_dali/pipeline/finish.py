@@ -33,13 +33,8 @@ class Finisher:
     def __init__(self, outputs: Outputs, card: Card | None) -> None:
         self.outputs, self.renderer = outputs, Renderer(card)
         self._download = Download(card) if card and outputs.arrays else None
-        # Arrays, and the input of `transforms`, would only have to come back.
-        self._upload_card = card if outputs.letterbox and not outputs.arrays else None
-
-    @property
-    def uploads(self) -> bool:
-        """Whether pictures that were decoded on the host are meant to go to the card."""
-        return self._upload_card is not None
+        # The host's pictures go to this GPU. Arrays, and the input of `transforms`, would only have to come back.
+        self.upload_card = card if outputs.letterbox and not outputs.arrays else None
 
     def letterbox_bytes(self, pixels: PixelFormat) -> int:
         return 3 * sum(math.prod(each.output_hw) for each in self._geometries(pixels)) * self.outputs.letterbox
@@ -50,9 +45,9 @@ class Finisher:
 
     def finish(self, runs: Sequence[Decoded]) -> list[Rendered]:
         """Makes the runs' letterboxes. Pictures on the host go to the GPU for that, unless the GPU refuses."""
-        if self._upload_card and any(run.pictures.on_host for run in runs):
+        if self.upload_card and any(run.pictures.on_host for run in runs):
             with contextlib.suppress(NotExact):
-                moved = upload(self._upload_card, [run.pictures for run in runs])
+                moved = upload(self.upload_card, [run.pictures for run in runs])
                 return self._finish([replace(run, pictures=own) for run, own in zip(runs, moved, strict=True)])
         return self._finish(runs)
 

@@ -12,10 +12,11 @@ from yolo_dali.decoders import jpeg_decoder, opencv_image
 from yolo_dali.decoders.events import Decoded, Decoder, Event, Rendered, Routed
 from yolo_dali.decoders.fallback import FIRST_CHOICE, Situation, attempt, successor
 from yolo_dali.decoders.spare import SpareFrames
+from yolo_dali.device.card import Card
 from yolo_dali.device.pinned import PinnedBlocks
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events, Job
-from yolo_dali.render.placement import Placement
+from yolo_dali.render.placement import Placement, upload
 from yolo_dali.render.renderer import HOST_RUN_BYTES
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.runtime.limits import usable_cores
@@ -29,8 +30,7 @@ MAX_JOB_BYTES, UNSPLIT_IMAGES = 960 * 2**20, 32
 MAX_ARRAY_SAMPLES = 48 * 2**20  # The BGR of two runs is on the host at once.
 BYTES_PER_SAMPLE = 3  # A sample takes one byte, and its coefficient two.
 STAGING_BYTES, STAGING_BYTES_PER_FILE = 64 * 2**20, 4 * 2**20
-# Small pictures share a run of DALI. A large one is uploaded at once, so that the next one reuses its memory.
-UPLOADED_RUN_BYTES = 4 * 2**20
+MAX_WAITING_BYTES, MAX_UPLOADED_BYTES = 4 * 2**20, 48 * 2**20  # Of the pictures that share a run of DALI on the GPU.
 IS_ARRAY = "an array needs no decoder"
 
 Image = tuple[int, Source]  # The number is its index among the files.
@@ -45,8 +45,9 @@ class ImageJobs:
         self._batch_bytes = max(self._job_bytes // BYTES_PER_SAMPLE, 1)
         if finisher.outputs.arrays:
             self._batch_bytes = min(self._batch_bytes, MAX_ARRAY_SAMPLES)
-        self._host_bytes = min(budget_bytes // 96, UPLOADED_RUN_BYTES if finisher.uploads else HOST_RUN_BYTES)
-        self._spare = None if finisher.outputs.arrays or finisher.uploads else SpareFrames()
+        self._host_bytes = min(budget_bytes // 96, MAX_WAITING_BYTES if finisher.upload_card else HOST_RUN_BYTES)
+        self._uploaded_bytes = min(self._batch_bytes, MAX_UPLOADED_BYTES)
+        self._spare = None if finisher.outputs.arrays or finisher.upload_card else SpareFrames()
         self._batch_files, self._opencv_share = math.inf, 0.0  # These tell what the latest images were like.
 
     def jobs(self, images: Sequence[Image]) -> Iterator[Job]:
@@ -117,21 +118,33 @@ class ImageJobs:
         return staged
 
     def _with_opencv(self, images: Sequence[Image], refusals: Sequence[NotExact]) -> Iterator[Event]:
-        """Finishes a few images at a time. An error comes after the images before it."""
+        routes = [successor(FIRST_CHOICE, refusal, Situation.STILL_IMAGE) for refusal in refusals]
+        while images:
+            # If the GPU fails after an upload, the host no longer has those pictures, and reads them again.
+            outcome = attempt(self._opencv_batch, images, routes, self._finisher.upload_card)
+            count, events = self._opencv_batch(images, routes, None) if isinstance(outcome, NotExact) else outcome
+            images, routes = images[count:], routes[count:]
+            yield from events
+
+    def _opencv_batch(self, images: Sequence[Image], routes: list[Decoder], card: Card | None) -> tuple[int, list[Any]]:
+        """Reads as many images as share a run of DALI. Returns their number and their finished events."""
         events: list[Event] = []
-        for (file, source), refusal in zip(images, refusals, strict=True):
-            route = successor(FIRST_CHOICE, refusal, Situation.STILL_IMAGE)
-            route = Decoder("array") if route.reason == IS_ARRAY else route
+        count = host_bytes = card_bytes = 0
+        while count < len(images) and host_bytes <= self._host_bytes and card_bytes <= self._uploaded_bytes:
+            route = Decoder("array") if routes[count].reason == IS_ARRAY else routes[count]
             try:
-                events += opencv_image.read(file, source, route, self._spare)
+                events += opencv_image.read(*images[count], route, self._spare)
             except Exception:
-                yield from self._finished(events)
-                raise
-            nbytes = sum(event.pictures.nbytes for event in events if isinstance(event, Decoded))
-            if nbytes > self._host_bytes or file == images[-1][0]:
-                events = self._finished(events)  # This frees the host's copies of the uploaded pictures.
-                yield from events
-                events = []
+                if not count:
+                    raise
+                break  # The error comes again in the next batch, after the images before it.
+            count += 1
+            if isinstance(run := events[-1], Decoded) and card and run.pictures.nbytes > self._host_bytes:
+                (run.pictures,) = upload(card, [run.pictures])  # The next picture then reuses its memory on the host.
+                card_bytes += run.pictures.nbytes
+            elif isinstance(run, Decoded):
+                host_bytes += run.pictures.nbytes
+        return count, self._finished(events)
 
     def _finished(self, events: Sequence[Any]) -> list[Any]:
         finished = iter(self._finisher.finish([event for event in events if isinstance(event, Decoded)]))

@@ -222,7 +222,7 @@ class VideoJobs:
         letterbox_bytes = self.finisher.letterbox_bytes(pixels)
         if pixels.layout is Layout.BGR:
             fewest, nbytes = 1, HOST_RUN_BYTES
-            if letterbox_bytes > pixels.nbytes and not self.finisher.uploads:
+            if letterbox_bytes > pixels.nbytes and not self.finisher.upload_card:
                 nbytes = HOST_LETTERBOX_BYTES
         else:
             fewest = MIN_RUN_FRAMES
