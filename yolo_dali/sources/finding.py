@@ -1,6 +1,5 @@
 """Paths, patterns, lists and bytes become ordered sources. Nothing is decoded here."""
 
-import contextlib
 import functools
 import glob
 import os
@@ -85,7 +84,7 @@ def find_sources(inputs: Inputs, keeps_order: bool = False) -> list[tuple[Source
     """Returns the sources in YOLOv5's order, or in the caller's with `keeps_order` or if any is held in memory."""
     # Content is copied at once, since a generator may reuse its array or close its file.
     items = [
-        snapshot(f"memory-{place}", item) if is_content(item) else item
+        item if isinstance(item, str) or not is_content(item) else snapshot(f"memory-{place}", item)
         for place, item in enumerate(inputs if is_collection(inputs) else [inputs])
     ]
     given = items if is_collection(inputs) else inputs
@@ -123,7 +122,8 @@ def _files_of(entries: Sequence[PathLike], may_be_walk: bool = False) -> list[tu
     """Lists images, then videos. Files that YOLOv5 skips come last, as a video's place decides a stride's frames."""
     found: dict[MediaKind, list[str]] = {"image": [], "video": []}
     named, unnamed = [], []
-    real_folder = functools.cache(os.path.realpath)  # Resolving each file from the root would slow a long list.
+    # Resolving each file from the root would slow a long list.
+    real_folder = functools.cache(lambda folder: os.path.join(os.path.realpath(folder), ""))
     walked = {_in_real_folder(entry, real_folder) for entry in entries} if may_be_walk else set()
     for entry in entries:
         for path, is_named in _expand(entry, real_folder):
@@ -172,9 +172,9 @@ def _entries(source: Any) -> list[Any]:
             shown = entry if isinstance(entry, int | None) else type(entry).__name__  # It may hold a picture.
             hint = ", and a camera's number goes to LoadStreams" * isinstance(entry, int)
             raise TypeError(f"path must be a path, bytes, a binary file, an array or a list; got {shown}{hint}")
-        if len(os.fspath(entry)) > MAX_PATH_CHARACTERS:
+        if len(text := os.fspath(entry)) > MAX_PATH_CHARACTERS:
             raise FileNotFoundError(f"a path has over {MAX_PATH_CHARACTERS} characters; give a file's content as bytes")
-        _refuse_address(os.fspath(entry))
+        _refuse_address(text)
         entries.append(entry)
     return sorted(entries) if len(set(map(type, entries))) == 1 else sorted(entries, key=os.fspath)
 
@@ -197,9 +197,11 @@ def _refuse_address(entry: str) -> None:
 
 def _expand(entry: PathLike, real_folder: Callable[[str], str]) -> list[tuple[str, bool]]:
     """Returns each file, and whether the entry asked for its kind by name."""
-    with contextlib.suppress(OSError, ValueError):
+    try:
         if stat.S_ISREG(os.lstat(entry).st_mode):  # One call tells that it is a file and no link.
             return [(_in_real_folder(entry, real_folder), True)]
+    except OSError:
+        pass  # It may be a pattern.
     path = os.path.realpath(entry)
     if os.path.isfile(path):
         return [(path, True)]
@@ -214,8 +216,8 @@ def _expand(entry: PathLike, real_folder: Callable[[str], str]) -> list[tuple[st
 
 
 def _in_real_folder(entry: PathLike, real_folder: Callable[[str], str]) -> str:
-    folder, name = os.path.split(entry)
-    return os.path.join(real_folder(folder), name)
+    folder, slash, name = os.fspath(entry).rpartition("/")
+    return real_folder(folder + slash) + name
 
 
 def _holds_folders(path: PathLike) -> bool:
