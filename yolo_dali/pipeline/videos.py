@@ -17,7 +17,7 @@ from yolo_dali.decoders.events import Decoded, Decoder, Event, NearEnd, Opened, 
 from yolo_dali.decoders.fallback import FIRST_CHOICE, Situation, attempt, successor
 from yolo_dali.decoders.ffmpeg import FfmpegDecoder
 from yolo_dali.decoders.opencv_video import closing_events, read_video
-from yolo_dali.decoders.piecewise import DecodableVideo, decode_piece
+from yolo_dali.decoders.piecewise import MIN_PIECE_PACKETS, DecodableVideo, Stretch, cut, decode_piece
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events, Job, Step
 from yolo_dali.render.pictures import Layout, PixelFormat
@@ -31,7 +31,6 @@ from yolo_dali.sources.memory import Source
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.file import VideoFile
 from yolo_dali.video.packet import Packet
-from yolo_dali.video.pieces import MIN_PIECE_PACKETS, Stretch, cut
 from yolo_dali.video.sampling import Position, Sampling
 
 T = TypeVar("T")
