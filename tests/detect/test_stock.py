@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from yolo_dali.inference.stock import digest, is_stock_nms
+from yolo_dali.inference.nms import digest, is_stock_nms
 
 
 @pytest.fixture

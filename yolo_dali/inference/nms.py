@@ -1,13 +1,18 @@
 """The boxes that a model's own NMS keeps of each image, for a whole batch with few waits for the GPU."""
 
+import ast
+import hashlib
+import inspect
+import sys
+import tokenize
 from collections.abc import Callable, Sequence
 from ctypes import c_double, c_int, c_int64, c_void_p
+from types import FunctionType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
-from yolo_dali.inference.stock import is_stock_nms
 from yolo_dali.runtime import arguments, core
 from yolo_dali.runtime.logs import fallback_log
 
@@ -16,6 +21,23 @@ CLASS_SPACING = 7680  # YOLOv5 moves the classes this far apart, and the roundin
 
 
 _suppress = core.function("suppress", None, *[c_void_p] * 3, c_int, c_double, c_int64, c_void_p, waits=True)
+# To add a version, check that it computes what `Suppression` does, step by step, and that tests/detect/test_nms.py
+# passes with it (--yolov5 DIR). Then add what `digest(function)` returns for each of these functions that has changed.
+DIGESTS = {
+    "non_max_suppression": {
+        "4594ed1711030917",  # The package 7.0.14, and YOLOv5 from 2023 on.
+    },
+    "xywh2xyxy": {
+        "5dd33cbbcd23d94a",  # The package 7.0.14, and YOLOv5 from 2023 on.
+        "2afeebe1f24a1d74",  # Ultralytics 8.4.110 and 8.4.150. YOLOv5 imports theirs since July 2026.
+        "6754654ffd8271d7",  # Ultralytics 8.4.190.
+    },
+    "empty_like": {
+        "141b29c0cca90425",  # Ultralytics 8.4.110 to 8.4.190.
+    },
+}
+LIBRARIES = {"torch", "torchvision"}
+UNHEEDED_FIELDS = {"annotation", "returns", "type_comment", "kind", "ctx", "msg"}
 
 
 class Thresholds(NamedTuple):
@@ -124,3 +146,59 @@ def across_crops(crops: Sequence[np.ndarray], limits: Thresholds) -> np.ndarray:
     corners = torch.from_numpy(rows[:, :4] + rows[:, 5:].astype(np.float64) * (0 if limits.is_agnostic else 2**21))
     kept = nms(corners, -torch.arange(len(rows), dtype=torch.float64), limits.max_overlap)
     return rows[kept[: limits.max_boxes].numpy()]
+
+
+def digest(function: Callable[..., Any]) -> str | None:
+    """Hashes a function's syntax, without comments, docstrings, messages or layout. It needs the source file."""
+    definition = _definition(function)
+    return _digest(definition) if definition else None
+
+
+def is_stock_nms(function: Any, name: str = "non_max_suppression") -> bool:
+    """Knows YOLOv5's own NMS from an edited one. Equal results on some batches would prove nothing about the next."""
+    definition = _definition(function)
+    if definition is None or _digest(definition) not in DIGESTS[name]:
+        return False
+    used, scope = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}, function.__globals__
+    return (
+        (function.__defaults__ or ()) == tuple(map(ast.literal_eval, definition.args.defaults))
+        and all(library in scope and scope[library] is sys.modules.get(library) for library in used & LIBRARIES)
+        and all(is_stock_nms(scope.get(callee), callee) for callee in used & DIGESTS.keys())
+    )
+
+
+def _definition(function: Any) -> ast.FunctionDef | None:
+    """Parses the running code. `inspect.getsource` would look behind wrappers, and trust a file that has changed."""
+    if type(function) is not FunctionType:
+        return None
+    running = function.__code__
+    try:
+        with tokenize.open(running.co_filename) as file:
+            lines = file.readlines()
+        if running not in compile("".join(lines), running.co_filename, "exec", dont_inherit=True).co_consts:
+            return None
+        # The whole file's tree would cost start-up a full garbage collection.
+        definition = ast.parse("".join(inspect.getblock(lines[running.co_firstlineno - 1 :]))).body[0]
+    except (OSError, SyntaxError, ValueError):
+        return None
+    return definition if isinstance(definition, ast.FunctionDef) else None
+
+
+def _digest(definition: ast.FunctionDef) -> str:
+    return hashlib.sha256(_normalised(definition).encode()).hexdigest()[:16]
+
+
+def _normalised(node: Any) -> str:
+    """Spells a syntax tree in the same way on every version of Python, which `ast.dump` does not."""
+    match node:
+        case list():
+            return ",".join(filter(None, map(_normalised, node)))
+        case ast.Expr(value=ast.Constant() | ast.Call(func=ast.Attribute(value=ast.Name(id="LOGGER")))):
+            return ""
+        case ast.Constant():
+            return ascii(node.value)
+        case ast.AST():
+            fields = sorted((name, value) for name, value in ast.iter_fields(node) if name not in UNHEEDED_FIELDS)
+            texts = (f"{name}=[{_normalised(value)}]" for name, value in fields if value not in (None, []))
+            return f"{type(node).__name__}({','.join(texts)})"
+    return ascii(node)
