@@ -16,7 +16,7 @@ from tests.support import detect_py_boxes
 from tests.test_manual import blocks
 from tests.triton.files import CLIP, CUT_OFF, FORBIDDEN, PHOTO, UNREADABLE, assert_frames, joined, spelled
 from yolo_dali.cli.main import main
-from yolo_dali.triton.request import NO_SUCH_FILE
+from yolo_dali.triton.service import NO_SUCH_FILE
 
 pytestmark = pytest.mark.skipif(not triton_server.find(), reason="needs a Triton server")
 PROTOCOLS = ("http", "grpc")

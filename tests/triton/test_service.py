@@ -13,7 +13,7 @@ from tests.support import eventually, our_threads
 from tests.triton.files import CLIP, CUT_OFF, FORBIDDEN, PHOTO, UNREADABLE, assert_frames, joined, spelled
 from yolo_dali.triton import service
 from yolo_dali.triton.repository import Settings
-from yolo_dali.triton.request import NO_SUCH_FILE, Refusal
+from yolo_dali.triton.service import NO_SUCH_FILE, Refusal
 
 
 @pytest.fixture

@@ -17,8 +17,7 @@ import triton_python_backend_utils as backend
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
 from yolo_dali.triton.repository import Settings
-from yolo_dali.triton.request import Refusal
-from yolo_dali.triton.service import Answer, Service
+from yolo_dali.triton.service import Answer, Refusal, Service
 
 NO_PINNED_POOL = re.compile(r"--pinned-memory-pool-byte-size[= ]0( |$)")
 
