@@ -9,9 +9,8 @@ import pytest
 import torch
 
 from yolo_dali import Detector
-from yolo_dali.detect import heads
 from yolo_dali.detect import yolov5 as installed
-from yolo_dali.detect.model import Model, ModelError, load_model
+from yolo_dali.detect.model import ULTRALYTICS, Model, ModelError, load_model, objection_to_outputs
 from yolo_dali.inference.replay import Replay
 
 CPU = torch.device("cpu")
@@ -184,12 +183,12 @@ def test_ultralytics_exports_are_refused(load, tmp_path):
         ([(1, 25200, 6)], (640, 640), None),
         ([(1, 252, 84)], (64, 64), None),  # As many columns as cells, by chance.
         ([(1, 25200, 85), *[(1, 3, side, side, 85) for side in (80, 40, 20)]], (640, 640), None),
-        ([(1, 300, 6)], (640, 640), heads.ULTRALYTICS),
-        ([(1, 116, 8400), (1, 32, 160, 160)], (640, 640), heads.ULTRALYTICS),
+        ([(1, 300, 6)], (640, 640), ULTRALYTICS),
+        ([(1, 116, 8400), (1, 32, 160, 160)], (640, 640), ULTRALYTICS),
     ],
 )
 def test_outputs_are_told_apart(shapes, size_hw, objection):
-    assert heads.objection_to_outputs(shapes, size_hw) == objection
+    assert objection_to_outputs(shapes, size_hw) == objection
 
 
 def test_an_export_needs_a_name_for_each_class(load, tmp_path):

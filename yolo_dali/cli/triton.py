@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from yolo_dali.cli.flags import MAX_FRAMES, MAX_FRAMES_OF_BOXES
-from yolo_dali.detect.heads import is_ultralytics
+from yolo_dali.detect.model import is_ultralytics
 from yolo_dali.detect.yolov5 import find
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.logs import printable

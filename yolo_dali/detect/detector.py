@@ -13,11 +13,10 @@ import numpy as np
 import torch
 
 from yolo_dali.decoders.jpeg_decoder import require_exact_jpeg
-from yolo_dali.detect import heads
 from yolo_dali.detect.batched import Inference
 from yolo_dali.detect.feeds import AnyFeed, FileFeed, open_feed, states_of
 from yolo_dali.detect.found import Found, Painter
-from yolo_dali.detect.model import Model, ModelError, load_model
+from yolo_dali.detect.model import Model, ModelError, is_ultralytics, load_model
 from yolo_dali.device.card import card_of
 from yolo_dali.inference.nms import Thresholds, across_crops
 from yolo_dali.inference.replay import Replay
@@ -81,14 +80,14 @@ class Detector:
         size_hw = None if img_size is None else arguments.size_hw("img_size", img_size)
         weights = weights._model if isinstance(weights, Replay) else weights
         sole = weights[0] if isinstance(weights, list | tuple) and len(weights) == 1 else weights
-        is_ultralytics = heads.is_ultralytics(sole)
-        is_loaded_yolov5 = isinstance(weights, torch.nn.Module) and not is_ultralytics
+        is_from_ultralytics = is_ultralytics(sole)
+        is_loaded_yolov5 = isinstance(weights, torch.nn.Module) and not is_from_ultralytics
         place = None if is_loaded_yolov5 and arguments.leaves_device_open(device) else arguments.device(device)
         if place and place.type == "cpu" and arguments.leaves_device_open(device):
             fallback_log.warning("The CPU does all the work, because %s; `yolo-dali doctor` says why", NO_GPU)
         with ThreadPoolExecutor(1, "yolo_dali compiling") as thread:
             thread.submit(_prepare_gpu, place)  # If this fails, a loader meets the failure again and reports it.
-            if is_ultralytics:
+            if is_from_ultralytics:
                 self.model = _load_ultralytics(sole, place, size_hw, half, augment)
             else:
                 self.model = load_model(

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from yolo_dali.detect import heads
 from yolo_dali.detect import yolov5 as installed
 from yolo_dali.inference.nms import OF_DETECT_PY, Suppression, Thresholds
 from yolo_dali.loaders.batch import Batch
@@ -22,6 +22,14 @@ from yolo_dali.sources.redaction import without_secrets
 
 MIN_STRIDE = 32
 TRUST_NEEDED = "a .pt file can run code, so torch refuses it; if you trust it, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1"
+SEGMENTATION = "is a segmentation model: use `yolo-dali run segment/predict.py`"
+CLASSIFICATION = "is a classification model: use `yolo-dali run classify/predict.py`"
+ULTRALYTICS = "is an export of an Ultralytics model: give its .pt file, or use `yolo_dali.ultralytics.predictor`"
+
+ULTRALYTICS_FILE = re.compile(r"(yolov5[nsmlx]6?u|yolo(v8|v9|v10|11|12|26)[a-z](-\w+)?)\.pt")
+ULTRALYTICS_MODULES = ("ultralytics.nn.tasks", "ultralytics.engine")
+PYRAMIDS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32))
+END_TO_END_SHAPE = (300, 6)  # YOLOv10 and YOLO26 give their finished boxes in this shape.
 
 
 class ModelError(ValueError):
@@ -101,7 +109,7 @@ class Model:
     def _fit_export(self) -> None:
         shape, metadata = _described(self._backend)
         if "task" in metadata:
-            raise ModelError(f"{self._label} {heads.ULTRALYTICS}")
+            raise ModelError(f"{self._label} {ULTRALYTICS}")
         if len(shape) == 4:
             batch, _, height, width = (side if isinstance(side, int) and side > 0 else 0 for side in shape)
             self._batch, self.size_hw = batch or 1, (height or self.size_hw[0], width or self.size_hw[1])
@@ -119,7 +127,7 @@ class Model:
             outputs = backend.net.forward(names)  # YOLOv5 asks OpenCV for one output only.
         outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
         shapes = [output.shape for output in outputs if hasattr(output, "shape")]
-        if objection := heads.objection_to_outputs(shapes, self.size_hw):
+        if objection := objection_to_outputs(shapes, self.size_hw):
             raise ModelError(f"{self._label} {objection}")
         if (classes := shapes[0][2] - 5) > len(self.names):
             raise ModelError(
@@ -144,13 +152,13 @@ def load_model(
     parts = installed.load(yolov5)
     names = _names_of(parts.default("weights") if weights is None else weights)
     label = hidden(", ".join(names))
-    if any(map(heads.is_ultralytics, names)):
+    if any(map(is_ultralytics, names)):
         raise ModelError(f"{label}: only YOLOv5's weights can run as an ensemble; give one file")
     data = parts.default("data") if data is None else data
     given = names if len(names) > 1 else names[0]  # The package takes a Hugging Face name only by itself.
     with blamed(f"YOLOv5 cannot load {label}"):
         backend = parts.DetectMultiBackend(given, device or torch.device("cpu"), dnn=dnn, data=data, fp16=half)
-    if backend.pt and (objection := heads.objection_to_modules(backend)):
+    if backend.pt and (objection := objection_to_modules(backend)):
         raise ModelError(f"{label} {objection}")
     model = Model(backend, label, parts, img_size, augment)
     model.suppression = Suppression(parts.non_max_suppression)
@@ -161,7 +169,7 @@ def _adopted(
     loaded: Any, device: torch.device | None, img_size: Sequence[int], half: bool, augment: bool, folder: Path | None
 ) -> Model:
     label = f"the {type(loaded).__name__}"
-    if objection := heads.objection_to_modules(loaded):
+    if objection := objection_to_modules(loaded):
         raise ModelError(f"{label} {objection}")
     is_from_hub = any(kind.__name__ == "AutoShape" for kind in type(loaded).__mro__)
     backend = loaded.model if is_from_hub else loaded
@@ -241,3 +249,43 @@ def blamed(what: str) -> Iterator[None]:
 def hidden(text: str) -> str:
     """Puts the text on one line, without the secrets of any address in it."""
     return " ".join(without_secrets(word) if ":/" in word else word for word in text.split())
+
+
+def is_ultralytics(weights: object) -> bool:
+    """Recognises a loaded model, a file, or a name that Ultralytics would download."""
+    if isinstance(weights, torch.nn.Module):
+        return any(kind.__module__.startswith(ULTRALYTICS_MODULES) for kind in type(weights).__mro__)
+    if not isinstance(weights, str | os.PathLike):
+        return False
+    with contextlib.suppress(OSError), open(weights, "rb") as file:
+        return b"ultralytics.nn.tasks" in file.read(4096)  # The model's class is among the first things stored.
+    return bool(ULTRALYTICS_FILE.fullmatch(os.fspath(weights)))
+
+
+def objection_to_modules(model: torch.nn.Module) -> str | None:
+    """Knows heads by name, since each YOLOv5 has classes of its own. A fork's unknown head is let through."""
+    modules = list(model.modules())
+    names = {kind.__name__ for module in modules for kind in type(module).__mro__}
+    if "Segment" in names:
+        return SEGMENTATION
+    # classify/train.py also saves torchvision's models.
+    return CLASSIFICATION if "Classify" in names or isinstance(modules[-1], torch.nn.Linear) else None
+
+
+def objection_to_outputs(shapes: Sequence[Sequence[int]], size_hw: tuple[int, int]) -> str | None:
+    if any(len(shape) == 3 and _is_anchor_free(shape[1], shape[2], size_hw) for shape in shapes):
+        return ULTRALYTICS
+    if len(shapes) == 2 and any(len(shape) == 4 for shape in shapes):  # The output with four axes holds the masks.
+        return SEGMENTATION
+    if len(shapes[0]) == 2:
+        return CLASSIFICATION
+    if len(shapes[0]) != 3 or shapes[0][2] < 6:
+        return f"gives an output of shape {tuple(shapes[0])}; a YOLOv5 detector's is (N, anchors, 5 + classes)"
+    return None
+
+
+def _is_anchor_free(rows: int, columns: int, size_hw: tuple[int, int]) -> bool:
+    """Ultralytics has a column for each cell of the grids, where YOLOv5 has a few rows."""
+    height, width = size_hw
+    cells = {sum((height // stride) * (width // stride) for stride in pyramid) for pyramid in PYRAMIDS} - {0}
+    return all(rows % count for count in cells) and (columns in cells or (rows, columns) == END_TO_END_SHAPE)
