@@ -18,9 +18,8 @@ from yolo_dali.detect.feeds import AnyFeed, CameraFeed, ScreenFeed
 from yolo_dali.detect.found import Found
 from yolo_dali.detect.progress import progress_bar
 from yolo_dali.detect.results.folder import Folder, settings_of
-from yolo_dali.detect.results.making import Shot
 from yolo_dali.detect.results.record import Entry
-from yolo_dali.detect.results.writer import Writer
+from yolo_dali.detect.results.writer import Shot, Writer
 from yolo_dali.detect.stopping import Stop
 from yolo_dali.encode.movie import Movie
 from yolo_dali.runtime import switching
