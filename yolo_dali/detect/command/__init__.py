@@ -11,9 +11,8 @@ from yolo_dali.detect.command.file_job import detect_in_files
 from yolo_dali.detect.command.job import Invocation
 from yolo_dali.detect.command.ranks import Rank
 from yolo_dali.detect.detector import Detector
-from yolo_dali.detect.feeds import is_camera, is_screen
+from yolo_dali.detect.feeds import download, is_camera, is_screen
 from yolo_dali.detect.stopping import Stop
-from yolo_dali.detect.web_files import download
 from yolo_dali.runtime.logs import log
 
 

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from yolo_dali.detect.command.job import DetectionJob, Invocation
-from yolo_dali.detect.feeds import FileFeed, ListedFiles
+from yolo_dali.detect.feeds import Downloaded, FileFeed, ListedFiles
 from yolo_dali.detect.results.folder import PlanFile, Task
 from yolo_dali.detect.results.record import Entry
 from yolo_dali.detect.results.writer import Shot
-from yolo_dali.detect.web_files import Downloaded
 from yolo_dali.encode.encoder import require_encoder
 from yolo_dali.encode.movie import Form, Movie
 from yolo_dali.sources.finding import find_sources, image_source
