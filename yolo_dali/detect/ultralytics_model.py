@@ -17,8 +17,7 @@ from yolo_dali.detect.model import Model, ModelError, blamed, hidden
 from yolo_dali.inference.nms import Thresholds
 from yolo_dali.loaders.batch import Batch
 from yolo_dali.runtime.logs import fallback_log
-from yolo_dali.ultralytics.detection import AnchorFreeSuppression
-from yolo_dali.ultralytics.inference import Backend
+from yolo_dali.ultralytics.inference import AnchorFreeSuppression, Backend
 from yolo_dali.ultralytics.parts import Part
 from yolo_dali.ultralytics.probe import is_proved
 

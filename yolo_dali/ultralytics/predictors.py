@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from ultralytics.models.yolo import detect, obb, pose, segment
 
-from yolo_dali.ultralytics.detection import BatchedDetection
-from yolo_dali.ultralytics.inference import ModelAhead
+from yolo_dali.ultralytics.inference import BatchedDetection, ModelAhead
 from yolo_dali.ultralytics.loading import OurLoader
 from yolo_dali.ultralytics.parts import Part
 from yolo_dali.ultralytics.saving import SavingAside
