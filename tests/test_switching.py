@@ -7,7 +7,7 @@ import pytest
 from tests.support import eventually
 from yolo_dali import LoadImages
 from yolo_dali.decoders.nvdec import Nvdec
-from yolo_dali.runtime import switching
+from yolo_dali.runtime import threads
 
 
 @pytest.fixture(autouse=True)
@@ -33,22 +33,22 @@ def test_the_interval_is_short_only_while_the_card_is_being_fed(long_clip, card,
 
 
 def test_the_last_holder_restores_it():
-    with switching.promptly():
-        with switching.promptly():
+    with threads.promptly():
+        with threads.promptly():
             pass
         assert microseconds() == 100
     assert microseconds() == 4000
 
 
 def test_what_the_program_sets_meanwhile_stays():
-    with switching.promptly():
+    with threads.promptly():
         sys.setswitchinterval(0.02)
     assert microseconds() == 20_000
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_has_the_usual_interval():
-    with switching.promptly():
+    with threads.promptly():
         if not (child := os.fork()):
             os._exit(microseconds() != 4000)
         assert os.waitpid(child, 0)[1] == 0

@@ -20,9 +20,9 @@ from yolo_dali.device.pinned import PinnedBlocks
 from yolo_dali.render.draw import DrawJob, launches
 from yolo_dali.render.geometry import unchanged
 from yolo_dali.render.pictures import Pictures, Pixels
-from yolo_dali.runtime import core, switching
+from yolo_dali.runtime import core
 from yolo_dali.runtime.limits import usable_cores
-from yolo_dali.runtime.threads import ThreadGroup
+from yolo_dali.runtime.threads import ThreadGroup, promptly
 
 MAX_THREADS = 6  # One core copies about a thousand frames of 1080p a second.
 PART_BYTES = 16 * 2**20
@@ -89,7 +89,7 @@ class Download:
         return scratch
 
     def _bring_promptly(self, thread: int, parts: Sequence[_Part]) -> None:
-        with switching.promptly():
+        with promptly():
             self._bring(thread, parts)
 
     def _bring(self, thread: int, parts: Sequence[_Part]) -> None:

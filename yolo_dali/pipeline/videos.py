@@ -23,10 +23,9 @@ from yolo_dali.pipeline.ordered import Events, Job, Step
 from yolo_dali.render.pictures import Layout, PixelFormat
 from yolo_dali.render.placement import Placement
 from yolo_dali.render.renderer import HOST_RUN_BYTES
-from yolo_dali.runtime import switching
 from yolo_dali.runtime.errors import Damaged, NotExact
 from yolo_dali.runtime.limits import usable_cores
-from yolo_dali.runtime.threads import ThreadGroup
+from yolo_dali.runtime.threads import ThreadGroup, made_promptly
 from yolo_dali.sources.memory import Source
 from yolo_dali.video.capture import open_capture
 from yolo_dali.video.file import VideoFile
@@ -147,7 +146,7 @@ class VideoJobs:
     def _pieces(self, file: VideoFile, video: DecodableVideo, videos: int) -> Iterator[Step]:
         runs, is_on_card = self._runs(video.pixels), video.pixels.layout is not Layout.BGR
         working_bytes = video.decoder.working_bytes(video.pixels) + runs.working_bytes
-        hurried: Callable[[Iterator[Any]], Iterator[Any]] = switching.made_promptly if is_on_card else iter
+        hurried: Callable[[Iterator[Any]], Iterator[Any]] = made_promptly if is_on_card else iter
 
         def finish(decoded: Generator[Event, None, None]) -> Events:
             with contextlib.closing(decoded):

@@ -1,22 +1,25 @@
-"""Background threads that stop together, and behave at exit and across a fork."""
+"""Background threads that stop together, take turns promptly, and behave at exit and across a fork."""
 
 from __future__ import annotations
 
 import atexit
+import math
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import nvidia.dali  # noqa: F401  Its exit handler must be registered first, so that it runs after ours.
 
-from yolo_dali.runtime.forks import Origin
+from yolo_dali.runtime.forks import Origin, WhileNeeded
 
 T = TypeVar("T")
 
 _groups: weakref.WeakSet[ThreadGroup] = weakref.WeakSet()
+SHORT_SECONDS = 0.0001
 
 
 class Stopped(BaseException):
@@ -140,3 +143,28 @@ def _close_all() -> None:
         group.stop()
     for group in groups:
         group.close()
+
+
+@WhileNeeded
+def promptly() -> Iterator[None]:
+    """Shortens the interpreter's switch interval while threads feed the GPU.
+
+    They take the interpreter lock some thirty times for each run, for microseconds each. A consumer that is busy in
+    Python would make them wait 5 ms every time, and the engines would run dry.
+    """
+    earlier_seconds = sys.getswitchinterval()
+    sys.setswitchinterval(min(earlier_seconds, SHORT_SECONDS))
+    yield
+    if math.isclose(sys.getswitchinterval(), SHORT_SECONDS):  # An interval that the program has set since stays.
+        sys.setswitchinterval(earlier_seconds)
+
+
+def made_promptly(items: Iterable[T]) -> Iterator[T]:
+    """Shortens the interval only while an item is made, so a loader that waits for its consumer changes nothing."""
+    upcoming = iter(items)
+
+    def make() -> T | None:
+        with promptly():
+            return next(upcoming, None)
+
+    return iter(make, None)

@@ -22,8 +22,8 @@ from yolo_dali.detect.results.record import Entry
 from yolo_dali.detect.results.writer import Shot, Writer
 from yolo_dali.detect.stopping import Stop
 from yolo_dali.encode.movie import Movie
-from yolo_dali.runtime import switching
 from yolo_dali.runtime.logs import printable
+from yolo_dali.runtime.threads import promptly
 
 
 @dataclass
@@ -82,7 +82,7 @@ class DetectionJob:
         stop, ending = self._stop, "It ended with an error. "
         stop.wake = (lambda: None) if isinstance(self._feed, ScreenFeed) else self._detections.close
         try:
-            with self._detections, contextlib.closing(self._writer), switching.promptly():
+            with self._detections, contextlib.closing(self._writer), promptly():
                 self._write_all()
             ending = f"It was stopped by {stop.signal.name}. " if stop.signal else ""
         finally:
