@@ -1,8 +1,8 @@
 """Cuts a video's numbered packets into pieces that decode on their own, and decodes each piece in runs of frames."""
 
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import NamedTuple, Self, TypeVar
+from collections.abc import Generator, Iterable, Iterator
+from typing import NamedTuple, Self
 
 from yolo_dali.decoders import probes
 from yolo_dali.decoders.events import Decoded, Decoder, NearEnd, VideoDecoder
@@ -17,9 +17,6 @@ from yolo_dali.video.sampling import Position
 
 MIN_PIECE_PACKETS = 48  # Shorter pieces do not repay the start of a parser,
 MIN_SKIPPED_PACKETS = 8  # unless cutting saves this many packets.
-T = TypeVar("T")
-
-CHUNK_PACKETS, CHUNK_BYTES = 64, 2**20
 MIN_NEW_FRAMES, MAX_RUN_PACKETS = 4, 256
 
 
@@ -87,8 +84,7 @@ class DecodableVideo:
             raise NotExact(reason)
         if not (video.stream and video.tick_seconds):
             raise NotExact("the file cannot be opened")
-        coded = _in_chunks(video.packets(), lambda packet: packet.size)
-        self.decoder, first, rest, passed_over = choose(route, placement, video.stream, coded)
+        self.decoder, first, rest, passed_over = choose(route, placement, video.stream, video.packets())
         self.pixels, self.route = first.format.pixels, Decoder(self.decoder.name, passed_over)
         if video.is_probed and self.pixels.stored_hw != video.stored_hw:
             raise NotExact("the container and the stream disagree on the picture's size")
@@ -96,25 +92,7 @@ class DecodableVideo:
         if turn and turn != probes.orientation_of(open_capture(video.path, threads=1)):
             raise NotExact("the stream has a rotation that its container does not")
         self.numbering = Numbering(video)
-        framed = itertools.chain([first], _in_chunks(rest, lambda packet: len(packet.data)))
-        self.packets = self.numbering.numbered(framed)
-
-
-def _in_chunks(items: Iterator[T], nbytes_of: Callable[[T], int]) -> Iterator[T]:
-    """Reads a little ahead. A step that runs on its own for a while stays in the processor's caches."""
-    while True:
-        chunk, nbytes = [], 0
-        try:
-            for item in itertools.islice(items, CHUNK_PACKETS):
-                chunk.append(item)
-                if (nbytes := nbytes + nbytes_of(item)) > CHUNK_BYTES:
-                    break
-        except NotExact:
-            yield from chunk
-            raise
-        if not chunk:
-            return
-        yield from chunk
+        self.packets = self.numbering.numbered(itertools.chain([first], rest))
 
 
 def decode_piece(
