@@ -10,7 +10,7 @@ from yolo_dali.live.camera import Camera
 from yolo_dali.live.mailbox import Mailbox, Slot, View
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.logs import log
-from yolo_dali.runtime.threads import Stopped, ThreadGroup
+from yolo_dali.runtime.threads import Stopped
 from yolo_dali.sources.redaction import without_secrets
 
 UNFIT_FOR_FILE_NAMES = re.compile("[|@#!¡·$€%&()=?¿^*;:,¨´><+]")  # noqa: RUF001
@@ -23,18 +23,9 @@ Vet = Callable[[Slot], None]  # Looks at a camera that has started, and may rais
 class Fleet:
     """Any thread may add and remove cameras. Only one thread at a time may collect their frames."""
 
-    def __init__(
-        self,
-        placement: Placement,
-        vid_stride: int,
-        timeout: float,
-        buffered: bool,
-        on_error: OnError,
-        interval: float | None,
-    ) -> None:
+    def __init__(self, mailbox: Mailbox, placement: Placement, vid_stride: int, timeout: float, on_error: OnError):
+        self.mailbox, self.group = mailbox, mailbox.group
         self._settings, self._on_error = (placement, vid_stride, timeout), on_error
-        self.group = ThreadGroup()
-        self.mailbox = Mailbox(self.group, buffered, outlasts=on_error == "skip", interval_seconds=interval)
         self._named: set[Slot] = set()  # This includes the cameras that are still opening.
         self._was_empty = False
 

@@ -14,7 +14,7 @@ import torch
 
 from yolo_dali.live.address import StreamSources, named, parse_source, parse_sources
 from yolo_dali.live.fleet import Fleet, OnError
-from yolo_dali.live.mailbox import CameraState, Slot, View
+from yolo_dali.live.mailbox import CameraState, Mailbox, Slot, View
 from yolo_dali.loaders import base
 from yolo_dali.loaders.base import Device, FallbackError, Loader, Output, Size, Transforms
 from yolo_dali.loaders.batch import Batch, scaled
@@ -24,7 +24,7 @@ from yolo_dali.render.geometry import Cropping, Crops, Geometry
 from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.forks import leak_at_fork
-from yolo_dali.runtime.threads import Stopped
+from yolo_dali.runtime.threads import Stopped, ThreadGroup
 from yolo_dali.sources.finding import PathLike
 
 KEY_POLL_SECONDS = 0.1
@@ -101,7 +101,8 @@ class LoadStreams(Loader):
         self._epoch = time.time() - time.monotonic()
         self._stacker = Stacker(self._card, self._fit)
         self._busy = threading.RLock()  # Lets another thread call close().
-        self._fleet = Fleet(self._placed(), self.vid_stride, timeout, bool(buffer), on_error, interval)
+        mailbox = Mailbox(ThreadGroup(), bool(buffer), outlasts=on_error == "skip", interval_seconds=interval)
+        self._fleet = Fleet(mailbox, self._placed(), self.vid_stride, timeout, on_error)
         self._fleet.group.stop_with(self)
         leak_at_fork(self)
         torch.backends.cudnn.benchmark = True  # As in YOLOv5: the batch's shape changes only with the cameras.
@@ -181,7 +182,7 @@ class LoadStreams(Loader):
 
     def close(self) -> None:
         """Disconnects all cameras, and returns within about half a second."""
-        if self._fleet.group.inherited:
+        if self._origin.inherited:
             return
         self._fleet.group.close(CLOSE_PATIENCE_SECONDS)
         with self._busy:

@@ -65,10 +65,6 @@ class ThreadGroup:
     def stopped(self) -> bool:
         return self._stopped or (self._within is not None and self._within.stopped)
 
-    @property
-    def inherited(self) -> bool:
-        return self._origin.inherited
-
     def condition(self) -> threading.Condition:
         self._conditions.append(threading.Condition(self.lock))
         return self._conditions[-1]
@@ -111,7 +107,7 @@ class ThreadGroup:
             self.wait(self._sleepers, lambda: False, seconds)
 
     def stop(self) -> None:
-        if self.inherited:
+        if self._origin.inherited:
             return
         with self.lock:
             self._stopped = True
@@ -124,7 +120,7 @@ class ThreadGroup:
 
     def close(self, patience_seconds: float | None = None) -> None:
         """Stops the threads and waits for them. Any that outlast the patience are joined at exit."""
-        if self.inherited:
+        if self._origin.inherited:
             return
         self.stop()
         deadline = None if patience_seconds is None else time.monotonic() + patience_seconds
