@@ -5,7 +5,7 @@ import pytest
 
 from tests.live import servers
 from yolo_dali.decoders.fallback import FIRST_CHOICE
-from yolo_dali.live.decoder_feed import play_with
+from yolo_dali.live.camera import play_with
 from yolo_dali.live.feed import Feed
 from yolo_dali.live.mailbox import Mailbox, Slot
 from yolo_dali.loaders.frame import Frame
