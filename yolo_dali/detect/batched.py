@@ -12,8 +12,7 @@ import torch
 from yolo_dali.detect.model import Model, ModelError
 from yolo_dali.inference.nms import Thresholds
 from yolo_dali.inference.replay import WIDTH, Replay, free_bytes, power_of_two
-from yolo_dali.loaders.batch import Batch, scaled
-from yolo_dali.loaders.batching import one_behind
+from yolo_dali.loaders.batch import Batch, one_behind, scaled
 from yolo_dali.runtime.logs import fallback_log
 
 MAX_BATCH, MAX_BATCH_PIXELS = 32, 32 * 640 * 640

@@ -12,8 +12,7 @@ import torch
 from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Rendered, Routed
 from yolo_dali.loaders import base
 from yolo_dali.loaders.base import Device, Loader, Output, Size, Transforms
-from yolo_dali.loaders.batch import Batch
-from yolo_dali.loaders.batching import Gathering, Slice, make_batch, shape_of
+from yolo_dali.loaders.batch import Batch, Gathering, Slice, make_batch, shape_of
 from yolo_dali.loaders.capture import Capture
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.passes import Pass

@@ -16,7 +16,7 @@ from yolo_dali.ahead.lookahead import Place, Upcoming
 from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Rendered, Routed
 from yolo_dali.decoders.opencv_image import is_cut_off_jpeg
 from yolo_dali.loaders.base import Loader, Size
-from yolo_dali.loaders.batching import Gathering, Slice, one_behind
+from yolo_dali.loaders.batch import Gathering, Slice, one_behind
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.passes import Pass
 from yolo_dali.pipeline.finish import Outputs
