@@ -7,7 +7,7 @@ import torch
 from harness import reference
 from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages, LoadStreams
-from yolo_dali.device import pinned
+from yolo_dali.device.card import RECENT_REQUESTS, PinnedBlocks
 from yolo_dali.pipeline import to_host
 
 
@@ -19,7 +19,7 @@ def is_pinned(array):
 def test_no_result_lies_in_pinned_memory(long_clip, card, monkeypatch, part_bytes):
     blocks, pin = [], card.pinned_array
     monkeypatch.setattr(card, "pinned_array", lambda nbytes: blocks.append(pin(nbytes)) or blocks[-1])
-    monkeypatch.setattr(to_host, "PinnedBlocks", lambda card: pinned.PinnedBlocks(card))
+    monkeypatch.setattr(to_host, "PinnedBlocks", lambda card: PinnedBlocks(card))
     monkeypatch.setattr(to_host, "PART_BYTES", part_bytes)
     with LoadImages(long_clip, 64) as loader, LoadStreams(long_clip, 64) as cameras:
         kept, (_, im, im0s, *_) = [item[1:3] for item in loader], next(cameras)
@@ -33,14 +33,14 @@ def test_no_result_lies_in_pinned_memory(long_clip, card, monkeypatch, part_byte
 
 
 def test_pinned_memory_passes_to_a_new_size_of_picture(card, monkeypatch):
-    monkeypatch.setattr(pinned, "MAX_PINNED_BYTES", 2**22)
-    blocks = pinned.PinnedBlocks(card)
+    monkeypatch.setattr("yolo_dali.device.card.MAX_PINNED_BYTES", 2**22)
+    blocks = PinnedBlocks(card)
     with card.working():
         kept, *dropped = (blocks.array(2**20) for _ in range(4))
         kept[:] = 5
         del dropped
         assert not is_pinned(blocks.array(2**21))
-        attempts = (blocks.array(2**21) for _ in range(pinned.RECENT_REQUESTS))
+        attempts = (blocks.array(2**21) for _ in range(RECENT_REQUESTS))
         larger = next(filter(is_pinned, attempts))
     larger[:] = 6
     assert blocks.total_bytes == 2**22

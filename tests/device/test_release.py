@@ -11,7 +11,7 @@ from harness.compare import assert_same_steps
 from harness.stand_in_driver import ENGINES
 from tests.support import eventually
 from yolo_dali import LoadImages
-from yolo_dali.device.pinned import PinnedBlocks
+from yolo_dali.device.card import PinnedBlocks
 from yolo_dali.render import dali_pipeline, renderer
 
 

@@ -15,8 +15,7 @@ from av.video.reformatter import VideoReformatter
 from yolo_dali.decoders import ffmpeg_probes, probes
 from yolo_dali.decoders.events import DecoderName
 from yolo_dali.decoders.ffmpeg_probes import Look
-from yolo_dali.device.card import Card
-from yolo_dali.device.pinned import PinnedBlocks
+from yolo_dali.device.card import Card, PinnedBlocks
 from yolo_dali.render.pictures import Layout, Pictures, PixelFormat, Pixels
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.errors import Damaged, Interrupted, NotExact, Retouched

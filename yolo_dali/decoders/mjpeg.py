@@ -17,8 +17,7 @@ import numpy as np
 
 from yolo_dali.decoders import jpeg_decoder, probes
 from yolo_dali.decoders.events import DecoderName
-from yolo_dali.device.card import Card
-from yolo_dali.device.pinned import PinnedBlocks
+from yolo_dali.device.card import Card, PinnedBlocks
 from yolo_dali.render.pictures import Conversion, Layout, Pictures, PixelFormat
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime import core

@@ -12,8 +12,7 @@ from yolo_dali.decoders import jpeg_decoder, opencv_image
 from yolo_dali.decoders.events import Decoded, Decoder, Event, Rendered, Routed
 from yolo_dali.decoders.fallback import FIRST_CHOICE, Situation, attempt, successor
 from yolo_dali.decoders.spare import SpareFrames
-from yolo_dali.device.card import Card
-from yolo_dali.device.pinned import PinnedBlocks
+from yolo_dali.device.card import Card, PinnedBlocks
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events, Job
 from yolo_dali.render.placement import Placement, upload

@@ -15,8 +15,7 @@ import numpy as np
 import torch
 
 from yolo_dali.decoders.spare import SpareFrames
-from yolo_dali.device.card import Card
-from yolo_dali.device.pinned import PinnedBlocks
+from yolo_dali.device.card import Card, PinnedBlocks
 from yolo_dali.render.draw import DrawJob, launches
 from yolo_dali.render.geometry import unchanged
 from yolo_dali.render.pictures import Pictures, Pixels

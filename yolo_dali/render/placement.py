@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from yolo_dali.device.card import Card
-from yolo_dali.device.pinned import PinnedBlocks
+from yolo_dali.device.card import Card, PinnedBlocks
 from yolo_dali.render.draw import require_exact_resize
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.runtime.errors import NotExact
