@@ -12,9 +12,9 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from yolo_dali.decoders import ffmpeg_probes, probes
+from yolo_dali.decoders import probes
 from yolo_dali.decoders.events import DecoderName
-from yolo_dali.decoders.ffmpeg_probes import Look
+from yolo_dali.decoders.probes import Look
 from yolo_dali.device.card import Card, PinnedBlocks
 from yolo_dali.render.pictures import Layout, Pictures, PixelFormat, Pixels
 from yolo_dali.render.placement import Placement
@@ -40,7 +40,7 @@ class FfmpegDecoder:
 
     def __init__(self, placement: Placement, stream: av.VideoStream, is_live: bool) -> None:
         self._stream, self._codec, self._is_live = stream, codec_of(stream), is_live
-        if not ffmpeg_probes.decodes_alike(self._codec):
+        if not probes.decodes_alike(self._codec):
             raise NotExact(f"PyAV is not known to decode {self._codec} video as OpenCV does")
         self.concurrency, self._threads = min(usable_cores(), MAX_SESSIONS), 1
         self._card = None
@@ -71,7 +71,7 @@ class FfmpegDecoder:
         if self._codec in MPEG_CODECS:
             return MpegFramer(self._codec, context.extradata or b"", context.reorder_depth)
         if self._codec in ("h264", "hevc", "vp8", "vp9"):
-            is_trusted = self._codec.startswith("vp") or ffmpeg_probes.adds_grain_alike()
+            is_trusted = self._codec.startswith("vp") or probes.adds_grain_alike()
             return framer_for(self._codec, context.extradata or b"", context.reorder_depth, is_trusted)
         return PlainFramer()
 
@@ -90,7 +90,7 @@ class FfmpegDecoder:
                 if found := self._card.keep(probes.conversion_for, ColourTags.of("h264", frame)):
                     self._planar_look = Look.of(frame)
                     return PixelFormat(Layout.YUV_420, size_hw, orientation, found[1])
-        ffmpeg_probes.conversion_for(Look.of(frame))
+        probes.swscale_settings(Look.of(frame))
         return PixelFormat(Layout.BGR, size_hw, orientation)
 
     def working_bytes(self, pixels: PixelFormat) -> int:
@@ -169,8 +169,8 @@ class FfmpegSession:
 
     def _converted(self, frame: av.VideoFrame) -> Pixels:
         if (look := Look.of(frame)) not in self._conversions:
-            self._conversions[look] = ffmpeg_probes.conversion_for(look)
-        return ffmpeg_probes.to_bgr(frame, self._reformatter, self._conversions[look], self._pixels.orientation)
+            self._conversions[look] = probes.swscale_settings(look)
+        return probes.to_bgr(frame, self._reformatter, self._conversions[look], self._pixels.orientation)
 
     def _uploaded(self, frames: Iterator[av.VideoFrame], card: Card, look: Look, room: int) -> Pictures | None:
         """Uploads the frames' planes a few at a time, while they are still in the processor's cache."""

@@ -16,7 +16,7 @@ import cv2
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from yolo_dali.decoders import ffmpeg_probes, probes
+from yolo_dali.decoders import probes
 from yolo_dali.decoders.events import Decoded, Event, NearEnd, Problem
 from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.render.pictures import Pictures, Pixels
@@ -80,7 +80,7 @@ class MendedCapture:
         if is_retrieved and image.ndim == 3 and (frame := self._frame_of_another_format()):
             conversion = {}
             with contextlib.suppress(NotExact):
-                conversion = ffmpeg_probes.conversion_for(ffmpeg_probes.Look.of(frame))
+                conversion = probes.swscale_settings(probes.Look.of(frame))
             image[:] = self._converted(frame, conversion, image.shape[:2])
         return is_retrieved, image
 
@@ -102,7 +102,7 @@ class MendedCapture:
 
     def _converted(self, frame: av.VideoFrame, conversion: dict[str, Any], shown_hw: tuple[int, ...]) -> Pixels:
         """Shows a frame as the newest OpenCV does: field by field, and scaled to the video's first size."""
-        return ffmpeg_probes.to_bgr(frame, self._reformatter, conversion, probes.orientation_of(self._real), shown_hw)
+        return probes.to_bgr(frame, self._reformatter, conversion, probes.orientation_of(self._real), shown_hw)
 
     def _frame_of_another_format(self) -> av.VideoFrame | None:
         """Returns FFmpeg's frame if OpenCV has misread its format. Until that changes, only key frames are decoded."""

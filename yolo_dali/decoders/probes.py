@@ -1,6 +1,6 @@
-"""Finds out how the installed OpenCV treats a kind of video, by giving it a tiny one.
+"""Finds out how the installed OpenCV treats a kind of video, and where our kernel and PyAV do the same.
 
-Its version number is not enough: builds of one version differ.
+Each probe is a tiny clip. A version number is not enough: builds of one version differ, and PyAV has its own FFmpeg.
 """
 
 import contextlib
@@ -8,13 +8,14 @@ import dataclasses
 import io
 import itertools
 import tempfile
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self, cast
 
 import av
 import cv2
 import numpy as np
 import torch
+from av.video.reformatter import VideoReformatter
 
 from yolo_dali.device.card import Card
 from yolo_dali.render.draw import draws_the_same
@@ -51,6 +52,22 @@ SITING_NAMES = {
 TRIAL_HW = {Layout.NV12: (64, 64), Layout.P010: (70, 76)}
 
 Trial = tuple[av.VideoFrame, Pixels]  # One frame, as PyAV decodes it and as OpenCV shows it.
+# The standards of these codecs leave a decoder no freedom.
+BIT_EXACT = ("av1", "ffv1", "h264", "hevc", "vp8", "vp9")
+# Other codecs are probed, each with this encoder and pixel format.
+INEXACT_CODECS = {
+    "flv1": ("flv", "yuv420p"), "mjpeg": ("mjpeg", "yuvj422p"), "mpeg1video": ("mpeg1video", "yuv420p"),
+    "mpeg2video": ("mpeg2video", "yuv420p"), "mpeg4": ("mpeg4", "yuv420p"), "msmpeg4v3": ("msmpeg4", "yuv420p"),
+    "prores": ("prores_ks", "yuv422p10le"), "wmv1": ("wmv1", "yuv420p"), "wmv2": ("wmv2", "yuv420p"),
+}  # fmt: skip
+# Up to 4.12, OpenCV ignores the matrix.
+CONVERSIONS: tuple[dict[str, Any], ...] = ({}, {"src_colorspace": "ITU601"})
+FRAMES, BASE_SIDE = 6, 64
+BASE_HW = (BASE_SIDE, BASE_SIDE)
+# PyAV 18 does not show a frame's chroma siting, which its swscale heeds. So a conversion has to hold for each kind.
+SITINGS = ("unspecified", "left", "topleft")
+# An H.264 SEI unit that asks for strong grain at every level of luma.
+GRAIN = bytes.fromhex("00000106130800e00000ff0190a080")
 
 
 def conversion_for(card: Card, tags: ColourTags) -> tuple[str, Conversion] | None:
@@ -195,3 +212,107 @@ def _read_with_opencv(clip: bytes, most: int) -> list[Pixels]:
         file.flush()
         capture = open_capture(file.name, threads=1)
         return [image for _ in range(most) if (image := capture.read()[1]) is not None]
+
+
+class Look(NamedTuple):
+    """All that decides how swscale converts a frame, except its siting. Of its size, only the remainder matters."""
+
+    pixel_format: str
+    tags: tuple[int, ...]
+    is_interlaced: bool
+    size_hw: tuple[int, ...]
+
+    @classmethod
+    def of(cls, frame: av.VideoFrame) -> Self:
+        size_hw = tuple(min(side, BASE_SIDE + side % 16) for side in (frame.height, frame.width))
+        return cls(frame.format.name, tuple(int(getattr(frame, tag)) for tag in TAGS), frame.interlaced_frame, size_hw)
+
+
+def to_bgr(
+    frame: av.VideoFrame,
+    reformatter: VideoReformatter,
+    conversion: dict[str, Any],
+    orientation: Orientation = Orientation.UPRIGHT,
+    shown_hw: Sequence[int | None] = (None, None),
+) -> Pixels:
+    """Converts and turns a frame with PyAV's swscale, and scales it to `shown_hw` if that is given."""
+    height, width = shown_hw[::-1] if orientation & Orientation.TRANSPOSE else shown_hw
+    converted = reformatter.reformat(frame, width, height, "bgr24", interpolation="BICUBIC", threads=1, **conversion)
+    down, across = (-1 if orientation & flip else 1 for flip in (Orientation.FLIP_Y, Orientation.FLIP_X))
+    image = converted.to_ndarray()[::down, ::across]
+    return np.ascontiguousarray(image.swapaxes(0, 1) if orientation & Orientation.TRANSPOSE else image)
+
+
+def swscale_settings(look: Look) -> dict[str, Any]:
+    """Returns the arguments with which PyAV's swscale gives what OpenCV shows, or raises `NotExact`."""
+    if look.is_interlaced and may_garble_interlaced() and garbles_interlaced():
+        return {}
+    # Before 4.13, deep 4:2:0 depends on the coded picture's padding, which a probe in another codec does not have.
+    is_erratic = "420p1" in look.pixel_format and opencv_version() < (4, 13)
+    if is_erratic or (conversion := _swscale_settings(look)) is None:
+        raise NotExact(f"OpenCV converts this {look.pixel_format} video in a way that PyAV does not")
+    return conversion
+
+
+@once
+def _swscale_settings(look: Look) -> dict[str, Any] | None:
+    settings = dict(zip(TAGS, look.tags, strict=True)) | (INTERLACING if look.is_interlaced else {})
+    # Each of these encoders holds formats or tags that the others lose.
+    for encoder in ("ffv1", "mjpeg", "libx264", "mpeg2video"):
+        sited = (_trials(encoder, look.pixel_format, 1, look.size_hw, settings, siting) for siting in SITINGS)
+        trials = [each[0] for each in sited if each]
+        if trials and Look.of(trials[0][0]) == look:
+            return next((conversion for conversion in CONVERSIONS if _are_alike(trials, conversion)), None)
+    return None
+
+
+@once
+def decodes_alike(codec: str) -> bool:
+    if codec not in INEXACT_CODECS:
+        return codec in BIT_EXACT
+    trials = _trials(*INEXACT_CODECS[codec], FRAMES, BASE_HW, {})
+    return any(_are_alike(trials, conversion) for conversion in CONVERSIONS)
+
+
+@once
+def adds_grain_alike() -> bool:
+    """Probes film grain, which no standard fixes. FFmpeg makes it in the same way for H.264 and HEVC."""
+    plain, grainy = (_trials("libx264", "yuv420p", 2, BASE_HW, {}, sei=sei) for sei in (b"", GRAIN))
+    return _are_alike(grainy, {}) and not np.array_equal(plain[0][1], grainy[0][1])
+
+
+def _are_alike(trials: Sequence[Trial], conversion: dict[str, Any]) -> bool:
+    matches = [np.array_equal(to_bgr(frame, VideoReformatter(), conversion), shown) for frame, shown in trials]
+    return bool(matches) and all(matches)
+
+
+def _trials(
+    encoder: str, pixel_format: str, count: int, size_hw: tuple[int, ...], settings: dict[str, Any],
+    siting: str = SITINGS[0], sei: bytes = b"",
+) -> list[Trial]:  # fmt: skip
+    """Has PyAV and OpenCV read `count` frames of moving noise. Returns no trials if the clip cannot be encoded."""
+    formats = av.Codec(encoder, "w").video_formats if encoder in av.codecs_available else None
+    if pixel_format not in (each.name for each in formats or ()):
+        return []
+    container_format = "matroska" if settings or encoder == "prores_ks" else "avi"
+    options = {"strict": "unofficial", "chroma_sample_location": siting}
+    try:
+        frames = list(_moving_noise(size_hw, pixel_format, count, settings))
+        clip = encode_clip(frames, encoder, options, container_format, settings, rewrite=lambda data: sei + data)
+    except av.FFmpegError:
+        return []
+    return read_by_both(clip, count)
+
+
+def _moving_noise(
+    size_hw: tuple[int, ...], pixel_format: str, count: int, settings: dict[str, Any]
+) -> Iterator[av.VideoFrame]:
+    noise = np.random.default_rng(0).integers(0, 256, (*size_hw, 3), np.uint8)
+    for number in range(count):
+        frame = av.VideoFrame.from_ndarray(np.roll(noise, number, (0, 1)), "bgr24")
+        # PyAV keeps the scaler in a thread-local, and a forked child that drops it would wait for its threads.
+        frame = frame.reformat(format=pixel_format, threads=1)
+        for tag in set(TAGS).intersection(settings):
+            setattr(frame, tag, settings[tag])
+        frame.pts = number
+        yield frame
