@@ -6,19 +6,19 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import av
+import numpy as np
 
 from yolo_dali.cli.samples import FPS, write_video
-from yolo_dali.render.pictures import Pixels
 
 BT2020, HLG, LIMITED = 9, 18, 1  # FFmpeg's numbers for these colour tags.
 
 
-def write_ten_bit_hevc(path: Path, frames: Iterable[Pixels], **x265_options: str) -> Path:
+def write_ten_bit_hevc(path: Path, frames: Iterable[np.ndarray], **x265_options: str) -> Path:
     options = {"g": "60", "x265-params": "log-level=none:scenecut=0", **x265_options}
     return write_video(path, frames, "hevc", options=options, pix_fmt="yuv420p10le")
 
 
-def write_hlg(path: Path, frames: Iterable[Pixels]) -> Path:
+def write_hlg(path: Path, frames: Iterable[np.ndarray]) -> Path:
     """Writes what an iPhone that is held upright does, but for the Dolby Vision units."""
     options = {"b": "8M", "g": str(FPS), "x265-params": "log-level=none:scenecut=0"}
     tags = {
@@ -31,14 +31,14 @@ def write_hlg(path: Path, frames: Iterable[Pixels]) -> Path:
     return write_video(path, frames, "hevc", options=options, pix_fmt="yuv420p10le", tags=tags, matrix=(-90, False))
 
 
-def write_mjpeg(path: Path, frames: Iterable[Pixels]) -> Path:
+def write_mjpeg(path: Path, frames: Iterable[np.ndarray]) -> Path:
     """Writes what a webcam sends: 4:2:2, with the standard Huffman tables."""
     options = {"qmin": "4", "qmax": "4", "huffman": "default"}
     tags = {"thread_count": 1}  # Threads would add restart markers.
     return write_video(path, frames, "mjpeg", options=options, pix_fmt="yuvj422p", tags=tags)
 
 
-def write_mpeg4(path: Path, frames: Iterable[Pixels]) -> Path:
+def write_mpeg4(path: Path, frames: Iterable[np.ndarray]) -> Path:
     """Writes what OpenCV does: a key frame every 12, and no B-frames."""
     return write_video(path, frames, "mpeg4", options={"qmin": "3", "qmax": "3", "g": "12"}, tags={"thread_count": 1})
 

@@ -21,7 +21,6 @@ from yolo_dali.cli import plain_opencv
 from yolo_dali.decoders.fallback import FIRST_CHOICE, start
 from yolo_dali.decoders.nvdec import DecoderCache, video_limits
 from yolo_dali.device.card import Card
-from yolo_dali.render.pictures import Pixels
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.forks import Origin
 from yolo_dali.runtime.limits import usable_cores
@@ -120,7 +119,7 @@ def nvdec_ceiling(file: str, card: Card) -> Counts:
     return on_threads(work, range(decoders))
 
 
-def graph_outputs(graph: Callable[[Any], Any], images: Sequence[Pixels], device: torch.device) -> Iterator[Any]:
+def graph_outputs(graph: Callable[[Any], Any], images: Sequence[np.ndarray], device: torch.device) -> Iterator[Any]:
     """Runs a DALI graph without end on one batch of HWC images that is already on the device."""
     on_gpu = device.type == "cuda"
     batch = torch.from_numpy(np.stack(images)).to(device) if on_gpu else np.stack(images)

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import cv2
+import numpy as np
 
 from benchmarks.clips import write_looped, write_mjpeg, write_mpeg4, write_ten_bit_hevc
 from benchmarks.verify import Expected, read_expected
 from harness.stamps import stamped
 from yolo_dali.cli import samples
-from yolo_dali.render.pictures import Pixels
 
 FULL_HD, ULTRA_HD, HD, SMALL = (1080, 1920), (2160, 3840), (720, 1280), (432, 768)
 MEGABITS = {ULTRA_HD: 30, FULL_HD: 8, HD: 4, SMALL: 1}
@@ -31,7 +31,7 @@ COCO_SHAPES = (
     *((height, 640) for height in range(290, 620, 26)), *((640, width) for width in range(361, 620, 47)),
 )  # fmt: skip
 
-Writer = Callable[[Path, Iterable[Pixels]], Path]
+Writer = Callable[[Path, Iterable[np.ndarray]], Path]
 
 
 class Photo(NamedTuple):

@@ -23,7 +23,6 @@ from benchmarks.verify import read_expected
 from harness import triton_server
 from yolo_dali.cli.main import main as command
 from yolo_dali.cli.samples import FPS
-from yolo_dali.render.pictures import Pixels
 
 INTERVAL, CLIENTS = 0.5, 8
 ON_OPENCV = """
@@ -57,7 +56,7 @@ class TritonPythonModel(model.TritonPythonModel):
 
 
 def timed(
-    server: triton_server.Server, model: str, video: str, expected: Sequence[Pixels], start: float, end: float
+    server: triton_server.Server, model: str, video: str, expected: Sequence[np.ndarray], start: float, end: float
 ) -> dict[str, Any]:
     """Returns the frames a second, whether all are right, and the share that reached a second model on the GPU."""
     began = time.perf_counter()

@@ -16,12 +16,11 @@ from benchmarks.contenders import BATCH, graph_outputs, stacked
 from yolo_dali import LoadImages
 from yolo_dali.cli import plain_opencv
 from yolo_dali.cli.comparison import differing_bytes
-from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.limits import usable_cores
 
 NOTHING = np.empty(0, np.uint8)
 
-Expected = tuple[Pixels, Pixels]  # `im` and `im0`.
+Expected = tuple[np.ndarray, np.ndarray]  # `im` and `im0`.
 
 
 def read_expected(files: Iterable[str], auto: bool = True) -> Iterator[Expected]:
@@ -49,7 +48,7 @@ def in_tuples(files: Sequence[str], device: torch.device, expected: Iterable[Exp
         return _count((item[1:3] for item in loader), expected)
 
 
-def in_graph(graph: Callable[[Any], Any], images: Sequence[Pixels], device: torch.device) -> tuple[int, int]:
+def in_graph(graph: Callable[[Any], Any], images: Sequence[np.ndarray], device: torch.device) -> tuple[int, int]:
     """Returns the differing and the compared bytes of a DALI graph's letterboxes, which keep the order BGR."""
     outputs = graph_outputs(graph, images, device)  # It owns the pipeline, which must outlive the copy.
     actual = stacked(next(outputs)).flip(1).cpu().numpy()
@@ -79,7 +78,7 @@ def on_device(
     return differing + missing_bytes, compared + missing_bytes
 
 
-def _count(actual: Iterable[Sequence[Pixels]], expected: Iterable[Sequence[Pixels]]) -> tuple[int, int]:
+def _count(actual: Iterable[Sequence[np.ndarray]], expected: Iterable[Sequence[np.ndarray]]) -> tuple[int, int]:
     totals = np.zeros(2, np.int64)
     with ThreadPoolExecutor(usable_cores()) as pool:
         pending: deque[Future[tuple[int, int]]] = deque()
@@ -92,7 +91,7 @@ def _count(actual: Iterable[Sequence[Pixels]], expected: Iterable[Sequence[Pixel
     return int(totals[0]), int(totals[1])
 
 
-def _compare(actual: Sequence[Pixels], expected: Sequence[Pixels]) -> tuple[int, int]:
+def _compare(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> tuple[int, int]:
     """A frame that one side lacks counts as differing in all its bytes."""
     pairs = list(itertools.zip_longest(actual, expected, fillvalue=NOTHING))
     return sum(itertools.starmap(differing_bytes, pairs)), sum(image.size for image in expected)

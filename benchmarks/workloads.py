@@ -32,7 +32,6 @@ from yolo_dali import LoadImages, fn
 from yolo_dali.cli import plain_opencv, samples
 from yolo_dali.cli.comparison import differing_bytes
 from yolo_dali.device.card import card_of
-from yolo_dali.render.pictures import Pixels
 
 LONG_FRAMES, MEMORY_FRAMES = 12_000, 1800
 TILES = [(x, y, x + 1440, y + 1200) for y in (0, 960) for x in (0, 1200, 2400)]
@@ -190,7 +189,7 @@ def cut_out(bench: Bench, media: Media) -> Iterator[Result]:
     corners = random.integers(0, FULL_HD[::-1] - sides)
     boxes = torch.from_numpy(np.hstack([corners, corners + sides])).float().to(bench.device)
 
-    def theirs() -> list[Pixels]:
+    def theirs() -> list[np.ndarray]:
         pictures, rows = [frame.copy() for frame in batch.originals], zip(index, boxes.int().tolist(), strict=True)
         return [cv2.resize(pictures[at][y1:y2, x1:x2], size_hw[::-1]) for at, (x1, y1, x2, y2) in rows]
 

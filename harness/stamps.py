@@ -6,12 +6,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from yolo_dali.render.pictures import Pixels
-
 STAMP_BITS = 16
 
 
-def stamped(frames: Iterable[Pixels]) -> Iterator[Pixels]:
+def stamped(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """Writes each frame's number across its middle, in a way that survives encoding and letterboxing."""
     for number, frame in enumerate(frames):
         height, width = frame.shape[:2]
@@ -20,7 +18,7 @@ def stamped(frames: Iterable[Pixels]) -> Iterator[Pixels]:
         yield frame
 
 
-def read_stamps(middle_rows: Pixels) -> list[int]:
+def read_stamps(middle_rows: np.ndarray) -> list[int]:
     """Returns each stamped frame's number, given one channel of its middle row."""
     centres = (2 * np.arange(STAMP_BITS) + 1) * middle_rows.shape[1] // (2 * STAMP_BITS)
     return ((middle_rows[:, centres] > 127) @ (1 << np.arange(STAMP_BITS))).tolist()

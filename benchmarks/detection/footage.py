@@ -19,7 +19,6 @@ import numpy as np
 from benchmarks.clips import write_looped
 from benchmarks.media import FULL_HD, HD, LOOP_FRAMES, MEGABITS, Media
 from yolo_dali.cli import plain_opencv, samples
-from yolo_dali.render.pictures import Pixels
 
 MAX_SAMPLES, PAN_STEP, NOISE = 4, 4, 6
 CLIPS, DISTINCT_CLIPS = 12, 2
@@ -98,12 +97,12 @@ class Footage:
     def two_photos(self) -> Repeated:
         return self._linked([self._jpeg(picture) for picture in self._pictures()[:2]], 2, 2)
 
-    def _pictures(self) -> list[Pixels]:
+    def _pictures(self) -> list[np.ndarray]:
         files = sorted(self.sample_folder.glob("*.jpg"))[:MAX_SAMPLES]
         pictures = [picture for file in files for picture in plain_opencv.frames(str(file))]
         return pictures + [next(samples.scene(HD, 1, seed)) for seed in range(len(pictures), 2)]
 
-    def _strip(self, height: int, min_width: int) -> Pixels:
+    def _strip(self, height: int, min_width: int) -> np.ndarray:
         """The pictures side by side."""
         row = np.hstack([cv2.resize(p, (p.shape[1] * height // p.shape[0], height)) for p in self._pictures()])
         return np.tile(row, (1, min_width // row.shape[1] + 1, 1))
@@ -113,7 +112,7 @@ class Footage:
         frames = _pan(self._strip(size_hw[0], lefts[-1] + size_hw[1]), size_hw[1], lefts)
         return samples.write_h264(self._new_folder() / "clip.mp4", frames, b=f"{MEGABITS[size_hw]}M")
 
-    def _jpeg(self, picture: Pixels) -> Path:
+    def _jpeg(self, picture: np.ndarray) -> Path:
         path = self._new_folder() / "photo.jpg"
         cv2.imwrite(str(path), picture, [cv2.IMWRITE_JPEG_QUALITY, 90])
         return path
@@ -129,14 +128,14 @@ class Footage:
         return Path(tempfile.mkdtemp(dir=self.media.folder))
 
 
-def _pan(strip: Pixels, width: int, lefts: list[int]) -> Iterator[Pixels]:
+def _pan(strip: np.ndarray, width: int, lefts: list[int]) -> Iterator[np.ndarray]:
     rng, height = np.random.default_rng(0), len(strip)
     grain = rng.integers(0, NOISE, (2 * height, width, 3), dtype=np.uint8)
     for left, top in zip(lefts, rng.integers(height, size=len(lefts)), strict=True):
         yield cv2.add(strip[:, left : left + width], grain[top : top + height])
 
 
-def _photo(strip: Pixels, seed: int) -> Pixels:
+def _photo(strip: np.ndarray, seed: int) -> np.ndarray:
     rng = np.random.default_rng(seed)
     short = rng.choice(list(SHORT_SIDE_SHARES), p=list(SHORT_SIDE_SHARES.values()))
     height, width = (640, short) if rng.random() < UPRIGHT_SHARE else (short, 640)

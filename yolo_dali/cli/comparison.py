@@ -15,7 +15,6 @@ import torch
 from yolo_dali import LoadImages
 from yolo_dali.cli import plain_opencv
 from yolo_dali.loaders.base import Output
-from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.logs import fallback_log
 from yolo_dali.sources.content import JPEG_START
 
@@ -151,7 +150,7 @@ def _compare_frame(
         verdict.first_difference = f"frame {sample.number} is numbered {item.number}"
 
 
-def _as_bytes(image: Pixels | torch.Tensor) -> Pixels:
+def _as_bytes(image: np.ndarray | torch.Tensor) -> np.ndarray:
     return image.cpu().contiguous().numpy().view(np.uint8) if isinstance(image, torch.Tensor) else image
 
 
@@ -160,13 +159,13 @@ def _is_jpeg(file: str) -> bool:
         return content.read(len(JPEG_START)) == JPEG_START
 
 
-def differing_bytes(actual: Pixels, expected: Pixels) -> int:
+def differing_bytes(actual: np.ndarray, expected: np.ndarray) -> int:
     if actual.shape != expected.shape:
         return max(actual.size, expected.size)
     return int(np.count_nonzero(actual != expected))
 
 
-def describe(actual: Pixels, expected: Pixels) -> str:
+def describe(actual: np.ndarray, expected: np.ndarray) -> str:
     if actual.shape != expected.shape:
         return f"the shape is {actual.shape}, and should be {expected.shape}"
     gap = np.abs(actual.astype(int) - expected)
@@ -177,12 +176,12 @@ def describe(actual: Pixels, expected: Pixels) -> str:
     )
 
 
-def as_bgr(image: Pixels) -> Pixels:
+def as_bgr(image: np.ndarray) -> np.ndarray:
     """Converts an RGB CHW picture to BGR HWC, and leaves one that is HWC as it is."""
     return image if image.shape[-1] == 3 else np.ascontiguousarray(image[::-1].transpose(1, 2, 0))
 
 
-def write_picture(path: Path, actual: Pixels, expected: Pixels) -> Path:
+def write_picture(path: Path, actual: np.ndarray, expected: np.ndarray) -> Path:
     """Draws the actual picture, the expected one, and their differing pixels in white, side by side."""
     pair = as_bgr(actual), as_bgr(expected)
     height, width = np.maximum(pair[0].shape[:2], pair[1].shape[:2])
@@ -191,7 +190,7 @@ def write_picture(path: Path, actual: Pixels, expected: Pixels) -> Path:
     return write_png(path, np.hstack([left, middle, mask]))
 
 
-def write_png(path: Path, image: Pixels) -> Path:
+def write_png(path: Path, image: np.ndarray) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(cv2.imencode(".png", image)[1].tobytes())
     return path

@@ -11,7 +11,6 @@ from yolo_dali import LoadImages, letterbox
 from yolo_dali.cli import comparison, samples
 from yolo_dali.cli.comparison import LoaderSettings, compare
 from yolo_dali.cli.table import print_table
-from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime import arguments
 
 CLIPS_HW = {"landscape": (720, 1280), "portrait": (854, 480), "square": (500, 500), "ultra-wide": (350, 1400)}
@@ -43,7 +42,7 @@ def execute(options: argparse.Namespace) -> int:
     return 0 if all(verdict.matches for verdict in verdicts) else 1
 
 
-def _tile(image: Pixels, caption: str) -> Pixels:
+def _tile(image: np.ndarray, caption: str) -> np.ndarray:
     white = (255, 255, 255)
     tile = letterbox(comparison.as_bgr(image), TILE, white, auto=False)[0]
     tile = cv2.copyMakeBorder(tile, 8, 32, 8, 8, cv2.BORDER_CONSTANT, value=white)

@@ -14,7 +14,6 @@ import cv2
 import numpy as np
 
 from yolo_dali.decoders.opencv_video import MendedCapture
-from yolo_dali.render.pictures import Pixels
 from yolo_dali.sources.finding import kind_of
 from yolo_dali.video.capture import open_capture, open_container, read_image
 
@@ -24,10 +23,10 @@ MIN_RETRIES, MAX_RETRIES = 256, 100_000  # A container's count of frames may be 
 class Sample(NamedTuple):
     number: int
     seconds: float
-    image: Pixels
+    image: np.ndarray
 
 
-def frames(path: str) -> Iterator[Pixels]:
+def frames(path: str) -> Iterator[np.ndarray]:
     """Reads a file just as YOLOv5 does. Use it for timing, since the mending in `samples` would slow the loop."""
     if kind_of(path) == "image":
         yield from (sample.image for sample in samples(path))
@@ -92,7 +91,7 @@ def sampled(
             seconds = max(seconds, stamp + offset)
         if (number + is_first) % vid_stride:
             continue
-        image: Pixels | None = capture.retrieve()[1]
+        image: np.ndarray | None = capture.retrieve()[1]
         if image is None:
             return
         earlier_slot, slot = slot, number if interval is None else (round(seconds, 6) + 1e-6) // interval
@@ -113,7 +112,9 @@ def _grabbed(capture: cv2.VideoCapture | MendedCapture) -> Iterator[int]:
             return
 
 
-def model_input(image: Pixels, img_size: int | Sequence[int] = 640, auto: bool = True, stride: int = 32) -> Pixels:
+def model_input(
+    image: np.ndarray, img_size: int | Sequence[int] = 640, auto: bool = True, stride: int = 32
+) -> np.ndarray:
     """Returns the letterbox of a BGR picture, as RGB CHW."""
     limits = (img_size, img_size) if isinstance(img_size, int) else img_size
     scale = min(limits[0] / image.shape[0], limits[1] / image.shape[1])

@@ -11,8 +11,6 @@ import av
 import cv2
 import numpy as np
 
-from yolo_dali.render.pictures import Pixels
-
 FPS = 30
 PAN_PIXELS, NOISY = 256, 40
 ENCODERS = {
@@ -45,7 +43,7 @@ PHOTOS = [
 ]  # fmt: skip
 
 
-def scene(size_hw: tuple[int, int], count: int, seed: int = 0, noise: int = 8) -> Iterator[Pixels]:
+def scene(size_hw: tuple[int, int], count: int, seed: int = 0, noise: int = 8) -> Iterator[np.ndarray]:
     """Yields the BGR frames of a camera that pans over coloured shapes."""
     rng = np.random.default_rng(seed)
     height, width = size_hw
@@ -60,17 +58,17 @@ def scene(size_hw: tuple[int, int], count: int, seed: int = 0, noise: int = 8) -
         yield cv2.add(canvas[pan : pan + height, pan : pan + width], grain[y : y + height, x : x + width])
 
 
-def write_h264(path: Path, frames: Iterable[Pixels], **x264_options: str) -> Path:
+def write_h264(path: Path, frames: Iterable[np.ndarray], **x264_options: str) -> Path:
     return write_video(path, frames, "h264", options={"g": "60", "sc_threshold": "0", **x264_options})
 
 
-def write_video(path: Path, frames: Iterable[Pixels], codec: str, rate: int = FPS, **settings: Any) -> Path:
+def write_video(path: Path, frames: Iterable[np.ndarray], codec: str, rate: int = FPS, **settings: Any) -> Path:
     """Encodes BGR frames. `settings` are those of `add_video`."""
     first = next(frames := iter(frames))
     with av.open(path, "w") as container:
         stream = add_video(container, first.shape[:2], codec, rate, **settings)
         for index, image in enumerate(itertools.chain([first], frames)):
-            planes: Pixels = cv2.cvtColor(image, cv2.COLOR_BGR2YUV_I420)
+            planes: np.ndarray = cv2.cvtColor(image, cv2.COLOR_BGR2YUV_I420)
             frame = av.VideoFrame.from_ndarray(planes, format="yuv420p")
             frame.pts, frame.time_base = index, Fraction(1, rate)
             container.mux(stream.encode(frame))

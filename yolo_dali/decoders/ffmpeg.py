@@ -16,7 +16,7 @@ from yolo_dali.decoders import probes
 from yolo_dali.decoders.events import DecoderName
 from yolo_dali.decoders.probes import Look
 from yolo_dali.device.card import Card, PinnedBlocks
-from yolo_dali.render.pictures import Layout, Pictures, PixelFormat, Pixels
+from yolo_dali.render.pictures import Layout, Pictures, PixelFormat
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime.errors import Damaged, Interrupted, NotExact, Retouched
 from yolo_dali.runtime.limits import usable_cores
@@ -167,7 +167,7 @@ class FfmpegSession:
         self._next_place += place >= 0
         return place != UNWANTED
 
-    def _converted(self, frame: av.VideoFrame) -> Pixels:
+    def _converted(self, frame: av.VideoFrame) -> np.ndarray:
         if (look := Look.of(frame)) not in self._conversions:
             self._conversions[look] = probes.swscale_settings(look)
         return probes.to_bgr(frame, self._reformatter, self._conversions[look], self._pixels.orientation)
@@ -190,7 +190,7 @@ def _suits_the_kernel(frame: av.VideoFrame) -> bool:
     return is_even and frame.format.name in ("yuv420p", "yuvj420p") and not frame.interlaced_frame
 
 
-def _pack(frame: av.VideoFrame, look: Look, row: Pixels) -> int:
+def _pack(frame: av.VideoFrame, look: Look, row: np.ndarray) -> int:
     """Copies a frame's planes into the row without their padding. Returns 1, for the caller to count frames."""
     if Look.of(frame) != look:
         raise Retouched("the colour tags or the interlacing change within the file")

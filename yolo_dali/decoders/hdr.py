@@ -18,7 +18,7 @@ from av.sidedata.sidedata import Type
 
 from yolo_dali.decoders import probes
 from yolo_dali.device.card import Card
-from yolo_dali.render.pictures import ColourTable, Conversion, Layout, PixelFormat, Pixels
+from yolo_dali.render.pictures import ColourTable, Conversion, Layout, PixelFormat
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.video.bitstream import HDR_PLUS, Framer
 from yolo_dali.video.packet import Packet
@@ -53,12 +53,12 @@ class _Frame(ctypes.Structure):
         ("width", c_int), ("height", c_int), ("nb_samples", c_int), ("format", c_int), ("rest", c_int * 64),
     )  # fmt: skip
 
-    def pixels(self) -> Pixels:
+    def pixels(self) -> np.ndarray:
         return np.ctypeslib.as_array(self.data[0], (self.height, self.linesize[0] // 8, 4))[:, : self.width]
 
 
 @contextlib.contextmanager
-def colour_mapping(tags: ColourTags, display: bytes) -> Iterator[Callable[[Pixels], Pixels]]:
+def colour_mapping(tags: ColourTags, display: bytes) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
     """Gives the function by which OpenCV's swscale maps rows of 16-bit RGB. OpenCV itself shows only 8 bits."""
     ffmpeg = _ffmpeg_of_opencv()
     with contextlib.ExitStack() as owned:
@@ -73,7 +73,7 @@ def colour_mapping(tags: ColourTags, display: bytes) -> Iterator[Callable[[Pixel
         context = c_void_p(ffmpeg.sws_alloc_context())
         owned.callback(ffmpeg.sws_freeContext, context)
 
-        def mapped(colours: Pixels) -> Pixels:
+        def mapped(colours: np.ndarray) -> np.ndarray:
             pages = np.zeros((-(-len(colours) // CANVAS_SIDE**2), CANVAS_SIDE, CANVAS_SIDE, 4), np.uint16)
             listed = pages.reshape(-1, 4)[: len(colours), :3]
             listed[:] = colours
@@ -110,7 +110,7 @@ def _canvas(ffmpeg: ctypes.CDLL, owned: contextlib.ExitStack) -> _Frame:
     return frame
 
 
-def measure_table(mapped: Callable[[Pixels], Pixels]) -> Pixels:
+def measure_table(mapped: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Returns each node's red, green, blue and one unused value, in 16 bits. `mapped` takes rows of colours.
 
     The table has a node at every 1024th value of 16-bit RGB, and a colour that lies on a node maps to that node's
@@ -133,7 +133,7 @@ def measure_table(mapped: Callable[[Pixels], Pixels]) -> Pixels:
     return np.pad(low.astype(np.uint16), [(0, 0), (0, 1)])
 
 
-def _narrow(low: Pixels, high: Pixels, colours: Pixels, seen: Pixels) -> None:
+def _narrow(low: np.ndarray, high: np.ndarray, colours: np.ndarray, seen: np.ndarray) -> None:
     """Rules out the values of each colour's nearest node that cannot have given what was seen."""
     nearest = (colours + STEP // 2) // STEP @ STRIDES
     cell, parts = np.divmod(colours, STEP)

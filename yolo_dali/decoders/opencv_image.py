@@ -9,7 +9,7 @@ import numpy as np
 
 from yolo_dali.decoders.events import Decoded, Decoder, Event, Problem, Routed
 from yolo_dali.decoders.spare import SpareFrames
-from yolo_dali.render.pictures import Pictures, Pixels
+from yolo_dali.render.pictures import Pictures
 from yolo_dali.runtime.arguments import MAX_PIXELS
 from yolo_dali.sources.content import JPEG_END, JPEG_START
 from yolo_dali.sources.memory import AsFile, InMemory, Source
@@ -60,7 +60,7 @@ def _why_unreadable(path: str) -> str:
     return "it is damaged, or not in a format that OpenCV reads"
 
 
-def _is_flattened(path: str, pixels: Pixels) -> bool:
+def _is_flattened(path: str, pixels: np.ndarray) -> bool:
     """Tells whether a 16-bit picture has lost its contrast. Only a picture with few levels is read a second time."""
     some = np.s_[:: max(len(pixels) // 32, 1), :: max(pixels.shape[1] // 32, 1)]
     if np.count_nonzero(np.bincount(pixels[some].ravel())) > FEW_LEVELS:

@@ -19,7 +19,7 @@ from av.video.reformatter import VideoReformatter
 from yolo_dali.decoders import probes
 from yolo_dali.decoders.events import Decoded, Event, NearEnd, Problem
 from yolo_dali.decoders.spare import SpareFrames
-from yolo_dali.render.pictures import Pictures, Pixels
+from yolo_dali.render.pictures import Pictures
 from yolo_dali.runtime.errors import Damaged, NotExact
 from yolo_dali.sources.memory import AsFile, Source
 from yolo_dali.video.capture import open_capture, open_container, video_tracks
@@ -44,7 +44,7 @@ class MendedCapture:
         """A `remote` capture is of a URL whose first frame is progressive. It is not searched for pauses."""
         self._source, self._real, self._is_remote = source, remote or open_capture(source), remote is not None
         self._may_be_stale = probes.may_garble_interlaced()
-        self._last_sample: Pixels | None = None
+        self._last_sample: np.ndarray | None = None
         self._second_opinion: Generator[av.VideoFrame, None, None] | None = None
         self._second_frame: av.VideoFrame | None = None
         self._second_count = 0
@@ -100,7 +100,7 @@ class MendedCapture:
     def _packet_counts(self) -> PacketCounts:
         return PacketCounts(self._source)
 
-    def _converted(self, frame: av.VideoFrame, conversion: dict[str, Any], shown_hw: tuple[int, ...]) -> Pixels:
+    def _converted(self, frame: av.VideoFrame, conversion: dict[str, Any], shown_hw: tuple[int, ...]) -> np.ndarray:
         """Shows a frame as the newest OpenCV does: field by field, and scaled to the video's first size."""
         return probes.to_bgr(frame, self._reformatter, conversion, probes.orientation_of(self._real), shown_hw)
 
@@ -153,7 +153,7 @@ class PacketCounts:
         return (within_reach[-1] - within_reach[0]) // max(limit, 1) if within_reach else 0
 
 
-def _sample(image: Pixels | None) -> Pixels | None:
+def _sample(image: np.ndarray | None) -> np.ndarray | None:
     return None if image is None else image[SAMPLED].copy()
 
 
@@ -186,7 +186,7 @@ def read_video(
 
     It decodes from the start, because OpenCV's seeking can land on another frame. A lost frame keeps its number.
     """
-    run: list[tuple[Pixels, Position]] = []
+    run: list[tuple[np.ndarray, Position]] = []
     near_end, unsure = ([NearEnd(video.index, video)], UNSURE_FRAMES) if video.is_recent else ([], 0)
 
     def finished_run(before: float = math.inf) -> Iterator[Event]:

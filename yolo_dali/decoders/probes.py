@@ -19,7 +19,7 @@ from av.video.reformatter import VideoReformatter
 
 from yolo_dali.device.card import Card
 from yolo_dali.render.draw import draws_the_same
-from yolo_dali.render.pictures import CENTRED, Conversion, Layout, Orientation, PixelFormat, Pixels, Siting
+from yolo_dali.render.pictures import CENTRED, Conversion, Layout, Orientation, PixelFormat, Siting
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.runtime.forks import once
 from yolo_dali.video.capture import open_capture
@@ -51,7 +51,7 @@ SITING_NAMES = {
 # With 10 bits, old builds go wrong wherever the coded size is padded.
 TRIAL_HW = {Layout.NV12: (64, 64), Layout.P010: (70, 76)}
 
-Trial = tuple[av.VideoFrame, Pixels]  # One frame, as PyAV decodes it and as OpenCV shows it.
+Trial = tuple[av.VideoFrame, np.ndarray]  # One frame, as PyAV decodes it and as OpenCV shows it.
 # The standards of these codecs leave a decoder no freedom.
 BIT_EXACT = ("av1", "ffv1", "h264", "hevc", "vp8", "vp9")
 # Other codecs are probed, each with this encoder and pixel format.
@@ -87,7 +87,7 @@ def conversion_for(card: Card, tags: ColourTags) -> tuple[str, Conversion] | Non
 
 
 def matching_conversion(
-    card: Card, planes: torch.Tensor, pixels: PixelFormat, siting: Siting, shown: Pixels
+    card: Card, planes: torch.Tensor, pixels: PixelFormat, siting: Siting, shown: np.ndarray
 ) -> tuple[str, Conversion] | None:
     """Returns the first conversion with which the kernel draws these planes as OpenCV showed them, and its name."""
     for (matrix, gains), heeded in itertools.product(MATRICES.items(), dict.fromkeys([siting, CENTRED])):
@@ -119,7 +119,7 @@ def tagged_trial(
     return None
 
 
-def as_from_nvdec(frame: av.VideoFrame) -> Pixels:
+def as_from_nvdec(frame: av.VideoFrame) -> np.ndarray:
     """Lays a 4:2:0 frame out as NVDEC does: the rows of luma, and then rows with U and V in turns."""
     sample, shift = (np.uint8, 0) if LAYOUTS[frame.format.name] is Layout.NV12 else (np.uint16, 6)
     y, u, v = (samples_of(plane, sample) for plane in frame.planes)
@@ -206,7 +206,7 @@ def read_by_both(clip: bytes, most: int) -> list[Trial]:
     return list(zip(frames, _read_with_opencv(clip, most), strict=False))
 
 
-def _read_with_opencv(clip: bytes, most: int) -> list[Pixels]:
+def _read_with_opencv(clip: bytes, most: int) -> list[np.ndarray]:
     with tempfile.NamedTemporaryFile() as file:
         file.write(clip)
         file.flush()
@@ -234,7 +234,7 @@ def to_bgr(
     conversion: dict[str, Any],
     orientation: Orientation = Orientation.UPRIGHT,
     shown_hw: Sequence[int | None] = (None, None),
-) -> Pixels:
+) -> np.ndarray:
     """Converts and turns a frame with PyAV's swscale, and scales it to `shown_hw` if that is given."""
     height, width = shown_hw[::-1] if orientation & Orientation.TRANSPOSE else shown_hw
     converted = reformatter.reformat(frame, width, height, "bgr24", interpolation="BICUBIC", threads=1, **conversion)

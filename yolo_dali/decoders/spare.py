@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from yolo_dali.render.pictures import Pixels
-
 MAX_SPARE_FRAMES = 96  # Three runs of 1080p.
 
 
@@ -16,17 +14,17 @@ class SpareFrames:
     """A pool that any thread may use. Its spare memory is freed with it, even if some frames live on."""
 
     def __init__(self) -> None:
-        self._blocks: deque[Pixels] = deque(maxlen=MAX_SPARE_FRAMES)
+        self._blocks: deque[np.ndarray] = deque(maxlen=MAX_SPARE_FRAMES)
 
-    def retrieve(self, capture: Any) -> Pixels | None:
+    def retrieve(self, capture: Any) -> np.ndarray | None:
         is_retrieved, block = capture.retrieve(self._take())  # OpenCV replaces a block of another size.
         return self._lend(block) if is_retrieved else None
 
-    def empty(self, shape: tuple[int, ...]) -> Pixels:
+    def empty(self, shape: tuple[int, ...]) -> np.ndarray:
         block = self._take()
         return self._lend(block if block is not None and block.shape == shape else np.empty(shape, np.uint8))
 
-    def copy(self, image: Pixels) -> Pixels:
+    def copy(self, image: np.ndarray) -> np.ndarray:
         """Moves an image that will wait into spare memory, so that the allocator can reuse the image's own at once."""
         block = self._take()
         if block is None or block.shape != image.shape:
@@ -34,17 +32,17 @@ class SpareFrames:
         np.copyto(block, image)
         return self._lend(block)
 
-    def _take(self) -> Pixels | None:
+    def _take(self) -> np.ndarray | None:
         with contextlib.suppress(IndexError):
             return self._blocks.pop()
         return None
 
-    def _lend(self, block: Pixels) -> Pixels:
+    def _lend(self, block: np.ndarray) -> np.ndarray:
         flat = np.frombuffer(block.data, np.uint8)  # Every view of the frame holds this.
         weakref.finalize(flat, _put_back, weakref.ref(self._blocks), block).atexit = False
         return flat.reshape(block.shape)
 
 
-def _put_back(blocks: weakref.ref[deque[Pixels]], block: Pixels) -> None:
+def _put_back(blocks: weakref.ref[deque[np.ndarray]], block: np.ndarray) -> None:
     if (spare := blocks()) is not None:
         spare.append(block)

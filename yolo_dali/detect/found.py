@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from yolo_dali.loaders.frame import LazyOriginal
-from yolo_dali.render.pictures import Pixels
 
 
 class Painter:
@@ -18,8 +17,8 @@ class Painter:
         self._all_names = str(names)  # The font is picked by these.
 
     def draw(
-        self, picture: Pixels, boxes: np.ndarray, line_thickness: int, hide_labels: bool, hide_conf: bool
-    ) -> Pixels:
+        self, picture: np.ndarray, boxes: np.ndarray, line_thickness: int, hide_labels: bool, hide_conf: bool
+    ) -> np.ndarray:
         """Returns the picture with its boxes. The given array may be drawn on."""
         pen = self._annotator(picture, line_width=line_thickness, example=self._all_names)
         for *corners, score, kind in boxes[::-1].tolist():
@@ -72,13 +71,13 @@ class Found:
         return self.boxes[:, 5].astype(int)
 
     @property
-    def original(self) -> Pixels:
+    def original(self) -> np.ndarray:
         """The BGR picture, which is fetched when it is first asked for."""
         if self._picture is None:
             raise RuntimeError("this original is gone; use it before you take the next result, or pass originals=True")
         return self._picture.fetch()
 
-    def plot(self, line_thickness: int = 3, hide_labels: bool = False, hide_conf: bool = False) -> Pixels:
+    def plot(self, line_thickness: int = 3, hide_labels: bool = False, hide_conf: bool = False) -> np.ndarray:
         """Returns a BGR copy of the original with the boxes drawn, as `yolo-dali detect` saves it with these flags."""
         if self._painter is None:
             raise RuntimeError("a Found that was pickled or copied cannot draw; call plot() before that")

@@ -12,7 +12,6 @@ import cv2
 import numpy as np
 
 from yolo_dali.render.letterbox import letterbox
-from yolo_dali.render.pictures import Pixels
 
 DEFAULT_CODEC = "libx264"
 # Encoders see numbered frames at this rate, and the packets get their true times afterwards. So no encoder's clock is
@@ -98,7 +97,7 @@ class Encoder:
                 f"the encoder {codec!r} cannot make {width}x{height} MP4 video here: {error.strerror}"
             ) from None
 
-    def encode(self, number: int, picture: Pixels) -> None:
+    def encode(self, number: int, picture: np.ndarray) -> None:
         """Encodes a picture. Its packet carries the frame's number in place of a time."""
         frame = av.VideoFrame.from_numpy_buffer(_to_i420(self._fitted(picture)), "yuv420p")
         frame.pts = number
@@ -107,17 +106,17 @@ class Encoder:
     def flush(self) -> None:
         self.packets.extend(self.stream.codec_context.encode(None))
 
-    def _fitted(self, picture: Pixels) -> Pixels:
+    def _fitted(self, picture: np.ndarray) -> np.ndarray:
         if picture.shape[:2] != self._size_hw:
             picture = letterbox(picture, self._size_hw, BLACK, auto=False)[0]
         bottom, right = (side % 2 for side in self._size_hw)
         return cv2.copyMakeBorder(picture, 0, bottom, 0, right, cv2.BORDER_REPLICATE) if bottom or right else picture
 
 
-def _to_i420(picture: Pixels) -> Pixels:
+def _to_i420(picture: np.ndarray) -> np.ndarray:
     """Converts BGR to I420 with averaged chroma. cv2.cvtColor alone would lose up to 2 dB, and FFmpeg is slower."""
     height, width = picture.shape[:2]
-    planes = cast(Pixels, cv2.cvtColor(picture, cv2.COLOR_BGR2YUV_I420))
+    planes = cast(np.ndarray, cv2.cvtColor(picture, cv2.COLOR_BGR2YUV_I420))
     halved = cv2.resize(picture, (width // 2, height // 2), interpolation=cv2.INTER_AREA)
     u, v = planes[height:].reshape(2, height // 2, width // 2)
     cv2.mixChannels([cv2.transform(halved, BGR_TO_UV)], [u, v], [0, 0, 1, 1])

@@ -8,15 +8,16 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from queue import SimpleQueue
 
+import numpy as np
+
 from yolo_dali.encode.movie import Encoded, Movie
-from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.limits import usable_cores
 from yolo_dali.runtime.threads import start_daemon
 
 MIN_STRETCH_FRAMES, STRETCH_FRAMES = 4, 30
 MAX_WAITING_BYTES = 2**31
 
-NumberedPicture = tuple[int, Callable[[], Pixels]]
+NumberedPicture = tuple[int, Callable[[], np.ndarray]]
 
 
 class Encoding:
@@ -36,7 +37,7 @@ class Encoding:
         self._frames = SimpleQueue[NumberedPicture | None]()
         self._encoded: Future[Encoded] | None = None  # It is None between two stretches.
 
-    def add(self, seconds: float, picture: Callable[[], Pixels]) -> None:
+    def add(self, seconds: float, picture: Callable[[], np.ndarray]) -> None:
         """Adds the frame that `picture` returns. That function is called on another thread."""
         self._encoded = self._encoded or self._new_stretch()
         self._frames.put((self._movie.number_for(seconds), picture))

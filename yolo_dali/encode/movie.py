@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import av
+import numpy as np
 
 from yolo_dali.encode.encoder import DEFAULT_CODEC, NOMINAL_RATE, SQUARE, Encoder, EncoderRefusal
 from yolo_dali.live.connection import MAX_PROBE_SECONDS
-from yolo_dali.render.pictures import Pixels
 from yolo_dali.video.capture import open_container, video_tracks
 from yolo_dali.video.demux import pixel_aspect_of
 
@@ -70,7 +70,7 @@ class Movie:
         self._file: _File | None = None
         self._is_closed = False
 
-    def stretch(self, seconds: Sequence[float], pictures: Iterable[Pixels]) -> Callable[[], Encoded]:
+    def stretch(self, seconds: Sequence[float], pictures: Iterable[np.ndarray]) -> Callable[[], Encoded]:
         """Returns the work of encoding these BGR pictures, which it takes one by one."""
         frames = zip(list(map(self.number_for, seconds)), pictures, strict=True)
         return self.open_stretch(frames, HURRIED_THREADS if self._is_live else 1)
@@ -81,7 +81,7 @@ class Movie:
         return next(self._numbers)
 
     def open_stretch(
-        self, frames: Iterator[tuple[int, Pixels]], threads: int = HURRIED_THREADS
+        self, frames: Iterator[tuple[int, np.ndarray]], threads: int = HURRIED_THREADS
     ) -> Callable[[], Encoded]:
         """Does what `stretch` does, for frames that are still to come. Each has its number from `number_for`."""
         turn, self._next_turn = self._next_turn, threading.Event()
@@ -123,7 +123,7 @@ class Movie:
         return _Timeline(self._period_seconds, COARSE_TICKS_PER_SECOND if is_coarse else FINE_TICKS_PER_SECOND)
 
     def _encode(
-        self, frames: Iterator[tuple[int, Pixels]], threads: int, turn: threading.Event, next_turn: threading.Event
+        self, frames: Iterator[tuple[int, np.ndarray]], threads: int, turn: threading.Event, next_turn: threading.Event
     ) -> Encoded:
         with contextlib.ExitStack() as own_turn:
             own_turn.callback(next_turn.set)

@@ -16,7 +16,6 @@ from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.encode.encoder import DEFAULT_CODEC, Encoder, require_encoder
 from yolo_dali.encode.encoding import Encoding, InOrder
 from yolo_dali.pipeline.reading import default_budget
-from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.limits import usable_cores
 
@@ -33,7 +32,7 @@ class _Copier:
         self._spare, self._helpers = SpareFrames(), ThreadPoolExecutor(COPYING_THREADS - 1, "yolo_dali copying")
         self._has_spare_cores = usable_cores() >= 2 * COPYING_THREADS
 
-    def __call__(self, image: Any) -> Pixels:
+    def __call__(self, image: Any) -> np.ndarray:
         array = np.asarray(image.get() if isinstance(image, cv2.UMat) else image)
         if array.dtype != np.uint8 or array.nbytes < LARGE_FRAME_BYTES:
             return array.copy()
@@ -84,7 +83,7 @@ class VideoWriter(_PassesForOpenCvs):
         self._open(*positional, **named)
         return True
 
-    def write(self, image: Pixels) -> None:
+    def write(self, image: np.ndarray) -> None:
         """Takes a BGR frame, or a grey one if isColor is False."""
         if not self.isOpened():
             raise ValueError("this VideoWriter is not open, so the frame would be lost")

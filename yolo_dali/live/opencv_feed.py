@@ -13,7 +13,7 @@ from yolo_dali.decoders import probes
 from yolo_dali.decoders.opencv_video import MendedCapture
 from yolo_dali.live.address import Kind
 from yolo_dali.live.feed import Feed, duration_slack
-from yolo_dali.render.pictures import Pictures, Pixels
+from yolo_dali.render.pictures import Pictures
 from yolo_dali.runtime.logs import log
 
 DECODER_THREADS = 2  # Each further thread delays every frame by one more.
@@ -90,7 +90,7 @@ def _play_remote(feed: Feed, real: cv2.VideoCapture, url: str, timeout_seconds: 
     """
     held: deque[tuple[Pictures | None, float, bool]] = deque()
     capture: AnyCapture = MendedCapture(url, real) if duration else real
-    first_pictures: list[Pixels] | None = (
+    first_pictures: list[np.ndarray] | None = (
         [] if feed.slot.is_interlaced is None and probes.may_garble_interlaced() else None
     )
     held_frames, seconds, last_stamp, longest_step = 1, 0.0, 0.0, 0.0

@@ -6,12 +6,12 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 
 from yolo_dali.decoders.events import Decoder
 from yolo_dali.device.card import Card, card_of
 from yolo_dali.render.geometry import Fit
-from yolo_dali.render.pictures import Pixels
 from yolo_dali.render.placement import Placement
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.errors import CardFailure
@@ -21,7 +21,7 @@ from yolo_dali.runtime.logs import fallback_log
 Device = torch.device | str | int | None
 Output = Literal["numpy", "torch"]
 Size = int | Sequence[int]
-Transforms = Callable[[Pixels], Any] | None
+Transforms = Callable[[np.ndarray], Any] | None
 
 CPU_BY_CHOICE = "the CPU was asked for"
 NO_GPU = "no CUDA device is available"

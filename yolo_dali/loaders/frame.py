@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from yolo_dali.device.card import Card
 from yolo_dali.pipeline import to_host
 from yolo_dali.render.draw import draw
-from yolo_dali.render.pictures import Pictures, Pixels
+from yolo_dali.render.pictures import Pictures
 
 
 class Frame:
@@ -41,13 +41,13 @@ class Frame:
         self._card.lend(self._run.planes)
         return draw(self._card, self._run.planes[self._index], self._run.format)
 
-    def copy(self) -> Pixels:
+    def copy(self) -> np.ndarray:
         """Returns a copy of the picture as a NumPy array."""
         if self._card is None or self._run.on_host:
             return self._run.arrays[self._index].copy()
         return to_host.original(self._card, self._run, self._index)
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Pixels:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a Frame becomes an array only by copying")
         return self.copy().astype(dtype or self.dtype, copy=False)
@@ -71,7 +71,7 @@ def pictures_of(frames: Sequence[Frame]) -> tuple[Card | None, list[Pictures]]:
 class LazyOriginal:
     """Holds a `Frame` until its pixels are first needed, and from then on one array, which the caller may change."""
 
-    def __init__(self, picture: Frame | Pixels) -> None:
+    def __init__(self, picture: Frame | np.ndarray) -> None:
         self.shape, self._picture, self._fetching = picture.shape, picture, threading.Lock()
 
     @property
@@ -82,13 +82,13 @@ class LazyOriginal:
     def is_shown_by(self, picture: object) -> bool:
         return picture is self or picture is self._picture
 
-    def fetch(self) -> Pixels:
+    def fetch(self) -> np.ndarray:
         with self._fetching:
             if isinstance(self._picture, Frame):
                 self._picture = self._picture.copy()
             return self._picture
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Pixels:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         array = self.fetch()
         return array.astype(dtype or array.dtype, copy=bool(copy))
 

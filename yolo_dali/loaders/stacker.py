@@ -8,7 +8,7 @@ import torch
 from yolo_dali.device.card import Card
 from yolo_dali.pipeline.to_host import Download, Downloadable
 from yolo_dali.render.geometry import Fit, Geometry
-from yolo_dali.render.pictures import Pictures, Pixels
+from yolo_dali.render.pictures import Pictures
 from yolo_dali.render.renderer import Placed, Renderer, shapes_of, stack
 
 
@@ -49,14 +49,14 @@ class Stacker:
         made = self._letterboxes(rows, uploads=True)
         return stack([made[row] for row in rows], self._card)
 
-    def array(self, rows: list[Placed]) -> Pixels:
+    def array(self, rows: list[Placed]) -> np.ndarray:
         if _are_alike_on_card(rows):
             return np.stack(list(self._downloaded(self._renderer.on_card([rows]))))
         made = self._letterboxes(rows, uploads=False)
         downloaded = self._downloaded([made[row] for row in rows if not row[0].on_host])
         return np.stack([made[row].numpy()[0] if row[0].on_host else next(downloaded) for row in rows])
 
-    def originals(self, pictures: list[Pictures]) -> list[Pixels]:
+    def originals(self, pictures: list[Pictures]) -> list[np.ndarray]:
         downloaded = self._downloaded([picture for picture in pictures if not picture.on_host])
         return [picture.arrays[0].copy() if picture.on_host else next(downloaded) for picture in pictures]
 
@@ -70,7 +70,7 @@ class Stacker:
         self._from_host = {(row, uploads): images for row, images in made.items() if row[0].on_host}
         return made
 
-    def _downloaded(self, runs: Sequence[Downloadable]) -> Iterator[Pixels]:
+    def _downloaded(self, runs: Sequence[Downloadable]) -> Iterator[np.ndarray]:
         if not (self._card and runs):
             return iter(())
         self._download = self._download or Download(self._card)

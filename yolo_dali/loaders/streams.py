@@ -21,7 +21,6 @@ from yolo_dali.loaders.batch import Batch, scaled
 from yolo_dali.loaders.frame import Frame
 from yolo_dali.loaders.stacker import Stacker
 from yolo_dali.render.geometry import Cropping, Crops, Geometry
-from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.forks import leak_at_fork
 from yolo_dali.runtime.threads import Stopped, ThreadGroup
@@ -119,7 +118,7 @@ class LoadStreams(Loader):
         return [slot.state() for slot in self._fleet.slots]
 
     @property
-    def imgs(self) -> list[Pixels | None]:
+    def imgs(self) -> list[np.ndarray | None]:
         """Each camera's current frame, if it has had one."""
         return [Frame(shown.picture, self._card).copy() if (shown := s.shown) else None for s in self._fleet.slots]
 

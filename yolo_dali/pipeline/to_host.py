@@ -18,7 +18,7 @@ from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.device.card import Card, PinnedBlocks
 from yolo_dali.render.draw import DrawJob, launches
 from yolo_dali.render.geometry import unchanged
-from yolo_dali.render.pictures import Pictures, Pixels
+from yolo_dali.render.pictures import Pictures
 from yolo_dali.runtime import core
 from yolo_dali.runtime.limits import usable_cores
 from yolo_dali.runtime.threads import ThreadGroup, promptly
@@ -34,7 +34,7 @@ _scatter = core.function("scatter", None, ctypes.c_void_p, ctypes.c_int, ctypes.
 class _Part(NamedTuple):
     run: Downloadable
     start: int
-    arrays: list[Pixels]
+    arrays: list[np.ndarray]
 
 
 class Download:
@@ -53,7 +53,7 @@ class Download:
         for thread in range(min(len(starts), len(self._scratches))):
             self._scratch(thread, min(starts.step, len(pictures)) * nbytes)
 
-    def start(self, runs: Sequence[Downloadable]) -> list[Pixels]:
+    def start(self, runs: Sequence[Downloadable]) -> list[np.ndarray]:
         """Starts the download, and returns an array for each frame of each run."""
         self.wait()
         parts = [part for run in runs for part in self._parts(run)]
@@ -97,7 +97,7 @@ class Download:
                 _bring(self._card, part, functools.partial(self._scratch, thread))
 
 
-def original(card: Card, pictures: Pictures, index: int) -> Pixels:
+def original(card: Card, pictures: Pictures, index: int) -> np.ndarray:
     """Downloads one picture as BGR. Any thread may ask, and it waits for none of the caller's work on the GPU."""
     array = np.empty(_shape(pictures), np.uint8)
     with card.working():

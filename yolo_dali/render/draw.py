@@ -13,7 +13,7 @@ import torch
 from yolo_dali.device import kernel
 from yolo_dali.device.card import Card
 from yolo_dali.render.geometry import Fit, Geometry, unchanged
-from yolo_dali.render.pictures import Layout, PixelFormat, Pixels
+from yolo_dali.render.pictures import Layout, PixelFormat
 from yolo_dali.runtime.errors import NotExact
 
 RESIZE_MISMATCH = "this OpenCV build resizes with arithmetic that the GPU kernel does not reproduce"
@@ -68,7 +68,7 @@ def draw(card: Card, source: torch.Tensor, pixels: PixelFormat, geometry: Geomet
 
 
 def draws_the_same(
-    card: Card, source: torch.Tensor, pixels: PixelFormat, expected: Pixels, geometry: Geometry | None = None
+    card: Card, source: torch.Tensor, pixels: PixelFormat, expected: np.ndarray, geometry: Geometry | None = None
 ) -> bool:
     return np.array_equal(draw(card, source, pixels, geometry).cpu().numpy(), expected)
 

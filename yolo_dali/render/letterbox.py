@@ -10,13 +10,13 @@ import torch
 from yolo_dali.device.card import card_of
 from yolo_dali.render.draw import draw, require_exact_resize
 from yolo_dali.render.geometry import PAD_GREY, Fit, Geometry
-from yolo_dali.render.pictures import Layout, PixelFormat, Pixels
+from yolo_dali.render.pictures import Layout, PixelFormat
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.errors import NotExact
 from yolo_dali.runtime.forks import once
 from yolo_dali.runtime.logs import log
 
-Picture = TypeVar("Picture", Pixels, torch.Tensor)
+Picture = TypeVar("Picture", np.ndarray, torch.Tensor)
 GREY = (PAD_GREY, PAD_GREY, PAD_GREY)
 
 
@@ -46,13 +46,13 @@ def letterbox(
     return letterbox_on_host(im, geometry, color), geometry.scale_xy, (pad_x / 2, pad_y / 2)
 
 
-def letterbox_on_host(image: Pixels, geometry: Geometry, color: Sequence[float] = GREY) -> Pixels:
+def letterbox_on_host(image: np.ndarray, geometry: Geometry, color: Sequence[float] = GREY) -> np.ndarray:
     (height, width), top, left = geometry.resized_hw, geometry.top, geometry.left
     borders = top, geometry.output_hw[0] - height - top, left, geometry.output_hw[1] - width - left
     return cv2.copyMakeBorder(resized_on_host(image, geometry), *borders, cv2.BORDER_CONSTANT, value=color)
 
 
-def resized_on_host(image: Pixels, geometry: Geometry) -> Pixels:
+def resized_on_host(image: np.ndarray, geometry: Geometry) -> np.ndarray:
     """Crops and resizes the image. If that changes nothing, the result is a view of the image."""
     (x, y), (height, width) = geometry.origin_xy, geometry.source_hw
     image = image[y : y + height, x : x + width]

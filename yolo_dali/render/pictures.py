@@ -4,13 +4,10 @@ import enum
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-
-Pixels = NDArray[Any]
 
 
 class Layout(enum.IntEnum):
@@ -42,14 +39,14 @@ class Orientation(enum.IntFlag):
     TRANSPOSE = 4
 
     @staticmethod
-    def marker() -> Pixels:
+    def marker() -> np.ndarray:
         """Returns a BGR picture whose turns and mirrorings can all be told apart."""
         image = np.zeros((32, 64, 3), np.uint8)
         image[:16, :16] = 255
         return image
 
     @classmethod
-    def of_marker(cls, shown: Pixels) -> Self:
+    def of_marker(cls, shown: np.ndarray) -> Self:
         """Works out how `marker()` was turned and mirrored to give this picture."""
         turned = shown.shape[0] > shown.shape[1]
         stored = shown.swapaxes(0, 1) if turned else shown
@@ -121,10 +118,10 @@ class Pictures:
     """A run of one format: (H, W, 3) arrays on the host, or the rows of a tensor that the card has finished writing."""
 
     format: PixelFormat
-    data: tuple[Pixels, ...] | torch.Tensor
+    data: tuple[np.ndarray, ...] | torch.Tensor
 
     @classmethod
-    def from_bgr(cls, *images: Pixels) -> Self:
+    def from_bgr(cls, *images: np.ndarray) -> Self:
         return cls(PixelFormat(Layout.BGR, (images[0].shape[0], images[0].shape[1])), images)
 
     def __len__(self) -> int:
@@ -142,7 +139,7 @@ class Pictures:
         return isinstance(self.data, tuple)
 
     @property
-    def arrays(self) -> tuple[Pixels, ...]:
+    def arrays(self) -> tuple[np.ndarray, ...]:
         assert isinstance(self.data, tuple)
         return self.data
 

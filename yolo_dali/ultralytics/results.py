@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from ultralytics.engine.results import Results
 
 from yolo_dali.ahead.lookahead import Place
 from yolo_dali.loaders.frame import Frame, LazyOriginal
-from yolo_dali.render.pictures import Pixels
 
 BATCHES_IN_USE = 2  # The caller's loop still holds the last result while the next batch runs.
 
@@ -61,12 +61,12 @@ class LazyResults(Results):
     __doc__ = Results.__doc__  # Ultralytics shows it when an attribute is missing.
 
     @property
-    def orig_img(self) -> Pixels:
+    def orig_img(self) -> np.ndarray:
         image = vars(self)["orig_img"]
         return image.fetch() if isinstance(image, Original) else image
 
     @orig_img.setter
-    def orig_img(self, image: Pixels) -> None:
+    def orig_img(self, image: np.ndarray) -> None:
         self.__dict__["orig_img"] = image
 
     def new(self) -> Results:

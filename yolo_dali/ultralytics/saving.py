@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import cv2
+import numpy as np
 import torch
 from ultralytics.engine.results import Results
 
 from yolo_dali.encode.encoding import Encoding, InOrder
 from yolo_dali.encode.movie import Pace
 from yolo_dali.pipeline.reading import default_budget
-from yolo_dali.render.pictures import Pixels
 from yolo_dali.ultralytics.cameras import Cameras
 from yolo_dali.ultralytics.parts import Part, Parts
 from yolo_dali.ultralytics.results import Original
@@ -47,7 +47,7 @@ class Drawing:
                 setattr(self._result, name, part)
 
     @torch.inference_mode()
-    def __call__(self) -> Pixels:
+    def __call__(self) -> np.ndarray:
         result = copy.copy(self._result)
         result.orig_img = self._picture.copy()
         return Results.plot(result, **self._settings)
@@ -64,13 +64,13 @@ class SavingAside(Parts):
     _saving: _Saving | None = None
 
     @property
-    def plotted_img(self) -> Pixels | None:
+    def plotted_img(self) -> np.ndarray | None:
         if isinstance(picture := vars(self)["plotted_img"], Drawing):
             self.plotted_img = picture = picture()
         return picture
 
     @plotted_img.setter
-    def plotted_img(self, picture: Pixels | Drawing | None) -> None:
+    def plotted_img(self, picture: np.ndarray | Drawing | None) -> None:
         self.__dict__["plotted_img"] = picture
 
     def write_results(self, i: int, *arguments: Any) -> str:
@@ -106,11 +106,11 @@ class SavingAside(Parts):
         may = self._may_replace if self.video_codec else self._may_work_ahead
         return is_video and (self._saving is not None or (not self.args.save_frames and may(Part.SAVING)))
 
-    def _save_as_ultralytics_does(self, drawn: Future[Pixels], save_path: Path, frame: int | None) -> None:
+    def _save_as_ultralytics_does(self, drawn: Future[np.ndarray], save_path: Path, frame: int | None) -> None:
         self.plotted_img = drawn.result()
         super().save_predicted_images(save_path, frame)
 
-    def _encode(self, path: Path, picture: Callable[[], Pixels]) -> None:
+    def _encode(self, path: Path, picture: Callable[[], np.ndarray]) -> None:
         assert self._saving
         result, dataset, videos = self._written, self.dataset, self._saving.videos
         is_live = dataset.mode == "stream"

@@ -11,8 +11,8 @@ from typing import Any
 
 import av
 import cv2
+import numpy as np
 
-from yolo_dali.render.pictures import Pixels
 from yolo_dali.sources.memory import AsFile, Source
 
 # Before version 19, PyAV refuses a file whose metadata is not UTF-8 unless it is told otherwise.
@@ -71,7 +71,7 @@ def open_with_pyav(name: str, **settings: Any) -> av.container.InputContainer:
     return av.open(name, "r", **settings, **LENIENT_METADATA)
 
 
-def read_image(path: str, flags: int = cv2.IMREAD_COLOR) -> Pixels | None:
+def read_image(path: str, flags: int = cv2.IMREAD_COLOR) -> np.ndarray | None:
     with _plain_name(path) as name:
         return cv2.imread(name, flags)
 

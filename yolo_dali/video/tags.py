@@ -7,7 +7,7 @@ import av
 import av.filter
 import numpy as np
 
-from yolo_dali.render.pictures import CENTRED, Layout, Pixels, Siting
+from yolo_dali.render.pictures import CENTRED, Layout, Siting
 from yolo_dali.runtime.errors import Damaged
 
 SLICE_HEADER_BYTES = 512  # HEVC's lists where each row of blocks begins.
@@ -53,7 +53,7 @@ def _siting(frame: av.VideoFrame) -> Siting:
     return Siting(*(round((256 - int(samples_of(plane)[8, 8])) / 16) for plane in chroma))
 
 
-def samples_of(plane: av.video.plane.VideoPlane, sample: type = np.uint16) -> Pixels:
+def samples_of(plane: av.video.plane.VideoPlane, sample: type = np.uint16) -> np.ndarray:
     return np.frombuffer(bytes(plane), sample).reshape(plane.height, -1)[:, : plane.width]
 
 

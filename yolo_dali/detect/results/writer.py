@@ -29,7 +29,6 @@ from yolo_dali.encode.encoder import is_hardware
 from yolo_dali.encode.encoding import InOrder
 from yolo_dali.encode.movie import Encoded, Movie
 from yolo_dali.pipeline.reading import default_budget
-from yolo_dali.render.pictures import Pixels
 from yolo_dali.runtime.limits import usable_cores
 from yolo_dali.runtime.logs import log
 
@@ -68,7 +67,7 @@ class Maker:
     def __init__(self, options: Namespace, saves: Saves, detector: Detector) -> None:
         self._options, self._saves, self._detector = options, saves, detector
 
-    def make(self, stretch: ResultStretch) -> Iterator[Pixels]:
+    def make(self, stretch: ResultStretch) -> Iterator[np.ndarray]:
         """Fills in the stretch's files, crops and rows as it goes, and yields the drawn frames of a video."""
         frames = [(shot.source, shot.found) for shot in stretch.shots]
         stretch.rows = {table: table.lines(frames) for table in tables_of(self._saves)}
@@ -83,7 +82,7 @@ class Maker:
                 stretch.files.append(_encoded(source.picture, self._drawn(found)))
             found._picture = None
 
-    def _drawn(self, found: Found) -> Pixels:
+    def _drawn(self, found: Found) -> np.ndarray:
         """Draws on the original itself, which saves a copy."""
         options, draw = self._options, self._detector.painter.draw
         return draw(found.original, found.boxes, options.line_thickness, options.hide_labels, options.hide_conf)
@@ -109,7 +108,7 @@ class Maker:
             yield source, found.names[int(kind)], data.getvalue()
 
 
-def _encoded(name: str, picture: Pixels) -> File:
+def _encoded(name: str, picture: np.ndarray) -> File:
     """Encodes a picture in the format of its name, or as a PNG where OpenCV cannot write that, as with a DNG."""
     with contextlib.suppress(cv2.error):
         is_encoded, data = cv2.imencode(name[name.rfind(".") :], picture)
@@ -250,7 +249,7 @@ class Writer:
                 closing.callback(movie.close)
 
 
-def _make(pictures: Iterator[Pixels], encode: Callable[[], Encoded] | None) -> Encoded:
+def _make(pictures: Iterator[np.ndarray], encode: Callable[[], Encoded] | None) -> Encoded:
     encoded = encode() if encode else None
     deque(pictures, maxlen=0)  # The maker must run to its end, also where no encoder takes its pictures.
     return encoded
