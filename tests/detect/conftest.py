@@ -2,7 +2,7 @@ import pytest
 
 from tests.detect.spots import Spots
 from yolo_dali import Detector
-from yolo_dali.detect import command
+from yolo_dali.cli import detect as command
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ import sys
 from tests.detect.spots import Spots
 from yolo_dali import Detector
 from yolo_dali.cli.main import main
-from yolo_dali.detect import command
+from yolo_dali.cli import detect as command
 command.Detector = lambda *given, **named: Detector(Spots(), 64)
 sys.exit(main(sys.argv[1:]))
 """

@@ -16,8 +16,8 @@ import pytest
 from harness import corpus
 from harness.detect_runs import contents
 from tests.detect import spots
+from yolo_dali.cli import detect as command
 from yolo_dali.cli.main import main
-from yolo_dali.detect import command
 from yolo_dali.detect.results import files, record, tables, writer
 from yolo_dali.detect.results.folder import PlanFile
 from yolo_dali.detect.results.record import Record

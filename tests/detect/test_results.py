@@ -15,8 +15,8 @@ import pytest
 from harness import corpus, reference
 from harness.detect_runs import comparable, contents
 from tests.live import servers
+from yolo_dali.cli import detect as command
 from yolo_dali.cli.main import main
-from yolo_dali.detect import command
 from yolo_dali.detect.results import clearing
 from yolo_dali.detect.results.names import NamedSource, Saves, give_names, ranks_of
 from yolo_dali.detect.results.record import Entry, Record

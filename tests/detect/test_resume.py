@@ -15,8 +15,8 @@ from harness.detect_runs import contents
 from tests.detect.test_results import EVERYTHING, put
 from tests.live.servers import free_port
 from tests.support import eventually
+from yolo_dali.cli import detect as command
 from yolo_dali.cli.main import main
-from yolo_dali.detect import command
 from yolo_dali.detect import yolov5 as yolov5_finder
 from yolo_dali.detect.results import writer
 from yolo_dali.detect.results.folder import PlanFile
