@@ -20,7 +20,7 @@ from benchmarks.measure import Bench, Result
 from benchmarks.media import Media
 from yolo_dali.cli.doctor import versions
 from yolo_dali.cli.main import BAD_INPUT
-from yolo_dali.cli.table import print_table
+from yolo_dali.cli.reports import print_table
 from yolo_dali.detect.yolov5 import find
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.limits import usable_cores

@@ -14,7 +14,7 @@ from yolo_dali import LoadImages
 from yolo_dali.cli import plain_opencv, samples
 from yolo_dali.cli.comparison import LoaderSettings, compare
 from yolo_dali.cli.flags import MOVED_BENCH_FLAGS
-from yolo_dali.cli.table import print_table
+from yolo_dali.cli.reports import print_table
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.limits import usable_cores
 from yolo_dali.runtime.logs import printable

@@ -9,10 +9,10 @@ from pathlib import Path
 import cv2
 
 from yolo_dali import __version__
-from yolo_dali.cli import junit, samples
+from yolo_dali.cli import reports, samples
 from yolo_dali.cli.comparison import LoaderSettings, Verdict, compare
 from yolo_dali.cli.flags import NOT_PROVED
-from yolo_dali.cli.table import print_table
+from yolo_dali.cli.reports import print_table
 from yolo_dali.detect.progress import progress_bar
 
 
@@ -39,9 +39,9 @@ def execute(options: argparse.Namespace) -> int:
         _print(verdicts, proved)
     if options.junit:
         cases = [_case(verdict, options.require_gpu) for verdict in verdicts]
-        cases += [junit.Case("--require-gpu", "failure", shortfall)] if shortfall else []
+        cases += [reports.Case("--require-gpu", "failure", shortfall)] if shortfall else []
         context = {**vars(settings), "device": device, "yolo_dali": __version__, "opencv": cv2.__version__}
-        junit.write(options.junit, "yolo-dali check", cases, context)
+        reports.write_junit(options.junit, "yolo-dali check", cases, context)
     if not any(verdict.frames or verdict.opencv_frames for verdict in verdicts):
         if verdicts and all(verdict.gpu_expected for verdict in verdicts):
             raise ValueError("none of the files can be read, so nothing was compared")
@@ -95,9 +95,9 @@ def _note(verdict: Verdict) -> str:
     return verdict.first_difference or verdict.reason
 
 
-def _case(verdict: Verdict, requires_gpu: bool) -> junit.Case:
+def _case(verdict: Verdict, requires_gpu: bool) -> reports.Case:
     message = f"decoder: {verdict.decoder}; frames: {_frames(verdict)}; {_note(verdict)}".removesuffix("; ")
-    case = junit.Case(verdict.file, "passed", message, verdict.seconds)
+    case = reports.Case(verdict.file, "passed", message, verdict.seconds)
     if not verdict.matches or (requires_gpu and verdict.gpu_expected and not verdict.is_proved):
         return case._replace(outcome="failure")
     return case if verdict.frames else case._replace(outcome="skipped")

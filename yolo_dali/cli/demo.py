@@ -10,7 +10,7 @@ import torch
 from yolo_dali import LoadImages, letterbox
 from yolo_dali.cli import comparison, samples
 from yolo_dali.cli.comparison import LoaderSettings, compare
-from yolo_dali.cli.table import print_table
+from yolo_dali.cli.reports import print_table
 from yolo_dali.runtime import arguments
 
 CLIPS_HW = {"landscape": (720, 1280), "portrait": (854, 480), "square": (500, 500), "ultra-wide": (350, 1400)}

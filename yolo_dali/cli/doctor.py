@@ -16,7 +16,7 @@ import torch
 from yolo_dali import __version__
 from yolo_dali.cli import samples, torch_build
 from yolo_dali.cli.comparison import LoaderSettings, compare
-from yolo_dali.cli.table import print_table
+from yolo_dali.cli.reports import print_table
 from yolo_dali.decoders import probes
 from yolo_dali.decoders.fallback import attempt
 from yolo_dali.decoders.jpeg_decoder import require_exact_jpeg

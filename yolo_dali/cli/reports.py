@@ -1,4 +1,4 @@
-"""Writes the XML report that CI services read."""
+"""What the commands report with: plain-text tables, and the XML that CI services read."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +8,13 @@ from xml.etree import ElementTree
 from yolo_dali.runtime.logs import printable
 
 
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
 class Case(NamedTuple):
     name: str
     outcome: Literal["passed", "failure", "skipped"]
@@ -15,7 +22,7 @@ class Case(NamedTuple):
     seconds: float = 0.0
 
 
-def write(path: Path, title: str, cases: Sequence[Case], properties: Mapping[str, object]) -> None:
+def write_junit(path: Path, title: str, cases: Sequence[Case], properties: Mapping[str, object]) -> None:
     outcomes = [case.outcome for case in cases]
     counts = {"tests": len(cases), "failures": outcomes.count("failure"), "skipped": outcomes.count("skipped")}
     root = ElementTree.Element("testsuites")
