@@ -18,6 +18,7 @@ from yolo_dali.runtime.logs import log
 
 Picture = TypeVar("Picture", np.ndarray, torch.Tensor)
 GREY = (PAD_GREY, PAD_GREY, PAD_GREY)
+_warn_once = once(log.warning)
 
 
 def letterbox(
@@ -68,7 +69,7 @@ def _letterbox_tensor(image: torch.Tensor, geometry: Geometry, color: Sequence[f
         try:
             require_exact_resize(card)
         except NotExact as refusal:
-            _warn_of_host_resize(str(refusal))
+            _warn_once("letterbox runs on the CPU: %s", str(refusal))
         else:
             # OpenCV rounds, saturates and extends a colour; one padded pixel shows the result.
             fill = cv2.copyMakeBorder(np.zeros((1, 1, 3), np.uint8), 1, 0, 0, 0, cv2.BORDER_CONSTANT, value=color)
@@ -77,8 +78,3 @@ def _letterbox_tensor(image: torch.Tensor, geometry: Geometry, color: Sequence[f
             boxed[geometry.top :, geometry.left :][: resized.shape[0], : resized.shape[1]] = resized
             return boxed
     return torch.from_numpy(letterbox_on_host(image.cpu().numpy(), geometry, color)).to(image.device)
-
-
-@once
-def _warn_of_host_resize(reason: str) -> None:
-    log.warning("letterbox runs on the CPU: %s", reason)

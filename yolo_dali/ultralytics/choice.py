@@ -12,6 +12,7 @@ from yolo_dali.runtime.logs import fallback_log
 
 OLDEST, TESTED = "8.4.175", "8.4.190"  # Every release but the tested one is probed.
 OWN_LOADER = "Ultralytics' own loader is used, because %s"
+_warn_once = functools.cache(fallback_log.warning)  # Programs ask for the predictor at every call.
 
 
 def predictor(model: Any, *, video_codec: str | None = None, on_error: str = "raise") -> type:
@@ -48,19 +49,10 @@ def predictor(model: Any, *, video_codec: str | None = None, on_error: str = "ra
             reason = f"{theirs.__name__} prepares its pictures in its own way"
     if video_codec:
         raise ValueError(f"video_codec needs yolo_dali's predictor, which cannot be used because {reason}")
-    _say_once(reason)
+    _warn_once(OWN_LOADER, reason)
     return theirs
-
-
-@functools.cache  # Programs ask for the predictor at every call.
-def _say_once(reason: str) -> None:
-    fallback_log.warning(OWN_LOADER, reason)
 
 
 def why_too_old() -> str:
     installed, oldest = ([*map(int, re.findall(r"\d+", each)[:3])] for each in (ultralytics.__version__, OLDEST))
     return f"Ultralytics {OLDEST} or newer is needed, and this is {ultralytics.__version__}" * (installed < oldest)
-
-
-def is_tested() -> bool:
-    return ultralytics.__version__ == TESTED

@@ -19,7 +19,7 @@ from ultralytics.utils import LOGGER
 
 from yolo_dali.encode.writers import OPENCV_WRITER
 from yolo_dali.runtime.logs import fallback_log, log
-from yolo_dali.ultralytics import choice
+from yolo_dali.ultralytics.choice import TESTED
 from yolo_dali.ultralytics.parts import Part
 from yolo_dali.ultralytics.predictors import with_our_parts
 
@@ -38,7 +38,7 @@ TRIALS: dict[Part, tuple[str, list[dict[str, Any]]]] = {
 
 
 def is_proved(part: Part, tracker: str | None = None) -> bool:
-    return choice.is_tested() or agrees(part, tracker)
+    return ultralytics.__version__ == TESTED or agrees(part, tracker)
 
 
 @functools.cache
