@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from yolo_dali.cli.flags import UNSUPPORTED_SWITCHES
 from yolo_dali.detect.command.camera_job import detect_on_cameras
 from yolo_dali.detect.command.file_job import detect_in_files
-from yolo_dali.detect.command.job import Invocation
-from yolo_dali.detect.command.ranks import Rank
+from yolo_dali.detect.command.job import Invocation, Rank
 from yolo_dali.detect.detector import Detector
 from yolo_dali.detect.feeds import download, is_camera, is_screen
 from yolo_dali.detect.stopping import Stop

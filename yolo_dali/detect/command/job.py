@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import os
 import time
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
@@ -11,8 +13,8 @@ from typing import Any
 
 import cv2
 import psutil
+import torch
 
-from yolo_dali.detect.command.ranks import Rank
 from yolo_dali.detect.detector import Detections, Detector
 from yolo_dali.detect.feeds import AnyFeed, CameraFeed, ScreenFeed
 from yolo_dali.detect.found import Found
@@ -22,8 +24,59 @@ from yolo_dali.detect.results.record import Entry
 from yolo_dali.detect.results.writer import Shot, Writer
 from yolo_dali.detect.stopping import Stop
 from yolo_dali.encode.movie import Movie
+from yolo_dali.runtime import arguments
 from yolo_dali.runtime.logs import printable
 from yolo_dali.runtime.threads import promptly
+
+POLL_SECONDS = 0.1
+
+
+class Rank:
+    """This process's place among those that torchrun has started."""
+
+    def __init__(self) -> None:
+        self.count = int(os.environ.get("WORLD_SIZE", 1))
+        self.index = int(os.environ.get("RANK", 0)) if self.count > 1 else 0
+
+    def own_device(self, asked: str) -> torch.device | str:
+        """Picks this rank's GPU by its local number, from a list such as "0,1", or else from all GPUs."""
+        device = arguments.device(asked)
+        if self.count > 1 and device.type == "cuda":
+            all_gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+            gpus = asked.split(",") if asked.strip("cuda: ") else all_gpus
+            device = arguments.device(gpus[int(os.environ.get("LOCAL_RANK", 0)) % len(gpus)])
+        if device.index:
+            torch.cuda.set_device(device)
+        return device if device.type == "cuda" else asked  # `Detector` warns if the CPU was not asked for.
+
+    def tell(self, subject: str, path: Path) -> None:
+        """Passes a path from the first rank to the others, which wait for it in `hear`."""
+        if self.count > 1:
+            self._store.set(self._key(subject), os.fsencode(path))
+
+    def hear(self, subject: str) -> Path:
+        return Path(os.fsdecode(self._store.get(self._key(subject))))
+
+    def meet(self, stop: Stop) -> bool:
+        """Waits until all ranks have come here, and returns False if a signal comes first."""
+        # The first rank may be the store's server, so it also waits until the others have left.
+        for subject, must_wait in (("here", True), ("left", self.index == 0)):
+            count = self._store.add(self._key(subject), 1) if self.count > 1 and not stop.signal else self.count
+            while must_wait and count < self.count and not stop.signal:
+                time.sleep(POLL_SECONDS)
+                count = self._store.add(self._key(subject), 0)
+        return not stop.signal
+
+    @staticmethod
+    def _key(subject: str) -> str:
+        return f"yolo_dali/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{subject}"
+
+    @functools.cached_property
+    def _store(self) -> Any:
+        """The store is kept to the end, since the first rank may be its server."""
+        from torch.distributed.rendezvous import rendezvous
+
+        return next(rendezvous("env://"))[0]
 
 
 @dataclass
