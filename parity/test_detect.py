@@ -14,7 +14,6 @@ from harness.compare import assert_same_bytes
 from harness.detect_runs import comparable, lines
 from yolo_dali import Detector, LoadImages
 from yolo_dali.cli.main import main
-from yolo_dali.detect import batched
 from yolo_dali.encode.movie import Movie
 
 ON_GPU = torch.cuda.is_available()
@@ -93,7 +92,7 @@ def test_crops_of_like_names_and_a_second_run(runs, source):
 
 
 def test_the_detector_finds_detect_pys_boxes(runs, source):
-    runs.patch.setattr(batched, "CPU_BATCH", 2)
+    runs.patch.setattr("yolo_dali.detect.detector.CPU_BATCH", 2)
     theirs = runs.theirs("--save-txt --save-conf --nosave")
     detector, counts = Detector(runs.yolov5.weights(), 320, yolov5=runs.yolov5.root), collections.Counter()
     results = list(detector(source))

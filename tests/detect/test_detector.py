@@ -15,7 +15,7 @@ from tests.detect import spots
 from tests.live import servers
 from tests.support import our_threads
 from yolo_dali import Detector
-from yolo_dali.detect import batched
+from yolo_dali.detect import detector as detecting
 from yolo_dali.detect.model import ModelError
 from yolo_dali.inference.nms import Suppression
 
@@ -77,7 +77,7 @@ def test_an_error_comes_after_the_results_before_it(detector, tmp_path):
     assert list(results.skipped) == [str(tmp_path / "5.jpg")]
 
 
-@pytest.mark.parametrize(("owner", "step"), [(batched, "scaled"), (Suppression, "__call__")])
+@pytest.mark.parametrize(("owner", "step"), [(detecting, "scaled"), (Suppression, "__call__")])
 def test_batches_shrink_when_memory_runs_out(detector, source, monkeypatch, owner, step):
     expected, work, room = boxes_of(detector(source)), getattr(owner, step), 1
 
