@@ -13,7 +13,7 @@ from yolo_dali.cli import reports, samples
 from yolo_dali.cli.comparison import LoaderSettings, Verdict, compare
 from yolo_dali.cli.flags import NOT_PROVED
 from yolo_dali.cli.reports import print_table
-from yolo_dali.detect.progress import progress_bar
+from yolo_dali.detect.terminal import progress_bar
 
 
 def execute(options: argparse.Namespace) -> int:

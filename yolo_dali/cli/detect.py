@@ -12,7 +12,7 @@ from yolo_dali.detect.command.file_job import detect_in_files
 from yolo_dali.detect.command.job import Invocation, Rank
 from yolo_dali.detect.detector import Detector
 from yolo_dali.detect.feeds import download, is_camera, is_screen
-from yolo_dali.detect.stopping import Stop
+from yolo_dali.detect.terminal import Stop
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.logs import log
 

@@ -16,10 +16,10 @@ from pathlib import Path
 from yolo_dali.detect.command.job import DetectionJob, Invocation
 from yolo_dali.detect.feeds import AnyFeed, CameraFeed, open_live, states_of
 from yolo_dali.detect.found import Found
-from yolo_dali.detect.progress import log_with_times
 from yolo_dali.detect.results import record
 from yolo_dali.detect.results.record import Entry
 from yolo_dali.detect.results.writer import Shot
+from yolo_dali.detect.terminal import log_with_times
 from yolo_dali.encode.encoder import require_encoder
 from yolo_dali.encode.movie import Form, Movie, Pace
 from yolo_dali.live.mailbox import CameraState

@@ -18,11 +18,10 @@ import torch
 from yolo_dali.detect.detector import Detections, Detector
 from yolo_dali.detect.feeds import AnyFeed, CameraFeed, ScreenFeed
 from yolo_dali.detect.found import Found
-from yolo_dali.detect.progress import progress_bar
 from yolo_dali.detect.results.folder import Folder, settings_of
 from yolo_dali.detect.results.record import Entry
 from yolo_dali.detect.results.writer import Shot, Writer
-from yolo_dali.detect.stopping import Stop
+from yolo_dali.detect.terminal import Stop, progress_bar
 from yolo_dali.encode.movie import Movie
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.logs import printable

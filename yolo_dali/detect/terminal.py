@@ -1,11 +1,13 @@
-"""A progress bar that log lines leave whole, and a log with times for a run that has no bar."""
+"""How a run meets its terminal or service manager: the signals that stop it, its progress bar, and its log."""
 
 import contextlib
 import logging
 import os
+import signal
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO, cast
 
 from tqdm import tqdm
@@ -13,6 +15,34 @@ from tqdm.contrib import DummyTqdmFile
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from yolo_dali.runtime.logs import log
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Stop:
+    """Ends a run at the first signal. Until there is something to `wake`, that raises `KeyboardInterrupt`."""
+
+    def __init__(self) -> None:
+        self.signal: signal.Signals | None = None
+        self.wake: Callable[[], None] | None = None
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        heeded = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # nohup's choice holds.
+        earlier = {number: signal.signal(number, self._handle) for number in heeded}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if self.signal is None:
+            self.signal = signal.Signals(number)
+            if self.wake is None:
+                raise KeyboardInterrupt
+            # The interrupted thread may hold the locks that `wake` needs.
+            threading.Thread(target=self.wake, name="yolo_dali stopping").start()
 
 
 @contextlib.contextmanager
