@@ -8,19 +8,19 @@ from harness import reference
 from harness.compare import assert_same_bytes
 from yolo_dali import LoadImages, LoadStreams
 from yolo_dali.device.card import RECENT_REQUESTS, PinnedBlocks
-from yolo_dali.pipeline import to_host
+from yolo_dali.pipeline import finish
 
 
 def is_pinned(array):
     return not array.flags.owndata
 
 
-@pytest.mark.parametrize("part_bytes", [1, 2**18, to_host.PART_BYTES])
+@pytest.mark.parametrize("part_bytes", [1, 2**18, finish.PART_BYTES])
 def test_no_result_lies_in_pinned_memory(long_clip, card, monkeypatch, part_bytes):
     blocks, pin = [], card.pinned_array
     monkeypatch.setattr(card, "pinned_array", lambda nbytes: blocks.append(pin(nbytes)) or blocks[-1])
-    monkeypatch.setattr(to_host, "PinnedBlocks", lambda card: PinnedBlocks(card))
-    monkeypatch.setattr(to_host, "PART_BYTES", part_bytes)
+    monkeypatch.setattr(finish, "PinnedBlocks", lambda card: PinnedBlocks(card))
+    monkeypatch.setattr(finish, "PART_BYTES", part_bytes)
     with LoadImages(long_clip, 64) as loader, LoadStreams(long_clip, 64) as cameras:
         kept, (_, im, im0s, *_) = [item[1:3] for item in loader], next(cameras)
     assert blocks

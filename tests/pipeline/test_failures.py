@@ -9,7 +9,7 @@ from harness import corpus
 from tests.support import our_threads
 from yolo_dali import LoadImages, LoadStreams
 from yolo_dali.live.camera import Camera
-from yolo_dali.pipeline import to_host
+from yolo_dali.pipeline import finish
 from yolo_dali.pipeline.ordered import OrderedQueue
 
 
@@ -57,7 +57,7 @@ def test_a_worker_that_fails_between_jobs(mixed, device, monkeypatch):
 
 
 def test_a_run_is_not_lost_to_the_next_ones_failure(long_clip, card, monkeypatch):
-    start, lengths = to_host.Download.start, []
+    start, lengths = finish.Download.start, []
 
     def once(self, runs):
         if lengths:
@@ -65,7 +65,7 @@ def test_a_run_is_not_lost_to_the_next_ones_failure(long_clip, card, monkeypatch
         lengths.append(len(runs[0]))
         return start(self, runs)
 
-    monkeypatch.setattr(to_host.Download, "start", once)
+    monkeypatch.setattr(finish.Download, "start", once)
     seen = []
     with pytest.raises(KeyError):
         seen.extend(LoadImages(long_clip, 64))

@@ -18,7 +18,7 @@ from yolo_dali import LoadImages
 from yolo_dali.decoders.nvdec import Nvdec
 from yolo_dali.device import driver
 from yolo_dali.loaders import base
-from yolo_dali.pipeline import to_host
+from yolo_dali.pipeline import finish
 from yolo_dali.render import renderer
 from yolo_dali.runtime.errors import CardFailure
 
@@ -168,7 +168,7 @@ def test_no_room_for_the_originals_is_a_fallback_too(long_clip, check, card, mon
     def refuse(self, pictures):
         raise CardFailure("no room")
 
-    monkeypatch.setattr(to_host.Download, "make_room", refuse)
+    monkeypatch.setattr(finish.Download, "make_room", refuse)
     assert check(long_clip, "ffmpeg", img_size=64).decoders[str(long_clip)].reason == "no room"
 
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import DTypeLike
 
 from yolo_dali.device.card import Card
-from yolo_dali.pipeline import to_host
+from yolo_dali.pipeline import finish
 from yolo_dali.render.draw import draw
 from yolo_dali.render.pictures import Pictures
 
@@ -45,7 +45,7 @@ class Frame:
         """Returns a copy of the picture as a NumPy array."""
         if self._card is None or self._run.on_host:
             return self._run.arrays[self._index].copy()
-        return to_host.original(self._card, self._run, self._index)
+        return finish.original(self._card, self._run, self._index)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from yolo_dali.device.card import Card
-from yolo_dali.pipeline.to_host import Download, Downloadable
+from yolo_dali.pipeline.finish import Download, Downloadable
 from yolo_dali.render.geometry import Fit, Geometry
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.render.renderer import Placed, Renderer, shapes_of, stack
