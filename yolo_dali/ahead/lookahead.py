@@ -34,8 +34,6 @@ class Upcoming:
 
 
 class Place(NamedTuple):
-    """Where a frame is among those that are known."""
-
     frames: Upcoming
     row: int
 

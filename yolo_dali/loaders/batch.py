@@ -149,7 +149,6 @@ class Slice(NamedTuple):
         return images if self.stop - self.start == len(self.run.positions) else images[self.start : self.stop]
 
     def split(self, count: int) -> tuple[Slice, Slice]:
-        """Splits the slice after so many frames."""
         middle = min(self.start + count, self.stop)
         head = self._replace(stop=middle, paths=self.paths[:count])
         return head, self._replace(start=middle, paths=self.paths[count:])

@@ -50,7 +50,6 @@ class ImageJobs:
         self._batch_files, self._opencv_share = math.inf, 0.0  # These tell what the latest images were like.
 
     def jobs(self, images: Sequence[Image]) -> Iterator[Job]:
-        """Shares consecutive image files out among jobs."""
         cores, start, outputs = min(usable_cores(), MAX_OPENCV_THREADS), 0, self._finisher.outputs
         if len(images) > 1:
             self._opencv_share = float(isinstance(attempt(self._peek, images[0][1]), NotExact))

@@ -43,8 +43,6 @@ class Geometry:
 
 
 class Fit(NamedTuple):
-    """The caller's letterbox settings."""
-
     target_hw: tuple[int, int]
     stride: int = 32
     auto: bool = True

@@ -37,8 +37,6 @@ class Refusal(Exception):
 
 
 class Span(NamedTuple):
-    """The frames that a client wants of its file."""
-
     interval: float | None = None
     start: float | None = None
     end: float | None = None

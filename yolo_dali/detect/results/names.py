@@ -15,8 +15,6 @@ NUMBERED = re.compile(r"(.*)_(0|[1-9]\d*)", re.DOTALL)
 
 
 class Saves(NamedTuple):
-    """The kinds of result that a run writes."""
-
     pictures: bool
     labels: bool
     crops: bool
