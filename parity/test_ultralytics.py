@@ -177,6 +177,9 @@ def test_odd_files(predictor, new_model, card, tmp_path):
     whole = corpus.image(tmp_path / "whole.jpg").read_bytes()
     (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) * 2 // 3])
     (tmp_path / "padded.jpg").write_bytes(corpus.pillow_image(tmp_path / "p.jpg", progressive=True).read_bytes() + b"0")
+    head, scan, last = (tmp_path / "p.jpg").read_bytes().rpartition(b"\xff\xda")
+    comment = b"\xff\xfe\0\4\xff\xd9"  # It holds the bytes of an end marker.
+    (tmp_path / "false-end.jpg").write_bytes(head + comment + scan + last[: len(last) // 2])
     (tmp_path / "empty.png").touch()
     corpus.with_app1(corpus.image(tmp_path / "turned.jpg"), corpus.exif(6))
     cv2.imwrite(str(tmp_path / "deep.png"), next(corpus.noisy((50, 70))).astype(np.uint16) * 251)

@@ -1,6 +1,7 @@
 """Our files, in the form and by the rules of Ultralytics' `LoadImagesAndVideos`."""
 
 import itertools
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -14,7 +15,6 @@ from ultralytics.utils.patches import imread
 
 from yolo_dali.ahead.lookahead import Place, Upcoming
 from yolo_dali.decoders.events import Decoder, Event, Opened, Problem, Rendered, Routed
-from yolo_dali.decoders.opencv_image import is_cut_off_jpeg
 from yolo_dali.loaders.base import Loader, Size
 from yolo_dali.loaders.batch import Gathering, Slice, one_behind
 from yolo_dali.loaders.frame import Frame
@@ -26,6 +26,7 @@ from yolo_dali.render.geometry import PAD_GREY
 from yolo_dali.render.letterbox import letterbox_on_host
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.render.renderer import stack
+from yolo_dali.sources.content import JPEG_END, JPEG_START
 from yolo_dali.ultralytics.results import Foresee, Original, Originals
 from yolo_dali.video.sampling import START, Sampling
 
@@ -102,7 +103,7 @@ class Reader(Loader):
         if event.file >= self._image_count:
             return False
         if isinstance(event, Rendered):
-            return decoder.is_fallback and is_cut_off_jpeg(self.files[event.file])
+            return decoder.is_fallback and _is_unfinished_jpeg(self.files[event.file])
         return isinstance(event, Problem) and event.lost == "all"
 
     def _read_as_ultralytics_does(self, file: int) -> Rendered | None:
@@ -113,6 +114,11 @@ class Reader(Loader):
         planes = letterbox_on_host(pixels, geometry).transpose(2, 0, 1)[None, ::-1].copy()
         images = torch.from_numpy(planes).to(self.device)
         return Rendered(file, (START,), geometry, images, Pictures.from_bgr(pixels), files=[file])
+
+
+def _is_unfinished_jpeg(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(3) == JPEG_START and os.pread(file.fileno(), 2, os.path.getsize(path) - 2) != JPEG_END
 
 
 def _originals(slices: Sequence[Slice], reader: Reader) -> Iterator[Original]:
