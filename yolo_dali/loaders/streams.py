@@ -135,8 +135,8 @@ class LoadStreams(Loader):
             if not (views := self._collect()):
                 raise StopIteration
             pictures, stacker = [view.arrival.picture for view in views], self._stacker
-            frames = [Frame(picture, self._card) for picture in pictures]
-            originals: list[Any] = stacker.originals(pictures) if self._as_arrays else frames
+            frames = (Frame(picture, self._card) for picture in pictures)
+            originals: list[Any] = stacker.originals(pictures) if self._as_arrays else list(frames)
             images: Any
             if self.transforms:
                 images = np.stack([self.transforms(np.asarray(original)) for original in originals])
