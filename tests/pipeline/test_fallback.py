@@ -141,6 +141,15 @@ def test_a_cut_off_jpeg_is_listed_as_damaged(tmp_path, device, settings):
     assert list(loader.damaged) == [str(tmp_path / "cut.jpg")]
 
 
+def test_an_end_marker_in_a_comment_does_not_hide_a_cut(tmp_path, device):
+    path = corpus.image(tmp_path / "cut.jpg", settings=(cv2.IMWRITE_JPEG_PROGRESSIVE, 1))
+    head, scan, last = path.read_bytes().rpartition(b"\xff\xda")
+    path.write_bytes(head + b"\xff\xfe\0\4\xff\xd9" + scan + last[: len(last) // 2])
+    loader = LoadImages(path, device=device)
+    assert len(list(loader)) == 1
+    assert list(loader.damaged) == [str(path)]
+
+
 def fail_from_call(monkeypatch, owner, name, first_failure, error=None):
     calls, works = itertools.count(), getattr(owner, name)
 

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 import stat
 
 import cv2
@@ -23,7 +24,7 @@ FLATTENED = (
     f"its 16-bit values shrink to at most {FEW_LEVELS} grey levels, as they do in YOLOv5, so a model will see little; "
     "stretch them to 8 bits first"
 )
-JPEG_SCAN = b"\xff\xda"
+JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # It matches the end, and all that have a length.
 
 
 def read(file: int, source: Source, route: Decoder, spare: SpareFrames | None) -> list[Event]:
@@ -35,13 +36,13 @@ def read(file: int, source: Source, route: Decoder, spare: SpareFrames | None) -
             return [Routed(file, route), Decoded.still(Pictures.from_bgr(source.content.copy()), [file])]
     try:
         opened = AsFile(source)
-        problems = [Problem(file, CUT_OFF)] * is_cut_off_jpeg(opened.path)
+        problems = [Problem(file, CUT_OFF)] if _is_cut_off_jpeg(opened.path) else []
         pixels = read_image(opened.path)
         if pixels is None:
             raise ValueError(_why_unreadable(opened.path))
         if pixels.size > 3 * MAX_PIXELS:  # OpenCV's own limit can be raised.
             raise ValueError(TOO_LARGE)
-        remarks = [Problem(file, FLATTENED, lost="none")] * _is_flattened(opened.path, pixels)
+        remarks = [Problem(file, FLATTENED, lost="none")] if _is_flattened(opened.path, pixels) else []
     except OSError as error:
         cause = str(error.strerror).lower()
     except cv2.error as error:
@@ -69,16 +70,15 @@ def _is_flattened(path: str, pixels: np.ndarray) -> bool:
     return stored is not None and stored.dtype == np.uint16 and len(np.unique(stored[some])) > FEW_LEVELS
 
 
-def is_cut_off_jpeg(path: str) -> bool:
+def _is_cut_off_jpeg(path: str) -> bool:
     """Tells whether a JPEG lacks its end marker. libjpeg makes up the rest of such a picture, and reports no error."""
     with open(path, "rb", opener=lambda name, _: os.open(name, WITHOUT_WAITING)) as file:
         if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
             raise ValueError("it is not a regular file")
-        if file.read(2) != JPEG_START[:2]:
-            return False
-        while len(header := file.read(4)) == 4 and header[0] == 0xFF and not header.startswith(JPEG_SCAN):
-            file.seek(-3 if header[1] == 0xFF else max(int.from_bytes(header[2:]) - 2, 0), os.SEEK_CUR)
-        if len(header) < 4 or os.pread(file.fileno(), 2, status.st_size - 2) == JPEG_END:  # Mapping is slow.
+        if file.read(2) != JPEG_START[:2] or os.pread(file.fileno(), 2, status.st_size - 2) == JPEG_END:
             return False
         with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-            return content.rfind(JPEG_END, file.tell()) < 0
+            at = 2
+            while (marker := JPEG_MARKER.search(content, at)) and marker[0] != JPEG_END:
+                at = marker.end() + int.from_bytes(content[marker.end() : marker.end() + 2])
+            return marker is None
