@@ -30,9 +30,9 @@ MAX_ARRAY_SAMPLES = 48 * 2**20  # The BGR of two runs is on the host at once.
 BYTES_PER_SAMPLE = 3  # A sample takes one byte, and its coefficient two.
 STAGING_BYTES, STAGING_BYTES_PER_FILE = 64 * 2**20, 4 * 2**20
 MAX_WAITING_BYTES, MAX_UPLOADED_BYTES = 4 * 2**20, 48 * 2**20  # Of the pictures that share a run of DALI on the GPU.
-IS_ARRAY = "an array needs no decoder"
 
 Image = tuple[int, Source]  # The number is its index among the files.
+_successor = functools.partial(successor, FIRST_CHOICE, situation=Situation.STILL_IMAGE)
 
 
 class ImageJobs:
@@ -52,7 +52,8 @@ class ImageJobs:
     def jobs(self, images: Sequence[Image]) -> Iterator[Job]:
         cores, start, outputs = min(usable_cores(), MAX_OPENCV_THREADS), 0, self._finisher.outputs
         if len(images) > 1:
-            self._opencv_share = float(isinstance(attempt(self._peek, images[0][1]), NotExact))
+            first = images[0][1]
+            self._opencv_share = float(_is_array(first) or isinstance(attempt(self._peek, first), NotExact))
         while start < len(images):
             letterbox_bytes = 3 * math.prod(outputs.fit.target_hw) * (outputs.cropping.most if outputs.cropping else 1)
             most = min(self._batch_files, self._batch_bytes / letterbox_bytes, MAX_IMAGES_PER_JOB)
@@ -78,9 +79,9 @@ class ImageJobs:
 
     def _read(self, images: Sequence[Image]) -> Events:
         while images:
-            for _, stretch in itertools.groupby(self._on_card(images), lambda outcome: isinstance(outcome, NotExact)):
+            for kind, stretch in itertools.groupby(self._on_card(images), type):
                 alike = list(stretch)
-                if isinstance(alike[0], Rendered):
+                if kind is Rendered:
                     yield from (Routed(images[0][0], Decoder("nvjpeg")), *alike)
                     images = images[sum(len(run.files) for run in alike) :]
                 else:
@@ -88,23 +89,23 @@ class ImageJobs:
                     images = images[len(alike) :]
 
     def _on_card(self, images: Sequence[Image]) -> list[Any]:
-        """Returns the finished runs of as many images as make a batch, with a refusal in the place of each other."""
+        """Returns the finished runs of as many images as make a batch, and a `Decoder` for each that the host reads."""
         sources = list(next(itertools.groupby((source for _, source in images), _is_array))[1])
 
         def decode() -> list[Any]:
-            staged, in_order = self._staged(sources), self._finisher.outputs.in_order
-            return self._finished(jpeg_decoder.decode(self._placement.decoding_card(), staged, images[0][0], in_order))
+            card, in_order = self._placement.decoding_card(), self._finisher.outputs.in_order
+            if _is_array(sources[0]):
+                return [Decoder("array")] * len(sources)
+            return self._finished(jpeg_decoder.decode(card, self._staged(sources), images[0][0], in_order))
 
         outcomes = [outcome] * len(sources) if isinstance(outcome := attempt(decode), NotExact) else outcome
-        refused = sum(isinstance(each, NotExact) for each in outcomes)
-        count = refused + sum(len(each.files) for each in outcomes if isinstance(each, Rendered))
-        self._opencv_share = (self._opencv_share + refused / count) / 2
-        return outcomes
+        left = sum(not isinstance(each, Rendered) for each in outcomes)
+        count = left + sum(len(each.files) for each in outcomes if isinstance(each, Rendered))
+        self._opencv_share = (self._opencv_share + left / count) / 2
+        return [_successor(each) if isinstance(each, NotExact) else each for each in outcomes]
 
     def _staged(self, sources: Sequence[Source]) -> jpeg_decoder.Staged:
         card, capacity = self._placement.decoding_card(), min(STAGING_BYTES, STAGING_BYTES_PER_FILE * len(sources))
-        if _is_array(sources[0]):
-            raise NotExact(IS_ARRAY)
         files: list[Any] = [source if isinstance(source, str) else source.content for source in sources]
         with card.working():
             staged = jpeg_decoder.read(files, card.keep(PinnedBlocks).array, capacity, self._batch_bytes)
@@ -115,8 +116,7 @@ class ImageJobs:
             jpeg_decoder.require_exact_jpeg(card)
         return staged
 
-    def _with_opencv(self, images: Sequence[Image], refusals: Sequence[NotExact]) -> Iterator[Event]:
-        routes = [successor(FIRST_CHOICE, refusal, Situation.STILL_IMAGE) for refusal in refusals]
+    def _with_opencv(self, images: Sequence[Image], routes: list[Decoder]) -> Iterator[Event]:
         while images:
             # If the GPU fails after an upload, the host no longer has those pictures, and reads them again.
             outcome = attempt(self._opencv_batch, images, routes, self._finisher.upload_card)
@@ -129,9 +129,8 @@ class ImageJobs:
         events: list[Event] = []
         count = host_bytes = card_bytes = 0
         while count < len(images) and host_bytes <= self._host_bytes and card_bytes <= self._uploaded_bytes:
-            route = Decoder("array") if routes[count].reason == IS_ARRAY else routes[count]
             try:
-                events += opencv_image.read(*images[count], route, self._spare)
+                events += opencv_image.read(*images[count], routes[count], self._spare)
             except Exception:
                 if not count:
                     raise
