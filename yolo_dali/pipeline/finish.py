@@ -175,7 +175,7 @@ class Finisher:
             yield self.finish([Decoded(run.file, pictures, run.positions[part])])[0]
 
     def start_arrays(self, run: Rendered) -> None:
-        """Starts the download, if arrays are wanted. The caller's thread does it, so that waiting runs take none."""
+        """Starts the download, if arrays are wanted. Runs that are still queued thus take no memory on the host."""
         if not (self.outputs.arrays and run.pictures):
             return
         images: Sequence[object] | None

@@ -36,6 +36,7 @@ class Reading:
         self._group, is_lone_image = ThreadGroup(), len(items) == 1 and not isinstance(items[0], Video)
         budget_bytes = 0 if is_lone_image else budget_bytes or default_budget(placement.card)
         self.queue, images = OrderedQueue(self._group, budget_bytes), ImageJobs(placement, finisher, budget_bytes)
+        self._videos = VideoJobs(placement, finisher, budget_bytes, self.queue.is_replaced, self._group)
         # The caller's thread reads a lone image sooner than others could start.
         self._lone = next(images.jobs(items)).work() if is_lone_image else None
         if self._lone:
@@ -43,7 +44,6 @@ class Reading:
         self._group.stop_with(self)
         may_start_decoders = bool(placement.card) and any(isinstance(item, Video) for item in items)
         self._group.serve("clean-up", _tidy_up, self.queue, may_start_decoders)
-        self._videos = VideoJobs(placement, finisher, budget_bytes, self.queue.is_replaced, self._group)
         try:
             self.queue.start(_steps(images, self._videos, items))
         except BaseException:

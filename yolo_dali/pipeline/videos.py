@@ -96,8 +96,10 @@ class VideoJobs:
         if route.name == "ffmpeg":
             events = _until_refused(refused.video, self._by_ffmpeg(refused.video, route), route)
             return Job(refused.file, lambda: events, 0, RUNS_AHEAD * HOST_RUN_BYTES)
-        damage = Problem(refused.file, f"damaged at or after frame {first_number}: {refused.refusal}")
-        return self._opencv_job(refused.video, route, first_number, *[damage] * isinstance(refused.refusal, Damaged))
+        if isinstance(refused.refusal, Damaged):
+            damage = Problem(refused.file, f"damaged at or after frame {first_number}: {refused.refusal}")
+            return self._opencv_job(refused.video, route, first_number, damage)
+        return self._opencv_job(refused.video, route, first_number)
 
     def continuation(self, grown: VideoFile, last: Position | None) -> Job:
         """Returns the job that reads a grown file anew, from the frame after the `last` that the caller has had."""
@@ -254,13 +256,13 @@ def _reopened(file: VideoFile, first_number: int) -> contextlib.closing[VideoFil
 
 def _opening_events(file: VideoFile, capture: cv2.VideoCapture | None) -> list[Event]:
     others = Problem(file.index, f"it has {file.tracks} video tracks, and only the first is read", lost="none")
-    return [Opened(file.index, capture, file.fps), *[others] * (file.tracks > 1)]
+    return [Opened(file.index, capture, file.fps), *([others] if file.tracks > 1 else [])]
 
 
 def _ending_events(file: VideoFile, video: DecodableVideo) -> list[Event]:
     if video.numbering.picker.is_over:
         return []
-    return [*[NearEnd(file.index, file)] * file.may_grow, *closing_events(file, video.numbering.frames)]
+    return [*([NearEnd(file.index, file)] if file.may_grow else []), *closing_events(file, video.numbering.frames)]
 
 
 def _estimated_frames(file: VideoFile) -> float:
