@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import weakref
 from fractions import Fraction
 
 import cv2
@@ -214,3 +215,10 @@ def test_keeping_some_files_leaves_their_frames(tmp_path):
         assert [number for batch in loader.batches(9) for number in batch.frame_numbers] == numbers
     with pytest.raises(ValueError, match="not among"):
         loader.keep(paths)
+
+
+def test_a_batch_that_the_caller_drops_is_freed_at_once(folder, device):
+    batches = LoadImages(folder / "a.mp4", 128, device=device).batches(4)
+    dropped = weakref.ref(next(batches))
+    assert dropped() is None
+    assert len(next(batches)) == 4

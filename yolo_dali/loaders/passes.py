@@ -69,14 +69,16 @@ class Pass:
     def closed_at_error(self, items: Iterator[T]) -> Iterator[T]:
         """Closes the pass at any error from `items`, since a generator cannot go on after one."""
         try:
-            for item in items:
-                self.check()
-                yield item
+            yield from map(self._checked, items)  # A loop's variable would keep a dropped batch in memory.
         except GeneratorExit:
             raise
         except BaseException:
             self.close()
             raise
+
+    def _checked(self, item: T) -> T:
+        self.check()
+        return item
 
     def follow(self, capture: Capture, last_seconds: float | None) -> None:
         """Reads the rest of the current video from a capture that the caller has moved."""
