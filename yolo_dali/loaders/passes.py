@@ -1,5 +1,6 @@
 """One pass of a `LoadImages`, which belongs to the iterator that began it."""
 
+import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -43,16 +44,7 @@ class Pass:
     def next_event(self) -> Event | None:
         """Returns the next event. Any error but Ctrl-C ends the pass, and releases all that it holds."""
         self.check()
-        try:
-            return self._next_event()
-        except KeyboardInterrupt:
-            raise
-        except BaseException:
-            self.close()
-            raise
-
-    def _next_event(self) -> Event | None:
-        with self._busy:
+        with self._closing_at_errors(but=KeyboardInterrupt), self._busy:
             if self.is_over:
                 return None
             if self._taken is not None:
@@ -68,12 +60,16 @@ class Pass:
 
     def closed_at_error(self, items: Iterator[T]) -> Iterator[T]:
         """Closes the pass at any error from `items`, since a generator cannot go on after one."""
-        try:
+        with self._closing_at_errors(but=GeneratorExit):
             yield from map(self._checked, items)  # A loop's variable would keep a dropped batch in memory.
-        except GeneratorExit:
-            raise
-        except BaseException:
-            self.close()
+
+    @contextlib.contextmanager
+    def _closing_at_errors(self, but: type[BaseException]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, but):
+                self.close()
             raise
 
     def _checked(self, item: T) -> T:
