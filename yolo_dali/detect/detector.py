@@ -15,17 +15,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from yolo_dali.decoders.jpeg_decoder import require_exact_jpeg
+from yolo_dali.decoders.jpeg_decoder import MARKER_FILE
 from yolo_dali.detect.feeds import AnyFeed, FileFeed, open_feed, states_of
 from yolo_dali.detect.found import Found, Painter
 from yolo_dali.detect.model import Model, ModelError, is_ultralytics, load_model
-from yolo_dali.device.card import card_of
 from yolo_dali.inference.nms import Thresholds, across_crops
 from yolo_dali.inference.replay import WIDTH, Replay, free_bytes, power_of_two
 from yolo_dali.loaders.base import NO_GPU, Device, Size
 from yolo_dali.loaders.batch import Batch, one_behind, scaled
 from yolo_dali.loaders.frame import LazyOriginal
-from yolo_dali.render.draw import require_exact_resize
+from yolo_dali.loaders.images import LoadImages
 from yolo_dali.render.geometry import Crops
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.logs import fallback_log
@@ -303,7 +302,7 @@ def _in_order(numbered: Iterator[tuple[int, Found]], keeps_originals: bool) -> I
 
 
 def _prepare_gpu(device: torch.device | None) -> None:
-    """Starts CUDA and compiles the kernels, which can be done while YOLOv5 is imported."""
-    if device and (card := card_of(device)):
-        require_exact_resize(card)
-        require_exact_jpeg(card)
+    """Reads a tiny JPEG while YOLOv5 is imported. That starts CUDA, compiles the kernels and builds DALI's pipeline."""
+    if device and device.type == "cuda":
+        with LoadImages(MARKER_FILE, 32, device=device, fallback=False) as loader:
+            next(loader.batches(1))
