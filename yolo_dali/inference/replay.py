@@ -47,7 +47,9 @@ class Graph:
         with torch.inference_mode(False):  # What is made in that mode cannot be changed outside it.
             self._images = torch.zeros(width, *images.shape[1:], dtype=images.dtype, device=images.device)
         # YOLOv5 drops its grids at the next change of shape, and the graph goes on reading them.
-        self._state = [tensor.detach() for tensor in _tensors([vars(module) for module in model.modules()])]
+        attributes = (value for module in model.modules() for value in vars(module).values())
+        filled = [value for value in attributes if not isinstance(value, dict) or value]  # Empty hook tables cost time.
+        self._state = [tensor.detach() for tensor in _tensors(filled)]
         self._graph = torch.cuda.CUDAGraph()
         first, *others = card.keep(Streams).all[:width]
         with _capturing, no_decoder_starts_or_ends(), torch.cuda.stream(first):
