@@ -8,7 +8,7 @@ import dataclasses
 import io
 import itertools
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, cast
 
 import av
@@ -296,23 +296,16 @@ def _trials(
         return []
     container_format = "matroska" if settings or encoder == "prores_ks" else "avi"
     options = {"strict": "unofficial", "chroma_sample_location": siting}
+    noise = np.random.default_rng(0).integers(0, 256, (*size_hw, 3), np.uint8)
+    frames = [av.VideoFrame.from_ndarray(np.roll(noise, number, (0, 1)), "bgr24") for number in range(count)]
     try:
-        frames = list(_moving_noise(size_hw, pixel_format, count, settings))
+        # PyAV keeps the scaler in a thread-local, and a forked child that drops it would wait for its threads.
+        frames = [frame.reformat(format=pixel_format, threads=1) for frame in frames]
+        for number, frame in enumerate(frames):
+            frame.pts = number
+            for tag in set(TAGS).intersection(settings):
+                setattr(frame, tag, settings[tag])
         clip = encode_clip(frames, encoder, options, container_format, settings, rewrite=lambda data: sei + data)
     except av.FFmpegError:
         return []
     return read_by_both(clip, count)
-
-
-def _moving_noise(
-    size_hw: tuple[int, ...], pixel_format: str, count: int, settings: dict[str, Any]
-) -> Iterator[av.VideoFrame]:
-    noise = np.random.default_rng(0).integers(0, 256, (*size_hw, 3), np.uint8)
-    for number in range(count):
-        frame = av.VideoFrame.from_ndarray(np.roll(noise, number, (0, 1)), "bgr24")
-        # PyAV keeps the scaler in a thread-local, and a forked child that drops it would wait for its threads.
-        frame = frame.reformat(format=pixel_format, threads=1)
-        for tag in set(TAGS).intersection(settings):
-            setattr(frame, tag, settings[tag])
-        frame.pts = number
-        yield frame
