@@ -69,6 +69,16 @@ def test_gops_without_a_wanted_frame_are_not_decoded(long_clip, device, monkeypa
     assert 0 < len(fed) < 150
 
 
+def test_a_kept_part_of_a_large_frame_outlasts_the_reuse_of_memory(tmp_path):
+    path, kept = corpus.video(tmp_path / "large.mp4", (720, 1280), 90), []
+    for number, (_, _, frame, _, _) in enumerate(LoadImages(path, 64, device="cpu", memory_budget=2**27)):
+        if number % 4:
+            frame[:] = 0
+        else:
+            kept.append(frame[100:, 100:])
+    assert_same_bytes(np.stack(kept), np.stack(reference.frames(path)[::4])[:, 100:, 100:])
+
+
 def test_it_counts_as_a_fallback(long_clip, card):
     with pytest.raises(FallbackError, match="mpeg4"):
         list(LoadImages(long_clip, 64, fallback=False))

@@ -15,6 +15,7 @@ from av.video.reformatter import VideoReformatter
 from yolo_dali.decoders import probes
 from yolo_dali.decoders.events import DecoderName
 from yolo_dali.decoders.probes import Look
+from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.device.card import Card, PinnedBlocks
 from yolo_dali.render.pictures import Layout, Pictures, PixelFormat
 from yolo_dali.render.placement import Placement
@@ -37,6 +38,7 @@ class FfmpegDecoder:
     """Decodes a stream on the CPU. A camera may send whatever FFmpeg takes, since its frames are not numbered ahead."""
 
     name: DecoderName = "ffmpeg"
+    _spare: SpareFrames | None = None
 
     def __init__(self, placement: Placement, stream: av.VideoStream, is_live: bool) -> None:
         self._stream, self._codec, self._is_live = stream, codec_of(stream), is_live
@@ -58,10 +60,10 @@ class FfmpegDecoder:
         if context.codec_tag.strip("\0") and context.codec_tag.isascii():
             self._parameters |= {"codec_tag": context.codec_tag}
 
-    def with_threads(self, threads: int) -> FfmpegDecoder:
-        """Returns a copy that uses more threads, for a piece that has few others decoding beside it."""
+    def for_piece(self, threads: int, spare: SpareFrames | None = None) -> FfmpegDecoder:
+        """Returns a copy that uses at least so many threads, and moves each picture into `spare` memory."""
         other = copy.copy(self)
-        other._threads = min(max(threads, self._threads), MAX_THREADS)
+        other._threads, other._spare = min(max(threads, self._threads), MAX_THREADS), spare
         return other
 
     def framer(self) -> Framer:
@@ -107,17 +109,18 @@ class FfmpegDecoder:
             # One thread may hand a frame out before another has marked it as damaged, but errors keep their order.
             context.options = {"err_detect": "explode"}
         planar = (self._card, self._planar_look) if self._card and pixels.layout is Layout.YUV_420 else None
-        return contextlib.nullcontext(FfmpegSession(context, pixels, first_place, planar))
+        return contextlib.nullcontext(FfmpegSession(context, pixels, first_place, planar, self._spare))
 
 
 class FfmpegSession:
     """Decodes one piece. Each packet's stamp is replaced by its count, which tells whose frame has come out."""
 
     def __init__(
-        self, context: av.VideoCodecContext, pixels: PixelFormat, first_place: int, planar: tuple[Card, Look] | None
-    ) -> None:
+        self, context: av.VideoCodecContext, pixels: PixelFormat, first_place: int,
+        planar: tuple[Card, Look] | None, spare: SpareFrames | None,
+    ) -> None:  # fmt: skip
         self._context, self._pixels, self._next_place, self._planar = context, pixels, first_place, planar
-        self._size_hw = pixels.stored_hw
+        self._size_hw, self._spare = pixels.stored_hw, spare
         self._counts, self._reformatter = itertools.count(), VideoReformatter()
         self._places: dict[int, int] = {}
         self._conversions: dict[Look, dict[str, Any]] = {}
@@ -170,7 +173,8 @@ class FfmpegSession:
     def _converted(self, frame: av.VideoFrame) -> np.ndarray:
         if (look := Look.of(frame)) not in self._conversions:
             self._conversions[look] = probes.swscale_settings(look)
-        return probes.to_bgr(frame, self._reformatter, self._conversions[look], self._pixels.orientation)
+        image = probes.to_bgr(frame, self._reformatter, self._conversions[look], self._pixels.orientation)
+        return self._spare.copy(image) if self._spare else image
 
     def _uploaded(self, frames: Iterator[av.VideoFrame], card: Card, look: Look, room: int) -> Pictures | None:
         """Uploads the frames' planes a few at a time, while they are still in the processor's cache."""

@@ -18,6 +18,7 @@ from yolo_dali.decoders.fallback import FIRST_CHOICE, Situation, attempt, succes
 from yolo_dali.decoders.ffmpeg import FfmpegDecoder
 from yolo_dali.decoders.opencv_video import closing_events, read_video
 from yolo_dali.decoders.piecewise import MIN_PIECE_PACKETS, DecodableVideo, Stretch, cut, decode_piece
+from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.pipeline.finish import Finisher
 from yolo_dali.pipeline.ordered import Events, Job, Step
 from yolo_dali.render.pictures import Layout, PixelFormat
@@ -41,6 +42,7 @@ MAX_PIECE_BYTES = 64 * 2**20
 RUN_BYTES, KEPT_RUN_BYTES = 40 * 2**20, 192 * 2**20
 DOWNLOADED_RUN_BYTES = 96 * 2**20  # The BGR of two is on the host at once.
 HOST_LETTERBOX_BYTES = 4 * 2**20  # They stay in the processor's caches.
+SPARE_FRAME_BYTES = 2 * 2**20  # The allocator itself reuses the memory of smaller frames.
 MIN_RUN_FRAMES, MAX_RUN_FRAMES = 8, 128
 RUNS_AHEAD = 8  # A job whose length is not known may decode this many runs ahead.
 CORES_PER_OPENCV_VIDEO = 4
@@ -77,6 +79,7 @@ class VideoJobs:
     group: ThreadGroup
 
     def steps(self, videos: Sequence[Video]) -> Iterator[Step]:
+        spare = SpareFrames() if self.finisher.outputs.originals and not self.finisher.upload_card else None
         with contextlib.closing(self._opened(videos)) as opened:
             for file, video, capture in opened:
                 with contextlib.closing(file):
@@ -87,7 +90,7 @@ class VideoJobs:
                         yield self._opencv_job(file, Decoder("opencv", str(video)), 0)
                         continue
                     yield [Routed(file.index, video.route)]
-                    for step in _until_refused(file, self._pieces(file, video, len(videos))):
+                    for step in _until_refused(file, self._pieces(file, video, len(videos), spare)):
                         yield [step] if isinstance(step, Refused) else step
 
     def takeover(self, refused: Refused, first_number: int) -> Job:
@@ -145,8 +148,9 @@ class VideoJobs:
         decodable = attempt(DecodableVideo, file, self.placement)
         return _Opened(file, decodable, open_capture(video.source, 1) if video.with_capture else None)
 
-    def _pieces(self, file: VideoFile, video: DecodableVideo, videos: int) -> Iterator[Step]:
+    def _pieces(self, file: VideoFile, video: DecodableVideo, videos: int, spare: SpareFrames | None) -> Iterator[Step]:
         runs, is_on_card = self._runs(video.pixels), video.pixels.layout is not Layout.BGR
+        is_large = video.pixels.nbytes >= SPARE_FRAME_BYTES
         working_bytes = video.decoder.working_bytes(video.pixels) + runs.working_bytes
         hurried: Callable[[Iterator[Any]], Iterator[Any]] = made_promptly if is_on_card else iter
 
@@ -160,7 +164,7 @@ class VideoJobs:
             decoder = video.decoder
             if isinstance(decoder, FfmpegDecoder):
                 pieces = 1 if rest else videos * max(_estimated_frames(file) / len(first.packets), 1)
-                decoder = decoder.with_threads(math.ceil(usable_cores() / pieces))
+                decoder = decoder.for_piece(math.ceil(usable_cores() / pieces), spare if is_large else None)
             frames = RUNS_AHEAD * runs.frames // 2 if rest else first.wanted
             work = functools.partial(finish, decode_piece(decoder, file, first, rest or (), runs.frames))
             yield Job(file.index, work, working_bytes, frames * runs.kept_bytes, decoder.concurrency, bool(rest))
@@ -192,7 +196,7 @@ class VideoJobs:
         """Decodes the pieces one after another. The route is announced only once it gives a frame."""
         decoder, runs, news = video.decoder, self._runs(video.pixels), [Routed(file.index, route)]
         if isinstance(decoder, FfmpegDecoder):
-            decoder = decoder.with_threads(usable_cores())
+            decoder = decoder.for_piece(usable_cores())
         for first, rest in self._cut(video, runs):
             with contextlib.closing(decode_piece(decoder, file, first, rest or (), runs.frames)) as decoded:
                 for event in self._finished(decoded, runs):
