@@ -18,7 +18,7 @@ from benchmarks.detection import children, ultralytics_loop
 from benchmarks.detection.children import JobFailed
 from benchmarks.detection.footage import Input
 
-GPU_TIMEOUT_SECONDS, CPU_TIMEOUT_SECONDS = 150, 3600
+GPU_TIMEOUT_SECONDS, CPU_TIMEOUT_SECONDS = 600, 3600  # They only catch a hang.
 SUMMARY = re.compile(r"(\d+) frames and (\d+) boxes in ([\d.]+) s, .* start-up of ([\d.]+) s")
 LOGGED_FRAME = re.compile(r"(image|video) \d+/\d+ ")
 FALLBACK_MARK = "Fallback: "
