@@ -18,6 +18,7 @@ from tests.live.servers import Footage, HttpCamera
 from tests.live.watching import numbers
 from tests.support import eventually
 from yolo_dali import FallbackError, LoadStreams
+from yolo_dali.live.address import parse_sources
 
 
 def test_the_tuple_and_the_attributes(streams, keep, wide):
@@ -163,3 +164,13 @@ def test_a_line_of_a_list_may_hold_several_sources(streams, wide, tall, tmp_path
     (spaced := tmp_path / "my clip.mp4").write_bytes(wide.path.read_bytes())
     (listed := tmp_path / "cams.streams").write_text(f"{wide.path} \t{tall.path}\n{spaced}\n")
     assert streams(listed).sources == [str(wide.path), str(tall.path), str(spaced)]
+
+
+def test_a_line_of_a_list_may_name_its_camera(tmp_path):
+    (listed := tmp_path / "cams.streams").write_text("Front door: rtsp://me:a b@127.0.0.1/1\n0 rtsp://127.0.0.1/2\n")
+    assert [(address.name, address.target) for address in parse_sources(listed)] == [
+        ("Front door", "rtsp://me:a b@127.0.0.1/1"), ("", "0"), ("", "rtsp://127.0.0.1/2"),
+    ]  # fmt: skip
+    listed.write_text("mistyped.mp4 rtsp://me:SECRET@127.0.0.1/1")
+    with pytest.raises(FileNotFoundError, match=r"mistyped\.mp4 rtsp://127\.0\.0\.1/1 does not exist"):
+        parse_sources(listed)

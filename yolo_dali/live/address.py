@@ -3,6 +3,7 @@
 import enum
 import numbers
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
@@ -14,6 +15,7 @@ from yolo_dali.sources.redaction import SCHEME, without_secrets
 
 YOUTUBE_HOSTS = ("youtube.com", "www.youtube.com", "m.youtube.com", "youtu.be")
 BOXED_PHOTO_SUFFIXES = ("avif", "heic", "heif", "hif")
+NAMED_LINE = re.compile(rf"(\w[\w -]{{0,99}}?):?\s+({SCHEME.pattern}.+)")  # A mistyped file, with its dot, is no name.
 MAX_LIST_BYTES = 2**22  # This is room for tens of thousands of cameras.
 
 StreamSources = PathLike | int | Iterable[PathLike | int] | Mapping[str, PathLike | int]
@@ -44,7 +46,7 @@ def parse_sources(sources: StreamSources) -> list[Address]:
     if isinstance(sources, (str, os.PathLike)) and _is_list(sources):
         if os.path.getsize(sources) > MAX_LIST_BYTES:
             raise ValueError(f"{sources} is not a video, and is too large for a list of sources")
-        if not (addresses := [_address(entry) for line in read_list(sources) for entry in _entries(line.strip())]):
+        if not (addresses := [address for line in read_list(sources) for address in _listed(line.strip())]):
             raise ValueError(f"no sources are listed in {sources}")
         return addresses
     entries = list(sources) if is_collection(sources) else [sources]
@@ -76,11 +78,12 @@ def is_hls(target: str) -> bool:
     return suffix_of(target.partition("?")[0]) == "m3u8"
 
 
-def _entries(line: str) -> list[str]:
-    """Splits a line at spaces as YOLOv5 does, unless they are part of a path or a password."""
+def _listed(line: str) -> list[Address]:
+    """Splits a line at spaces as YOLOv5 does, unless they are part of a path or a password, or follow a name."""
     words = line.split()
-    are_sources = all(SCHEME.match(word) or word.isdecimal() or os.path.exists(word) for word in words)
-    return words if are_sources and not os.path.exists(line) else [line]
+    if all(SCHEME.match(word) or word.isdecimal() or os.path.exists(word) for word in words):
+        return list(map(_address, [line] if os.path.exists(line) else words))
+    return [named(_address(match[2]), match[1]) if (match := NAMED_LINE.fullmatch(line)) else _address(line)]
 
 
 def _is_list(path: PathLike) -> bool:
