@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import shutil
+import time
 from fractions import Fraction
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from yolo_dali.cli.main import main
 from yolo_dali.detect.results import clearing
 from yolo_dali.detect.results.names import NamedSource, Saves, give_names, ranks_of
 from yolo_dali.detect.results.record import Entry, Record
-from yolo_dali.detect.results.writer import named_crops
+from yolo_dali.detect.results.writer import Writer, named_crops
 from yolo_dali.encode.movie import Pace
 
 EVERYTHING = "--save-txt --save-crop --save-csv --save-table --max-det 3"
@@ -253,6 +254,14 @@ def test_log_lines_leave_the_progress_bar_whole(runs, source, capfd):
     (line,) = (line for line in capfd.readouterr().err.split("\n") if "is skipped" in line)
     assert " frames" in line
     assert line.rpartition("\r")[2].startswith(os.path.abspath("in/junk.mp4"))
+
+
+def test_the_progress_bar_does_not_fill_a_log(runs, source, capfd):
+    put(source, wider=["in/a.mkv"])
+    add = Writer.add
+    runs.patch.setattr(Writer, "add", lambda *given: time.sleep(0.15) or add(*given))
+    runs.ours("--source in --nosave")
+    assert capfd.readouterr().err.count(" frames/s") == 1
 
 
 def test_cameras_outlast_a_dead_one_and_each_other(runs, capsys):

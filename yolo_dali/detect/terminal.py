@@ -50,9 +50,10 @@ def progress_bar(**settings: Any) -> Iterator[tqdm]:
     """Shows a tqdm bar with these settings. Log lines appear above the bar."""
     # FFmpeg would write straight across the bar. Its lines name no file, and our log reports the same damage by name.
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+    seconds = 0.1 if sys.stderr.isatty() else 60  # A job of several days would fill a log with its bar.
     with (
         logging_redirect_tqdm([logging.getLogger(name) for name in ("yolov5", "ultralytics")]),
-        tqdm(leave=False, file=sys.stderr, **settings) as bar,
+        tqdm(leave=False, file=sys.stderr, mininterval=seconds, miniters=1, **settings) as bar,
         contextlib.redirect_stderr(cast(TextIO, DummyTqdmFile(sys.stderr))),  # Our logs and Python's warnings go there.
     ):
         yield bar
