@@ -144,6 +144,31 @@ def test_segments_outages_and_the_monitors_lines(spotting, camera, capsys):
     )
 
 
+def test_an_outage_before_a_restart_gets_its_return(spotting, camera):
+    run_while(spotting, f"{FLAGS} --exist-ok", lambda count: False)
+    (name,) = record.Record(Path("ours/exp")).entries
+    record.add(Path("ours/exp"), [record.event_line("outage", camera=name, cause="no video for 10 s")])
+    run_while(spotting, f"{FLAGS} --exist-ok", lambda count: count < 300 and not events("return"))
+    assert [line["camera"] for line in events("return")] == [name]
+    assert not record.Record(Path("ours/exp")).down
+
+
+def test_cameras_that_differ_only_in_a_secret_need_names_to_go_on(spotting, camera, capsys):
+    urls = {name: f"{camera.url}?key=SECRET{number}" for number, name in enumerate(["front door", "yard"])}
+    Path("cameras.streams").write_text("\n".join(urls.values()))
+    assert not spotting.ours(f"{FLAGS} --exist-ok", status=2)
+    assert re.search(r"several cameras show as \S+key=\*\*\*; .* put a name", capsys.readouterr().err)
+    frames = []
+    for names in (["front door", "yard"], ["yard"]):
+        Path("cameras.streams").write_text("".join(f"{name} {urls[name]}\n" for name in names))
+        files = run_while(spotting, f"{FLAGS} --exist-ok", lambda count: count < 80)
+        frames.append({name: entry.next_frame for name, entry in record.Record(Path("ours/exp")).entries.items()})
+    assert sorted(frames[1]) == sorted(urls)
+    assert frames[1]["front door"] == frames[0]["front door"]
+    assert frames[1]["yard"] > frames[0]["yard"]
+    assert not any(b"SECRET" in data for data in files.values() if data)
+
+
 def test_dropped_frames_are_told(spotting, camera, capsys):
     spotting.patch.setattr(camera_job, "REPORT_SECONDS", 0.3)
     spotting.patch.setattr(mailbox, "BUFFERED_FRAMES", 2)

@@ -119,6 +119,42 @@ def test_its_own_outputs_are_never_sources(runs, source, flag):
     assert len(Record(Path("ours/exp")).entries) == 2
 
 
+def test_a_link_to_its_own_outputs_adds_no_sources(runs, archive):
+    first = runs.ours(FLAGS)
+    Path("in/latest").symlink_to(Path("ours/exp").absolute())
+    assert results(runs.ours(f"{FLAGS} --resume")) == results(first)
+
+
+@pytest.mark.parametrize("table", ["detections.csv", "predictions.csv"])
+def test_a_table_that_was_moved_away_is_made_again(runs, archive, table):
+    first = runs.ours(flags := f"{FLAGS} --save-json")
+    Path("ours/exp", table).unlink()
+    assert results(runs.ours(f"{flags} --resume")) == results(first)
+
+
+def test_finished_sources_that_are_gone_are_told_of_and_keep_their_results(runs, archive, caplog):
+    first = runs.ours(FLAGS)
+    Path("in/1/a2.jpg").unlink()
+    assert results(runs.ours(f"{FLAGS} --resume")) == results(first)
+    assert f"such as {Path('in/1/a2.jpg').absolute()}; their results stay" in caplog.text
+
+
+def test_a_later_run_keeps_the_json_in_step_with_the_table(runs, source):
+    put(source, a=["in/a.jpg"])
+    first = runs.ours("--source in --nosave --save-json")
+    later = runs.ours("--source in --nosave --save-table --max-det 0 --exist-ok")
+    counts = [len(json.loads(files["exp/detections.json"])["annotations"]) for files in (first, later)]
+    assert counts[0] > counts[1] == 0
+
+
+def test_a_repaired_source_begins_without_its_old_cause(runs, source):
+    put(source, a=["in/a.jpg"])
+    Path("in/b.jpg").write_text("no photo")
+    runs.ours("--source in --nosave", status=1)
+    shutil.copy("in/a.jpg", "in/b.jpg")
+    assert runs.ours("--source in --nosave --resume")["exp/record.jsonl"].count(b'"cause"') == 1
+
+
 def test_a_second_run_at_once_is_refused(runs, archive, monkeypatch, capsys):
     unbroken, add, statuses = runs.ours(FLAGS), writer.Writer.add, []
     shutil.rmtree("ours")

@@ -14,14 +14,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from yolo_dali.detect.command.job import DetectionJob, Invocation
-from yolo_dali.detect.feeds import AnyFeed, CameraFeed, open_live, states_of
+from yolo_dali.detect.feeds import AnyFeed, CameraFeed, is_screen, open_live, states_of
 from yolo_dali.detect.found import Found
 from yolo_dali.detect.results import record
+from yolo_dali.detect.results.folder import Folder
 from yolo_dali.detect.results.record import Entry
 from yolo_dali.detect.results.writer import Shot
 from yolo_dali.detect.terminal import log_with_times
 from yolo_dali.encode.encoder import require_encoder
 from yolo_dali.encode.movie import Form, Movie, Pace
+from yolo_dali.live.address import parse_sources
 from yolo_dali.live.mailbox import CameraState
 
 OPENING_POLL_SECONDS, POLL_SECONDS, REPORT_SECONDS = 0.05, 0.25, 60.0
@@ -33,6 +35,8 @@ def detect_on_cameras(invocation: Invocation) -> int:
     options = invocation.options
     if invocation.rank.count > 1:
         raise ValueError("torchrun is for files; for cameras, start one command for each GPU")
+    if (options.exist_ok or options.resume) and not is_screen(options.source):
+        _require_lasting_names(options.source)
     settings = invocation.loader_settings()
     with log_with_times(), invocation.taken_folder() as folder:
         feed = open_live(options.source, buffer=not options.view_img, **settings)  # A window wants the newest frame.
@@ -41,9 +45,17 @@ def detect_on_cameras(invocation: Invocation) -> int:
             if not options.nosave:
                 require_encoder(options.video_codec, len(feed.names))
             tasks = folder.prepare([Entry(name, is_video=True, is_camera=True) for name in feed.names])
-            status = CameraJob(invocation, feed, folder.path, [task.entry for task in tasks]).run()
+            status = CameraJob(invocation, feed, folder, [task.entry for task in tasks]).run()
         folder.complete()
     return status
+
+
+def _require_lasting_names(source: str) -> None:
+    """Raises for cameras that only their order tells apart, since an edit of the list would mix up their results."""
+    targets: dict[str, str] = {}
+    for address in parse_sources(source):
+        if targets.setdefault(address.shown, address.target) != address.target:
+            raise ValueError(f"several cameras show as {address.shown}; in the list, put a name before each one's URL")
 
 
 def _require_a_frame(feed: AnyFeed) -> None:
@@ -57,8 +69,9 @@ def _require_a_frame(feed: AnyFeed) -> None:
 class CameraJob(DetectionJob):
     """A second thread keeps the record and the videos up to date, also while every camera is down."""
 
-    def __init__(self, invocation: Invocation, feed: AnyFeed, folder: Path, sources: list[Entry]) -> None:
-        super().__init__(invocation, feed, folder, sources)
+    def __init__(self, invocation: Invocation, feed: AnyFeed, folder: Folder, sources: list[Entry]) -> None:
+        super().__init__(invocation, feed, folder.path, sources)
+        self._events = _Events(sources, folder.cameras_down)
         self._by_name = {source.path: source for source in sources}
         self._first_frames = {source: source.next_frame for source in sources}
         self._paces: dict[Entry, Pace] = {}
@@ -128,12 +141,12 @@ class CameraJob(DetectionJob):
         watching.result()
 
     def _watch(self, is_over: threading.Event) -> None:
-        events, report_at = _Events(self._sources), time.monotonic() + REPORT_SECONDS
+        report_at = time.monotonic() + REPORT_SECONDS
         while not is_over.wait(POLL_SECONDS):
-            lines = list(events.changes(states := states_of(self._feed)))
+            lines = list(self._events.changes(states := states_of(self._feed)))
             if time.monotonic() >= report_at:
                 report_at += REPORT_SECONDS
-                lines.append(events.report(states))
+                lines.append(self._events.report(states))
                 ctypes.CDLL(None).malloc_trim(0)  # glibc's arenas would keep more and more of what encoders have freed.
             record.add(self._folder, lines)
             with self._writing:
@@ -144,8 +157,8 @@ class CameraJob(DetectionJob):
 class _Events:
     """Turns the cameras' states into lines for a monitor."""
 
-    def __init__(self, sources: list[Entry]) -> None:
-        self._sources, self._down = sources, set[str]()
+    def __init__(self, sources: list[Entry], down: set[str]) -> None:
+        self._sources, self._down = sources, down
         self._reconnects = dict.fromkeys((source.path for source in sources), 0)
         self._totals = dict.fromkeys(self._reconnects, (0, 0))
 

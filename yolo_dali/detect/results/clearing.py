@@ -1,6 +1,7 @@
 """Finds what earlier runs have left of some sources, so that it can be removed. It never lists a source."""
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -80,8 +81,10 @@ def under_old_names(source: NamedSource) -> Iterator[Entry]:
 
 def own_outputs(folder: Path, files: Sequence[str], record: Record) -> set[str]:
     """Picks out the files that earlier runs in this folder have written."""
-    prefix = os.path.join(os.path.realpath(folder), "")
-    inside = {file[len(prefix) :]: file for file in files if file.startswith(prefix) and file not in record.entries}
+    prefix, real = os.path.join(os.path.realpath(folder), ""), functools.cache(os.path.realpath)  # `**` follows links.
+    unknown = [] if record.settings is None else [file for file in files if file not in record.entries]
+    paths = ((file, f"{real(os.path.dirname(file))}/{os.path.basename(file)}") for file in unknown)
+    inside = {file: path[len(prefix) :] for file, path in paths if path.startswith(prefix)}
     if not inside or record.settings is None:
         return set()
     written = {name for entry in record.entries.values() for name in _pictures(entry)}
@@ -93,7 +96,7 @@ def own_outputs(folder: Path, files: Sequence[str], record: Record) -> set[str]:
     has_crops = Saves.of(record.settings).crops or any(entry.crops for entry in record.entries.values())
     return {
         file
-        for name, file in inside.items()
+        for file, name in inside.items()
         if name in written or (has_crops and name.startswith("crops/")) or CAMERA_VIDEO.sub(r"\1", name) in cameras
     }
 

@@ -17,6 +17,7 @@ from yolo_dali.detect.results.names import NUMBERED, Saves
 from yolo_dali.detect.results.record import Entry, Record
 from yolo_dali.detect.results.tables import COCO_NAME, DETECTIONS, tables_of, write_coco
 from yolo_dali.runtime.errors import Unreadable
+from yolo_dali.runtime.logs import log
 from yolo_dali.sources.redaction import without_secrets
 
 PLAN_NAME = "plan.jsonl"
@@ -99,9 +100,12 @@ class Folder:
     def __init__(self, path: Path, settings: dict[str, Any], resumes: bool, classes: Mapping[int, str]) -> None:
         self.path, self.saves, self._settings, self._classes = path, Saves.of(settings), settings, classes
         self.earlier_statuses: list[str] = []  # These belong to the sources that a resumed run passes over.
+        self.cameras_down: set[str] = set()  # An earlier run has recorded their outage, and no return.
         self._resumes, self._order, self._needs_sorting = resumes, list[Entry](), False
         path.mkdir(parents=True, exist_ok=True)
         self.plan_file = PlanFile(path)
+        self._lacks_a_table = not all((path / table.name).exists() for table in tables_of(self.saves))
+        self._writes_coco = settings["save_json"] or (self.saves.detections and (path / COCO_NAME).exists())
 
     def prepare(self, sources: Sequence[Entry], ranks: int = 1) -> list[Task]:
         """Plans the files or cameras, and clears the way for them. A file's entry must have its `stamp`."""
@@ -120,7 +124,9 @@ class Folder:
         run_line = record.run_line(self._settings, root, first_video, self._resumes)
 
         self._order = [source if source.path in listed else past.finished[source.path] for source in sources]
-        self.earlier_statuses = [entry.status for entry in self._order if entry.status]
+        self.earlier_statuses, self.cameras_down = [entry.status for entry in self._order if entry.status], past.down
+        if self._resumes and (unlisted := past.finished.keys() - {source.path for source in sources}):
+            log.warning("%d finished sources are gone, such as %s; their results stay", len(unlisted), min(unlisted))
         self._needs_sorting = ranks > 1 or bool(self._resumes and pending and not pending[0].is_camera)
         self._clear([source for source in pending if not source.is_camera], gone, past, run_line)
         self._carry_over(pending, past)
@@ -137,7 +143,7 @@ class Folder:
         """Puts the tables in an unbroken run's order, and writes detections.json. All ranks must have ended."""
         for table in tables_of(self.saves) if self._needs_sorting else ():
             table.tidy(self.path, self._order)
-        if self._settings["save_json"]:
+        if self._writes_coco:
             write_coco(self.path, Record(self.path), self._classes)
 
     def _past(self) -> Record:
@@ -151,13 +157,14 @@ class Folder:
         return past
 
     def _is_pending(self, source: Entry, past: Record) -> bool:
-        """Tells whether a source has to be done. A resumed run also redoes one that was skipped or has changed."""
+        """Tells whether a source has to be done. A resumed run redoes one that was skipped, changed or lost rows."""
         if (known := past.entries.get(source.path)) and (known.stamp if source.is_camera else known.is_camera):
             raise ValueError(
                 f"{self.path} has results of {source.path} from another kind of source; give another --name"
             )
         done = past.finished.get(source.path) if self._resumes and not source.is_camera else None
-        return not done or done.status == "skipped" or done.stamp != source.stamp
+        has_lost_rows = bool(done and done.boxes and self._lacks_a_table)
+        return not done or done.status == "skipped" or done.stamp != source.stamp or has_lost_rows
 
     def _clear(self, files: Sequence[Entry], gone: Sequence[Entry], past: Record, run_line: record.Line) -> None:
         """Removes the files' earlier results, and those of sources that were begun and are no longer listed."""
@@ -177,9 +184,9 @@ class Folder:
 
         # A resumed run of version 1 stays one until its unrecorded leftovers are gone.
         is_changed = any(getattr(past, name) != run_line[name] for name in ("version", "root", "first_video"))
-        begun = (dataclasses.replace(entry, status=None).line() for entry in redone if entry.status)
+        begun = (dataclasses.replace(entry, status=None, cause="").line() for entry in redone if entry.status)
         record.add(self.path, itertools.chain([run_line] * (not self._resumes), begun))
-        if self._settings["save_json"]:
+        if self._writes_coco:
             (self.path / COCO_NAME).unlink(missing_ok=True)  # It is out of date until this run ends.
         if leftovers:
             leftovers.remove(doomed, stale)

@@ -59,6 +59,7 @@ class Record:
         entries: Each source's latest entry, from any run.
         finished: The entries that the latest run has completed.
         halves: For each file that was begun and not completed, the kinds of result that it may have left.
+        down: The cameras whose latest outage has had no return.
         sizes: For each camera, the first frame, the width and the height of each size that it has had.
     """
 
@@ -71,6 +72,7 @@ class Record:
         self.finished: dict[str, Entry] = {}
         self.halves: dict[str, Saves] = {}
         self.sizes: dict[str, list[tuple[int, int, int]]] = {}
+        self.down: set[str] = set()
         if not self._path.exists():
             return
         with open(self._path, "rb") as lines:
@@ -100,6 +102,8 @@ class Record:
             del self.entries[line["cleared"]], self.halves[line["cleared"]]
         elif "event" not in line:
             self._take_source(line)
+        elif "camera" in line:
+            (self.down.add if line["event"] == "outage" else self.down.discard)(line["camera"])
 
     def _take_run(self, line: Line) -> None:
         if line["version"] > VERSION:
