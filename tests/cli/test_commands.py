@@ -181,12 +181,6 @@ def test_bench_fails_if_the_bytes_differ(monkeypatch, capsys):
     assert "i.png differs from OpenCV" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("flags", ["--only 1080p jpeg", "--scale 0.5", "--weights w.pt", "--ultralytics-weights w.pt"])
-def test_bench_says_where_the_workloads_went(flags, capsys):
-    assert status("bench", *flags.split()) == 2
-    assert "python -m benchmarks" in capsys.readouterr().err
-
-
 def test_a_bug_is_not_taken_for_bad_input(monkeypatch):
     def execute(options):
         raise AssertionError

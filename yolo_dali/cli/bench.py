@@ -13,7 +13,6 @@ import torch
 from yolo_dali import LoadImages
 from yolo_dali.cli import plain_opencv, samples
 from yolo_dali.cli.comparison import LoaderSettings, compare
-from yolo_dali.cli.flags import MOVED_BENCH_FLAGS
 from yolo_dali.cli.reports import print_table
 from yolo_dali.runtime import arguments
 from yolo_dali.runtime.limits import usable_cores
@@ -23,8 +22,6 @@ SIZE_HW, CLIP_FRAMES, PHOTOS_PER_CORE, BATCH = (1080, 1920), 120, 32, 32
 
 
 def execute(options: argparse.Namespace) -> int:
-    if options.moved:
-        raise ValueError(f"{', '.join(MOVED_BENCH_FLAGS)} have moved to `python -m benchmarks`, which is in a clone")
     arguments.whole("--repeats", options.repeats)
     device = arguments.device(options.device)
     print("Device:", torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU")

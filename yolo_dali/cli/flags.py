@@ -26,7 +26,6 @@ DETECT_SWITCHES = {
     "--dnn": "run an ONNX model with OpenCV",
 }
 UNSUPPORTED_SWITCHES = ("--visualize", "--update")
-MOVED_BENCH_FLAGS = ("--only", "--scale", "--weights", "--ultralytics-weights", "--yolov5")
 SIZE = "the input size, or height and width"
 DEVICE = "cpu, cuda or cuda:N (default: a GPU if there is one)"
 YOLOV5 = "the folder of your YOLOv5 (default: the current folder, or the package)"
@@ -49,9 +48,7 @@ def _detect(parser: argparse.ArgumentParser) -> None:
     add("--video-codec", default="libx264", help="FFmpeg's encoder for saved videos")
     add("--segment", type=float, default=3600, metavar="SECONDS", help="how often a camera's video starts a new file")
     add("--resume", nargs="?", const=True, metavar="DIR", help="finish the stopped run in DIR (default: PROJECT/NAME)")
-    add(
-        "--save-format", type=int, choices=(0, 1), default=0, help="a label's box: 0 for centre and size, 1 for corners"
-    )
+    add("--save-format", type=int, choices=(0, 1), default=0, help="0 labels a box by centre and size, 1 by corners")
     add("--line-thickness", type=int, default=3, help="the width of the boxes' outlines, in pixels")
     add("--project", help="results go to PROJECT/NAME (default: detect.py's runs/detect)")
     add("--name", default="exp", help="the run's folder, which is numbered if it exists")
@@ -136,7 +133,6 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=int, default=3, help="how many timed runs to take the median of")
     add("--device", help=DEVICE)
     add("--out", type=Path, default=Path("yolo-dali-bench"), help="the folder for bench.json")
-    add(*MOVED_BENCH_FLAGS, dest="moved", nargs="+", help=argparse.SUPPRESS)
 
 
 def _thresholds(add: Add) -> None:
@@ -202,7 +198,7 @@ COMMANDS = {
     ),
     "bench": Command(
         "time YOLOv5's loader and yolo_dali's on your files",
-        "It also compares the frames, and exits with 1 if they differ.",
+        "It also compares the frames, and exits with 1 if they differ. In a clone, `python -m benchmarks` does more.",
         "videos/sample.mp4",
         _bench,
     ),
