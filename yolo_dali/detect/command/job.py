@@ -51,31 +51,28 @@ class Rank:
     def tell(self, subject: str, path: Path) -> None:
         """Passes a path from the first rank to the others, which wait for it in `hear`."""
         if self.count > 1:
-            self._store.set(self._key(subject), os.fsencode(path))
+            self._store.set(subject, os.fsencode(path))
 
     def hear(self, subject: str) -> Path:
-        return Path(os.fsdecode(self._store.get(self._key(subject))))
+        return Path(os.fsdecode(self._store.get(subject)))
 
     def meet(self, stop: Stop) -> bool:
         """Waits until all ranks have come here, and returns False if a signal comes first."""
         # The first rank may be the store's server, so it also waits until the others have left.
         for subject, must_wait in (("here", True), ("left", self.index == 0)):
-            count = self._store.add(self._key(subject), 1) if self.count > 1 and not stop.signal else self.count
+            count = self._store.add(subject, 1) if self.count > 1 and not stop.signal else self.count
             while must_wait and count < self.count and not stop.signal:
                 time.sleep(POLL_SECONDS)
-                count = self._store.add(self._key(subject), 0)
+                count = self._store.add(subject, 0)
         return not stop.signal
-
-    @staticmethod
-    def _key(subject: str) -> str:
-        return f"yolo_dali/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{subject}"
 
     @functools.cached_property
     def _store(self) -> Any:
         """The store is kept to the end, since the first rank may be its server."""
-        from torch.distributed.rendezvous import rendezvous
+        from torch.distributed import PrefixStore, rendezvous  # type: ignore[attr-defined, unused-ignore]
 
-        return next(rendezvous("env://"))[0]
+        prefix = f"yolo_dali/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        return PrefixStore(prefix, next(rendezvous("env://"))[0])
 
 
 @dataclass
