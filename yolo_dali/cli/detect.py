@@ -4,7 +4,6 @@ import contextlib
 import gc
 import os
 from argparse import Namespace
-from collections.abc import Iterator
 
 from yolo_dali.cli.flags import UNSUPPORTED_SWITCHES
 from yolo_dali.detect.command.camera_job import detect_on_cameras
@@ -42,12 +41,16 @@ def execute(options: Namespace) -> int:
 def _detect(options: Namespace, stop: Stop) -> int:
     """Returns 1 if any source is skipped or damaged, and otherwise 0."""
     rank = Rank()
-    with _collector_resting():
+    gc.disable()  # It would keep scanning the million objects that YOLOv5's imports make.
+    try:
         detector = Detector(
             options.weights, options.imgsz, options.conf_thres, options.iou_thres, options.max_det,
             classes=options.classes, agnostic_nms=options.agnostic_nms, augment=options.augment, half=options.half,
             dnn=options.dnn, data=options.data, device=rank.own_device(options.device), yolov5=options.yolov5,
         )  # fmt: skip
+    finally:
+        gc.freeze()
+        gc.enable()
     invocation = Invocation(options, detector, rank, stop)
     _fill_in(options, detector)
     downloaded = download(options.source)
@@ -69,17 +72,6 @@ def _fill_in(options: Namespace, detector: Detector) -> None:
     if options.source.endswith(".txt") and not options.nosave:
         options.nosave = True
         log.warning("No pictures or videos are saved for a .txt list, as in detect.py; add --nosave to hide this")
-
-
-@contextlib.contextmanager
-def _collector_resting() -> Iterator[None]:
-    """Pauses the garbage collector, which would keep scanning the million objects that YOLOv5's imports make."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _has_windows(detector: Detector, is_asked_for: bool) -> bool:

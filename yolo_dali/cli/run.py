@@ -73,21 +73,16 @@ class _Swapping(importlib.abc.MetaPathFinder):
         execute_module(module)
         for name in LOADERS.keys() & vars(module).keys():
             opening = functools.partialmethod(LOADERS[name].__init__, device=self._device)
-            setattr(
-                module, name, type(name, (LOADERS[name],), {"__init__": opening}) if self._device else LOADERS[name]
-            )
+            loader = type(name, (LOADERS[name],), {"__init__": opening}) if self._device else LOADERS[name]
+            setattr(module, name, loader)
             self.has_swapped = True
 
 
 def _loader_imports(tree: ast.Module) -> dict[str, str]:
     """Maps each name that the script binds to a loader to the module that it comes from."""
     imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
-    return {
-        alias.asname or alias.name: node.module or ""
-        for node in imports
-        for alias in node.names
-        if alias.name in LOADERS
-    }
+    aliases = ((alias, node.module or "") for node in imports for alias in node.names)
+    return {alias.asname or alias.name: module for alias, module in aliases if alias.name in LOADERS}
 
 
 def _unpackings(tree: ast.Module, loader_names: Collection[str]) -> Iterator[tuple[int, int]]:

@@ -217,11 +217,8 @@ def play_with(
     packets = itertools.chain([first_packet], rest)
     slot.decoder = Decoder(decoder.name, reason, slot.decoded if reason and slot.is_finite else 0)
     is_live = not (feed.slot.is_finite or feed.paced)  # The others have no backlog.
-    runs = (
-        in_runs(packets, _tick_seconds(stream), feed.connected_at, feed.slot.catch_up_turn)
-        if is_live
-        else ([packet] for packet in packets)
-    )
+    turn, singly = feed.slot.catch_up_turn, ([packet] for packet in packets)
+    runs = in_runs(packets, _tick_seconds(stream), feed.connected_at, turn) if is_live else singly
     with contextlib.closing(runs):
         first = next(runs, None)
         while first:  # New parameters may need another decoder.

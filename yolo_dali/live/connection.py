@@ -165,9 +165,8 @@ class Connection:
 
     def _open_with_ffmpeg(self, url: str, options: dict[str, str]) -> av.container.InputContainer:
         rules = tls.Trust.of(options).for_ffmpeg() | ({"format_whitelist": ALL_BUT_PLAYLISTS} if is_web(url) else {})
-        return open_with_pyav(
-            url, container_options=self._probing | options | rules, timeout=self._feed.timeout_seconds
-        )
+        options = self._probing | options | rules
+        return open_with_pyav(url, container_options=options, timeout=self._feed.timeout_seconds)
 
     def _next_video_packet(self) -> av.Packet | None:
         """Returns None at the source's end. Packets of sound or data do not put off the timeout."""

@@ -90,9 +90,8 @@ def _play_remote(feed: Feed, real: cv2.VideoCapture, url: str, timeout_seconds: 
     """
     held: deque[tuple[Pictures | None, float, bool]] = deque()
     capture: AnyCapture = MendedCapture(url, real) if duration else real
-    first_pictures: list[np.ndarray] | None = (
-        [] if feed.slot.is_interlaced is None and probes.may_garble_interlaced() else None
-    )
+    may_be_garbled = feed.slot.is_interlaced is None and probes.may_garble_interlaced()
+    first_pictures: list[np.ndarray] = []
     held_frames, seconds, last_stamp, longest_step = 1, 0.0, 0.0, 0.0
     # FFmpeg's H.264 decoder waits for a key frame by itself.
     has_started = bool(duration) or capture.get(cv2.CAP_PROP_FOURCC) == cv2.VideoWriter.fourcc(*"h264")
@@ -110,7 +109,7 @@ def _play_remote(feed: Feed, real: cv2.VideoCapture, url: str, timeout_seconds: 
         if not (has_started := has_started or frame_type == "I"):
             feed.expect_pictures()
         elif not feed.next_was_played():
-            if first_pictures is not None and len(first_pictures) < 2:
+            if may_be_garbled and len(first_pictures) < 2:
                 first_pictures.append(real.retrieve()[1])
                 if len(first_pictures) == 2 and np.array_equal(first_pictures[0], first_pictures[1]):
                     raise MayBeGarbled

@@ -78,10 +78,8 @@ class Capture:
             return
         if not self._decodes and self.position.frames_read:
             self._reopen()
-        while (
-            isinstance(real := self._real, MendedCapture)
-            and real.get(cv2.CAP_PROP_POS_FRAMES) < self.position.frames_read
-        ):
+        real = self._real
+        while isinstance(real, MendedCapture) and real.get(cv2.CAP_PROP_POS_FRAMES) < self.position.frames_read:
             if not (real.grab() or real.grab_past_damage()):
                 break
 

@@ -46,9 +46,8 @@ class TritonPythonModel:
         try:
             file = backend.get_input_tensor_by_name(request, "file")
             content = None if file is None else from_dlpack(file.to_dlpack()).cpu().numpy().tobytes()
-            return backend.InferenceResponse(
-                self._tensors(self._service.answer(json.loads(request.parameters()), content))
-            )
+            answer = self._service.answer(json.loads(request.parameters()), content)
+            return backend.InferenceResponse(self._tensors(answer))
         except Refusal as refusal:
             error = backend.TritonError(str(refusal), backend.TritonError.INVALID_ARG)
         except Exception as failure:

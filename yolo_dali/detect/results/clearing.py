@@ -94,11 +94,8 @@ def own_outputs(folder: Path, files: Sequence[str], record: Record) -> set[str]:
             if not file.startswith(prefix):
                 written.update(old.picture for old in under_old_names(NamedSource(file, is_video)))
     has_crops = Saves.of(record.settings).crops or any(entry.crops for entry in record.entries.values())
-    return {
-        file
-        for file, name in inside.items()
-        if name in written or (has_crops and name.startswith("crops/")) or CAMERA_VIDEO.sub(r"\1", name) in cameras
-    }
+    written.update(name for name in inside.values() if has_crops and name.startswith("crops/"))
+    return {file for file, name in inside.items() if name in written or CAMERA_VIDEO.sub(r"\1", name) in cameras}
 
 
 def refuse_sources(folder: Path, doomed: Sequence[str], files: Collection[str], ours: Collection[str]) -> None:
