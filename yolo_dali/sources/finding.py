@@ -118,15 +118,25 @@ def image_source(path: str) -> Source:
     return InMemory(path, b"", problem) if problem else path
 
 
+def folder_resolver() -> Callable[[PathLike], str]:
+    """Returns a function that resolves the links in a file's folder, once for each folder, as lists can be long."""
+    real_folder = functools.cache(lambda folder: os.path.join(os.path.realpath(folder), ""))
+
+    def in_real_folder(file: PathLike) -> str:
+        folder, slash, name = os.fspath(file).rpartition("/")
+        return real_folder(folder + slash) + name
+
+    return in_real_folder
+
+
 def _files_of(entries: Sequence[PathLike], may_be_walk: bool = False) -> list[tuple[Source, MediaKind]]:
     """Lists images, then videos. Files that YOLOv5 skips come last, as a video's place decides a stride's frames."""
     found: dict[MediaKind, list[str]] = {"image": [], "video": []}
     named, unnamed = [], []
-    # Resolving each file from the root would slow a long list.
-    real_folder = functools.cache(lambda folder: os.path.join(os.path.realpath(folder), ""))
-    walked = {_in_real_folder(entry, real_folder) for entry in entries} if may_be_walk else set()
+    in_real_folder = folder_resolver()
+    walked = set(map(in_real_folder, entries)) if may_be_walk else set()
     for entry in entries:
-        for path, is_named in _expand(entry, real_folder):
+        for path, is_named in _expand(entry, in_real_folder):
             if not is_named and path in walked:
                 continue
             suffix = suffix_of(path)
@@ -195,11 +205,11 @@ def _refuse_address(entry: str) -> None:
         )
 
 
-def _expand(entry: PathLike, real_folder: Callable[[str], str]) -> list[tuple[str, bool]]:
+def _expand(entry: PathLike, in_real_folder: Callable[[PathLike], str]) -> list[tuple[str, bool]]:
     """Returns each file, and whether the entry asked for its kind by name."""
     try:
         if stat.S_ISREG(os.lstat(entry).st_mode):  # One call tells that it is a file and no link.
-            return [(_in_real_folder(entry, real_folder), True)]
+            return [(in_real_folder(entry), True)]
     except OSError:
         pass  # It may be a pattern.
     path = os.path.realpath(entry)
@@ -213,11 +223,6 @@ def _expand(entry: PathLike, real_folder: Callable[[str], str]) -> list[tuple[st
     # As in YOLOv5, brackets are a character class; where that finds nothing, they are part of a name.
     files = glob.glob(path, recursive=True) or glob.glob(path.replace("[", "[[]"), recursive=True)
     return [(file, suffix_of(file) == suffix_of(path)) for file in sorted(files)]
-
-
-def _in_real_folder(entry: PathLike, real_folder: Callable[[str], str]) -> str:
-    folder, slash, name = os.fspath(entry).rpartition("/")
-    return real_folder(folder + slash) + name
 
 
 def _holds_folders(path: PathLike) -> bool:

@@ -1,7 +1,6 @@
 """Finds what earlier runs have left of some sources, so that it can be removed. It never lists a source."""
 
 import contextlib
-import functools
 import itertools
 import os
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from yolo_dali.detect.results.names import NUMBERED, NamedSource, Saves, plain_folder, without_digits
 from yolo_dali.detect.results.record import Entry, Record
+from yolo_dali.sources.finding import folder_resolver
 
 CAMERA_VIDEO = re.compile(r"(.*)_\d{8}T\d{6}Z\.mp4", re.DOTALL)
 
@@ -81,9 +81,9 @@ def under_old_names(source: NamedSource) -> Iterator[Entry]:
 
 def own_outputs(folder: Path, files: Sequence[str], record: Record) -> set[str]:
     """Picks out the files that earlier runs in this folder have written."""
-    prefix, real = os.path.join(os.path.realpath(folder), ""), functools.cache(os.path.realpath)  # `**` follows links.
+    prefix = os.path.join(os.path.realpath(folder), "")
     unknown = [] if record.settings is None else [file for file in files if file not in record.entries]
-    paths = ((file, f"{real(os.path.dirname(file))}/{os.path.basename(file)}") for file in unknown)
+    paths = zip(unknown, map(folder_resolver(), unknown), strict=True)  # `**` follows links.
     inside = {file: path[len(prefix) :] for file, path in paths if path.startswith(prefix)}
     if not inside or record.settings is None:
         return set()
