@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import re
 import stat
 
 import cv2
@@ -12,7 +11,7 @@ from yolo_dali.decoders.events import Decoded, Decoder, Event, Problem, Routed
 from yolo_dali.decoders.spare import SpareFrames
 from yolo_dali.render.pictures import Pictures
 from yolo_dali.runtime.arguments import MAX_PIXELS
-from yolo_dali.sources.content import JPEG_END, JPEG_START
+from yolo_dali.sources.content import JPEG_END, JPEG_START, jpeg_markers
 from yolo_dali.sources.memory import AsFile, InMemory, Source
 from yolo_dali.video.capture import read_image
 
@@ -24,7 +23,6 @@ FLATTENED = (
     f"its 16-bit values shrink to at most {FEW_LEVELS} grey levels, as they do in YOLOv5, so a model will see little; "
     "stretch them to 8 bits first"
 )
-JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # It matches the end, and all that have a length.
 
 
 def read(file: int, source: Source, route: Decoder, spare: SpareFrames | None) -> list[Event]:
@@ -78,7 +76,4 @@ def _is_cut_off_jpeg(path: str) -> bool:
         if file.read(2) != JPEG_START[:2] or os.pread(file.fileno(), 2, status.st_size - 2) == JPEG_END:
             return False
         with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-            at = 2
-            while (marker := JPEG_MARKER.search(content, at)) and marker[0] != JPEG_END:
-                at = marker.end() + int.from_bytes(content[marker.end() : marker.end() + 2])
-            return marker is None
+            return all(code != JPEG_END[1] for code, _ in jpeg_markers(content))

@@ -4,6 +4,7 @@ import mmap
 import os
 import re
 import struct
+from collections.abc import Iterator
 from typing import Literal
 
 import av
@@ -29,6 +30,7 @@ CONVERT = "convert it to JPEG or PNG"
 Data = bytes | mmap.mmap
 
 JPEG_START, JPEG_END, PNG_START = b"\xff\xd8\xff", b"\xff\xd9", b"\x89PNG\r\n\x1a\n"
+JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # It matches the end, and all that have a length.
 START_OF_SCAN, START_OF_FRAME = 0xDA, (0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA, 0xCB)
 # These announce that the pictures which follow belong to the first: other views, a depth map or a gain map.
 COMPANION_TAGS = (b"MPF\0", b"http://ns.google.com/photos/")
@@ -151,15 +153,21 @@ def _next_jpeg(data: Data, start: int) -> int:
 
 def _jpeg_header(data: Data, start: int) -> tuple[int, bytes | None]:
     """Returns where the scan starts and the bytes that give the picture's size, or -1 and None."""
-    position, packed_size = start + 2, b""
-    while position + 4 <= len(data) and data[position] == 0xFF:
-        marker, length = struct.unpack_from(">xBH", data, position)
-        if marker == START_OF_SCAN:
+    packed_size = b""
+    for code, position in jpeg_markers(data, start):
+        if code == START_OF_SCAN:
             return position, packed_size
-        if marker in START_OF_FRAME:
+        if code in START_OF_FRAME:
             packed_size = data[position + 5 : position + 9]
-        position += 1 if marker == 0xFF else 2 + length  # Fill bytes may precede a marker.
     return -1, None
+
+
+def jpeg_markers(data: Data, start: int = 0) -> Iterator[tuple[int, int]]:
+    """Yields each marker's code and position, up to the end marker. It steps over the content of segments."""
+    position, code = start + 2, 0
+    while code != JPEG_END[1] and (marker := JPEG_MARKER.search(data, position)):
+        yield (code := marker[0][1]), marker.start()
+        position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
 
 
 def _is_apng(data: Data) -> bool:
