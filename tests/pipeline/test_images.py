@@ -40,7 +40,7 @@ def photos(tmp_path_factory):
 
 
 def test_eight_uploaded_jpegs_are_one_batch(card, photos, monkeypatch):
-    jpeg_decoder.require_exact_jpeg(card)  # The probe decodes too.
+    card.keep(jpeg_decoder.require_exact_jpeg)  # The probe decodes too.
     decoded = calls_of(monkeypatch, jpeg_decoder, "decode")
     assert len(list(loader_of([path.read_bytes() for path in photos[:8]]))) == 8
     assert [len(staged.files) for _, staged, *_ in decoded] == [8]

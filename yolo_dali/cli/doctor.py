@@ -138,7 +138,7 @@ def _card_rows(card: Card) -> Iterator[Row]:
     yield "NVRTC", "{}.{}".format(*kernel.nvrtc_version())
     refusal = attempt(require_exact_resize, card)
     yield "Resize", f"{refusal}; {OTHER_OPENCV}" if str(refusal) == RESIZE_MISMATCH else str(refusal or "exact")
-    refusal = attempt(require_exact_jpeg, card)
+    refusal = attempt(card.keep, require_exact_jpeg)
     yield "JPEG", f"{refusal}; OpenCV decodes it" if refusal else "exact"
     for name, tags in TRIAL_TAGS.items():
         found = card.keep(probes.conversion_for, tags)

@@ -144,11 +144,6 @@ def _orientation(segments: np.ndarray) -> Orientation | None:
     return None
 
 
-def require_exact_jpeg(card: Card) -> None:
-    if not card.keep(_matches_opencv):
-        raise NotExact(MISMATCH)
-
-
 def decode(card: Card, staged: Staged, first_file: int = 0, in_order: bool = True) -> list[Decoded | NotExact]:
     """Returns a refusal for each refused file, and runs of the others, in the order of their first files.
 
@@ -214,14 +209,13 @@ def run_kernels(card: Card, buffer: np.ndarray, totals: Totals, samples_address:
     return verdicts.tolist()
 
 
-def _matches_opencv(card: Card) -> bool:
+def require_exact_jpeg(card: Card) -> None:
+    """Raises `NotExact` unless the kernels decode as this OpenCV does. Call it through `card.keep`."""
     noise = np.random.default_rng(0).integers(0, 256, (67, 83, 3), dtype=np.uint8)
     files = [cv2.imencode(".jpg", noise, [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, factor])[1] for factor in SAMPLING_FACTORS]
     for file in (*files, cv2.imencode(".jpg", noise[..., 0])[1]):
         staged = read([file.tobytes()], lambda nbytes: np.empty(nbytes, np.uint8), 0, 0)
         (run,), expected = decode(card, staged), cv2.imdecode(file, cv2.IMREAD_COLOR)
-        if isinstance(run, NotExact) or expected is None:
-            return False
-        if not draws_the_same(card, run.pictures.planes, run.pictures.format, expected):
-            return False
-    return True
+        pictures = run.pictures if isinstance(run, Decoded) else None
+        if not pictures or expected is None or not draws_the_same(card, pictures.planes, pictures.format, expected):
+            raise NotExact(MISMATCH)

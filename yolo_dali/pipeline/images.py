@@ -113,7 +113,7 @@ class ImageJobs:
         fullness = 1.1 * max(staged.totals.samples / self._batch_bytes, staged.totals.used_bytes / STAGING_BYTES)
         self._batch_files = staged.totals.files / fullness if fullness else math.inf
         if staged.totals.plans:
-            jpeg_decoder.require_exact_jpeg(card)
+            card.keep(jpeg_decoder.require_exact_jpeg)
         return staged
 
     def _with_opencv(self, images: Sequence[Image], routes: list[Decoder]) -> Iterator[Event]:
