@@ -1,6 +1,5 @@
 """Chooses between our predictor and the model's own. It must load beside any version of Ultralytics."""
 
-import functools
 import re
 from typing import Any
 
@@ -8,11 +7,12 @@ import ultralytics
 
 from yolo_dali.encode.encoder import require_encoder
 from yolo_dali.runtime import arguments
+from yolo_dali.runtime.forks import once
 from yolo_dali.runtime.logs import fallback_log
 
 OLDEST, TESTED = "8.4.175", "8.4.190"  # Every release but the tested one is probed.
 OWN_LOADER = "Ultralytics' own loader is used, because %s"
-_warn_once = functools.cache(fallback_log.warning)  # Programs ask for the predictor at every call.
+_warn_once = once(fallback_log.warning)  # Programs ask for the predictor at every call.
 
 
 def predictor(model: Any, *, video_codec: str | None = None, on_error: str = "raise") -> type:
