@@ -116,9 +116,13 @@ class FfmpegSession:
     """Decodes one piece. Each packet's stamp is replaced by its count, which tells whose frame has come out."""
 
     def __init__(
-        self, context: av.VideoCodecContext, pixels: PixelFormat, first_place: int,
-        planar: tuple[Card, Look] | None, spare: SpareFrames | None,
-    ) -> None:  # fmt: skip
+        self,
+        context: av.VideoCodecContext,
+        pixels: PixelFormat,
+        first_place: int,
+        planar: tuple[Card, Look] | None,
+        spare: SpareFrames | None,
+    ) -> None:
         self._context, self._pixels, self._next_place, self._planar = context, pixels, first_place, planar
         self._size_hw, self._spare = pixels.stored_hw, spare
         self._counts, self._reformatter = itertools.count(), VideoReformatter()

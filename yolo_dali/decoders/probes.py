@@ -287,9 +287,14 @@ def _are_alike(trials: Sequence[Trial], conversion: dict[str, Any]) -> bool:
 
 
 def _trials(
-    encoder: str, pixel_format: str, count: int, size_hw: tuple[int, ...], settings: dict[str, Any],
-    siting: str = SITINGS[0], sei: bytes = b"",
-) -> list[Trial]:  # fmt: skip
+    encoder: str,
+    pixel_format: str,
+    count: int,
+    size_hw: tuple[int, ...],
+    settings: dict[str, Any],
+    siting: str = SITINGS[0],
+    sei: bytes = b"",
+) -> list[Trial]:
     """Has PyAV and OpenCV read `count` frames of moving noise. Returns no trials if the clip cannot be encoded."""
     formats = av.Codec(encoder, "w").video_formats if encoder in av.codecs_available else None
     if pixel_format not in (each.name for each in formats or ()):

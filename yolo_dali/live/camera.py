@@ -216,9 +216,10 @@ def play_with(
     decoder, first_packet, rest, reason = start(route, placement, stream, coded, True, not slot.is_finite)
     packets = itertools.chain([first_packet], rest)
     slot.decoder = Decoder(decoder.name, reason, slot.decoded if reason and slot.is_finite else 0)
-    is_live = not (feed.slot.is_finite or feed.paced)  # The others have no backlog.
-    turn, singly = feed.slot.catch_up_turn, ([packet] for packet in packets)
-    runs = in_runs(packets, _tick_seconds(stream), feed.connected_at, turn) if is_live else singly
+    if feed.slot.is_finite or feed.paced:  # These have no backlog.
+        runs = ([packet] for packet in packets)
+    else:
+        runs = in_runs(packets, _tick_seconds(stream), feed.connected_at, feed.slot.catch_up_turn)
     with contextlib.closing(runs):
         first = next(runs, None)
         while first:  # New parameters may need another decoder.
