@@ -67,10 +67,9 @@ class Download:
         if threads == 1:
             self._bring(0, parts)
         else:
+            bring_promptly = promptly()(self._bring)
             for thread in range(threads):
-                self._copying.append(
-                    self._group.spawn("download", self._bring_promptly, thread, parts[thread::threads])
-                )
+                self._copying.append(self._group.spawn("download", bring_promptly, thread, parts[thread::threads]))
         return arrays
 
     def wait(self) -> None:
@@ -91,10 +90,6 @@ class Download:
             with self._card.working():
                 self._scratches[thread] = scratch = self._card.empty(nbytes)
         return scratch
-
-    def _bring_promptly(self, thread: int, parts: Sequence[_Part]) -> None:
-        with promptly():
-            self._bring(thread, parts)
 
     def _bring(self, thread: int, parts: Sequence[_Part]) -> None:
         with self._card.working():

@@ -157,10 +157,5 @@ def promptly() -> Iterator[None]:
 
 def made_promptly(items: Iterable[T]) -> Iterator[T]:
     """Shortens the interval only while an item is made, so a loader that waits for its consumer changes nothing."""
-    upcoming = iter(items)
-
-    def make() -> T | None:
-        with promptly():
-            return next(upcoming, None)
-
-    return iter(make, None)
+    upcoming, next_promptly = iter(items), promptly()(next)
+    return iter(lambda: next_promptly(upcoming, None), None)
