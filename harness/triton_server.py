@@ -64,7 +64,7 @@ class Server:
 
     def __enter__(self):
         deadline = time.monotonic() + START_SECONDS
-        while "Started HTTPService" not in self.said():
+        while not ("Started HTTPService" in self.said() and self._accepts_http()):
             if self.process.poll() is not None or "failed to load" in self.said() or time.monotonic() > deadline:
                 self.process.kill()
                 raise RuntimeError(f"Triton did not start:\n{self.said()}")
@@ -76,6 +76,11 @@ class Server:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(STOP_SECONDS + 20)
         self.process.kill()
+
+    def _accepts_http(self):
+        """Triton logs that the service has started before the service's thread has bound its port."""
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.ports["http"])) == 0
 
     def said(self):
         return self.log.read_text(errors="replace")
